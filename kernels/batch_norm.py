@@ -1,0 +1,272 @@
+"""Batch normalisation over every axis but the second.
+
+A channel's statistics need all programs to meet, so each direction is three launches: sums over
+chunks of rows, their merging, and a pointwise pass.
+"""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from . import scalar
+from .dtypes import float32
+from .layout import merge_axes
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .pointwise import Step, plan_pointwise
+from .reduce import plan_sum_parts
+from .target import TILE, cdiv, fit
+from .tiles import block, offset, program, unravel
+
+
+@triton.jit
+def chunk_of_rows(
+    rows: tl.tensor, channels: tl.tensor, chunk: tl.tensor, CHANNELS: tl.constexpr
+) -> tl.tuple:
+    """This program's part, its channels, and the bounds of its rows."""
+    across = tl.cdiv(channels, CHANNELS)
+    part = program(rows) // across
+    c = block(program(rows) % across, CHANNELS)[None, :]
+    return part, c, part * chunk, tl.minimum(part * chunk + chunk, rows)
+
+
+@triton.jit
+def load_rows(
+    x: tl.tensor,
+    strides: tl.tuple,
+    sizes: tl.tuple,
+    row: tl.tensor,
+    c: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    return tl.load(x + offset(unravel(row, sizes) + (c,), strides), inside, other=0).to(tl.float32)
+
+
+@triton.jit
+def batch_moments(
+    x: tl.tensor,
+    strides: tl.tuple,
+    partial: tl.tensor,
+    row_sizes: tl.tuple,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    chunk: tl.tensor,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """The mean of a chunk of rows, and their squared distances from it.
+
+    Sums are taken about the mean of the first tile. About zero, a large mean would cancel the
+    variance away.
+    """
+    part, c, first, end = chunk_of_rows(rows, channels, chunk, CHANNELS)
+    lanes = tl.arange(0, ROWS)[:, None]
+    tile = load_rows(
+        x, strides[0], row_sizes, first + lanes, c, (first + lanes < end) & (c < channels)
+    )
+    pivot = tl.sum(tile, 0, keep_dims=True) / tl.minimum(end - first, ROWS).to(tl.float32)
+    sums = tl.zeros((ROWS, CHANNELS), tl.float32)
+    squares = tl.zeros((ROWS, CHANNELS), tl.float32)
+    for start in range(first, end, ROWS):
+        row = start + lanes
+        tile = load_rows(x, strides[0], row_sizes, row, c, (row < end) & (c < channels))
+        distance = tl.where(row < end, tile - pivot, 0)
+        sums += distance
+        squares += distance * distance
+    total = tl.sum(sums, 0, keep_dims=True)
+    shift = scalar.div(total, (end - first).to(tl.float32))
+    spread = tl.sum(squares, 0, keep_dims=True) - total * shift
+    partial += part * 2 * channels + c
+    tl.store(partial, pivot + shift, c < channels)
+    tl.store(partial + channels, tl.where(spread < 0, 0, spread), c < channels)
+
+
+@triton.jit
+def blend(running: tl.tensor, value: tl.tensor, weight: tl.tensor, inside: tl.tensor) -> None:
+    old = tl.load(running, inside, other=0).to(tl.float32)
+    tl.store(running, old * (1 - weight) + value * weight, inside)
+
+
+@triton.jit
+def merge_moments(
+    partial: tl.tensor,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    running: tl.tuple,
+    running_strides: tl.tuple,
+    new_weight: tl.tensor,
+    eps: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    chunk: tl.tensor,
+    PARTS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """Merges the chunks of a block of channels, and moves the running statistics."""
+    c = block(program(rows), CHANNELS)[None, :]
+    first_mean = tl.load(partial + c, c < channels, other=0)
+    count = rows.to(tl.float32)
+    center = first_mean
+    for spread_pass in tl.static_range(2):
+        lanes = tl.zeros((PARTS, CHANNELS), tl.float32)
+        for start in range(0, tl.cdiv(rows, chunk), PARTS):
+            part = start + tl.arange(0, PARTS)[:, None]
+            size = tl.minimum(rows - tl.minimum(part, rows // chunk + 1) * chunk, chunk)
+            inside = (size > 0) & (c < channels)
+            place = partial + part * 2 * channels + c
+            distance = tl.where(inside, tl.load(place, inside, other=0) - center, 0)
+            if spread_pass:
+                lanes += tl.load(place + channels, inside, other=0) + size * distance * distance
+            else:
+                lanes += size * distance
+        total = tl.sum(lanes, 0, keep_dims=True)
+        if not spread_pass:
+            center = first_mean + scalar.div(total, count)
+    tl.store(mean + c, center, c < channels)
+    tl.store(rstd + c, scalar.rsqrt(scalar.div(total, count) + eps), c < channels)
+    if len(running) > 0:
+        unbiased = scalar.div(total, tl.maximum(count - 1, 1.0))
+        blend(running[0] + c * running_strides[0], center, new_weight, c < channels)
+        blend(running[1] + c * running_strides[1], unbiased, new_weight, c < channels)
+
+
+@triton.jit
+def batch_gradient_sums(
+    x: tl.tensor,
+    dy: tl.tensor,
+    strides: tl.tuple,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    partial: tl.tensor,
+    row_sizes: tl.tuple,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    chunk: tl.tensor,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """A chunk's share of the gradients of the weight and the bias."""
+    part, c, first, end = chunk_of_rows(rows, channels, chunk, CHANNELS)
+    center = tl.load(mean + c, c < channels, other=0)
+    weight_lanes = tl.zeros((ROWS, CHANNELS), tl.float32)
+    bias_lanes = tl.zeros((ROWS, CHANNELS), tl.float32)
+    for start in range(first, end, ROWS):
+        row = start + tl.arange(0, ROWS)[:, None]
+        inside = (row < end) & (c < channels)
+        gradient = load_rows(dy, strides[1], row_sizes, row, c, inside)
+        weight_lanes += gradient * (load_rows(x, strides[0], row_sizes, row, c, inside) - center)
+        bias_lanes += gradient
+    scale = tl.load(rstd + c, c < channels, other=0)
+    partial += part * 2 * channels + c
+    tl.store(partial, tl.sum(weight_lanes, 0, keep_dims=True) * scale, c < channels)
+    tl.store(partial + channels, tl.sum(bias_lanes, 0, keep_dims=True), c < channels)
+
+
+@triton.jit
+def input_gradient(
+    dy: tl.tensor,
+    x: tl.tensor,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    weight: tl.tensor,
+    dweight: tl.tensor,
+    dbias: tl.tensor,
+    share: tl.tensor,
+) -> tl.tensor:
+    return (dy - dbias * share - (x - mean) * (rstd * dweight * share)) * (rstd * weight)
+
+
+def _plan_chunks(plan: Plan, kernel: Any, walked: list[Buffer], **args: Any) -> tuple[Buffer, int]:
+    """Launches a kernel that leaves two sums for each chunk and channel. Also returns the chunk."""
+    x = walked[0]
+    channels = x.shape[1]
+    row_axes = [axis for axis in x.layout.order if axis != 1]
+    row_sizes, strides = merge_axes(x.shape, [y.strides for y in walked], row_axes)
+    rows = math.prod(row_sizes)
+    channels_fast = x.strides[1] == 1
+    block_channels = fit(channels, (16, 32, 64)) if channels_fast else 4
+    block_rows = TILE // block_channels
+    across = cdiv(channels, block_channels)
+    chunk = plan.target.split(rows, across // 2, block_rows, least=4 * block_rows)
+    chunk = min(chunk, 256 * block_rows)  # the first tile must stay a fair sample of its chunk
+    partial = plan.empty((cdiv(rows, chunk), 2, channels), float32)
+    width = vector_width(x.dtype, channels if channels_fast else row_sizes[-1])
+    row_width, channel_width = (1, width) if channels_fast else (width, 1)
+    plan.launch(
+        kernel,
+        partial.shape[0] * across,
+        strides=tuple(
+            hint_strides((*s, y.strides[1]), width) for s, y in zip(strides, walked, strict=True)
+        ),
+        partial=partial,
+        row_sizes=(*row_sizes[:-1], Multiple(row_sizes[-1], row_width)),
+        rows=Multiple(rows, row_width),
+        channels=Multiple(channels, channel_width),
+        chunk=Multiple(chunk, block_rows),
+        ROWS=block_rows,
+        CHANNELS=block_channels,
+        **args,
+    )
+    return partial, chunk
+
+
+def _per_channel(vector: Buffer, x: Buffer) -> Buffer:
+    """Shows one value a channel, or one number, so that it broadcasts against `x`."""
+    if not vector.ndim:
+        return vector
+    ones = x.ndim - 2
+    return vector.view((x.shape[1],) + (1,) * ones, vector.strides + (0,) * ones)
+
+
+def plan_batch_norm(
+    plan: Plan,
+    x: Buffer,
+    weight: Buffer,
+    bias: Buffer,
+    new_weight: Buffer,
+    eps: Buffer,
+    running: tuple[Buffer, ...],
+) -> tuple[Buffer, Buffer, Buffer]:
+    """Returns the output, the mean and 1 / deviation.
+
+    `running` is empty, or a mean and a variance, which move towards the batch's by `new_weight`.
+    """
+    channels = x.shape[1]
+    partial, chunk = _plan_chunks(plan, batch_moments, [x], x=x)
+    mean, rstd = plan.empty((channels,), float32), plan.empty((channels,), float32)
+    plan.launch(
+        merge_moments,
+        cdiv(channels, 16),
+        partial=partial,
+        mean=mean,
+        rstd=rstd,
+        running=running,
+        running_strides=tuple(max(vector.strides) for vector in running),
+        new_weight=new_weight,
+        eps=eps,
+        rows=x.size // channels,
+        channels=channels,
+        chunk=chunk,
+        PARTS=64,
+        CHANNELS=16,
+    )
+    steps = [
+        Step(scalar.mul, (2, 3), float32, float32),
+        Step(scalar.normalize, (0, 1, 5, 4), float32, x.dtype),
+    ]
+    operands = [x, *(_per_channel(vector, x) for vector in (mean, rstd, weight, bias))]
+    return plan_pointwise(plan, steps, operands, x.shape), mean, rstd
+
+
+def plan_batch_norm_backward(
+    plan: Plan, dy: Buffer, x: Buffer, weight: Buffer, mean: Buffer, rstd: Buffer, share: Buffer
+) -> tuple[Buffer, Buffer, Buffer]:
+    """The gradients of x, the weight and the bias. `share` is 1 / the values a channel has."""
+    channels = x.shape[1]
+    partial, _ = _plan_chunks(plan, batch_gradient_sums, [x, dy], x=x, dy=dy, mean=mean, rstd=rstd)
+    sums = plan_sum_parts(plan, partial, plan.empty((2, channels), float32), float32)
+    dweight, dbias = (sums.view((channels,), (1,), skip) for skip in (0, channels))
+    vectors = [_per_channel(vector, x) for vector in (mean, rstd, weight, dweight, dbias)]
+    step = Step(input_gradient, tuple(range(8)), float32, x.dtype)
+    return plan_pointwise(plan, [step], [dy, x, *vectors, share], x.shape), dweight, dbias

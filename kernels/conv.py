@@ -1,0 +1,307 @@
+"""2-D convolution as an implicit matrix product, on channels-last memory.
+
+The product has a row for each output pixel, a column for each filter, and a term for each
+(tap, input channel). Patches are gathered as they are needed, so no im2col buffer exists.
+"""
+
+import itertools
+import math
+from dataclasses import replace
+
+import triton
+import triton.language as tl
+
+from .dtypes import TRITON_TYPES, float32
+from .layout import Ints
+from .matmul import choose_tiling
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .pointwise import (
+    NO_EPILOGUE,
+    Epilogue,
+    constant_steps,
+    operand_strides,
+    plan_dense,
+    run_chain,
+)
+from .reduce import plan_sum_parts
+from .target import cdiv
+from .tiles import block, offset, program, repeat, unravel
+from .window import CHANNELS_LAST, Pair, Window
+
+
+@triton.jit
+def load_patches(
+    x: tl.tensor,
+    strides: tl.tuple,
+    pixel: tl.tuple,
+    tap: tl.tuple,
+    walk: tl.tuple,
+    inside: tl.tensor,
+) -> tl.tensor:
+    """What the output pixels (n, i, j) see through the taps (r, s, c). Padding reads as zero."""
+    n, i, j = pixel
+    r, s, c = tap
+    image, origin, stride, dilation = walk
+    top, left = origin[0] + i * stride[0], origin[1] + j * stride[1]
+    down, right = r * dilation[0], s * dilation[1]
+    inside = inside & (top + down >= 0) & (top + down < image[0])
+    inside = inside & (left + right >= 0) & (left + right < image[1])
+    corner = x + (n * strides[1] + top * strides[2] + left * strides[3])
+    return tl.load(
+        corner + (down * strides[2] + right * strides[3] + c * strides[4]), inside, other=0
+    )
+
+
+@triton.jit
+def taps(start: tl.tensor, lanes: tl.tensor, sizes: tl.tuple, ONE_TAP: tl.constexpr) -> tl.tuple:
+    """(r, s, c) of a block of terms. If it lies within one tap, only its start is divided."""
+    if ONE_TAP:
+        r, s, c = unravel(start, sizes)
+        return r, s, c + lanes
+    else:
+        return unravel(start + lanes, sizes)
+
+
+@triton.jit
+def convolve(
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    w: tl.tensor,
+    w_strides: tl.tuple,
+    out: tl.tensor,
+    out_strides: tl.tuple,
+    operands: tl.tuple,
+    strides: tl.tuple,
+    walk: tl.tuple,
+    pixel_sizes: tl.tuple,
+    tap_sizes: tl.tuple,
+    pixels: tl.tensor,
+    filters: tl.tensor,
+    terms: tl.tensor,
+    ONE_TAP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    RESULT: tl.constexpr,
+    STEPS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """One program per block of pixels and block of one group's filters."""
+    tiles = (0, tl.cdiv(pixels, BLOCK_M), tl.cdiv(filters, BLOCK_N))
+    group, tile_row, tile_column = unravel(program(pixels), tiles)
+    row, column = block(tile_row, BLOCK_M)[:, None], block(tile_column, BLOCK_N)[None, :]
+    pixel = unravel(row, pixel_sizes)
+    x += group * x_strides[0]
+    w += group * w_strides[0] + column * w_strides[1]
+    across, down = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K)[:, None]
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start in range(0, terms, BLOCK_K):
+        x_inside, w_inside = row < pixels, column < filters
+        if not ONE_TAP:
+            x_inside = x_inside & (start + across < terms)
+            w_inside = w_inside & (start + down < terms)
+        tap = taps(start, across, tap_sizes, ONE_TAP)
+        patches = load_patches(x, x_strides, pixel, tap, walk, x_inside)
+        along = offset(taps(start, down, tap_sizes, ONE_TAP), w_strides[2:])
+        total = tl.dot(patches, tl.load(w + along, w_inside, other=0), total, PRECISION)
+    where = (group,) + pixel + (column,)
+    inside = (group >= 0,) + repeat(row < pixels, 3) + (column < filters,)
+    result = run_chain((total.to(RESULT),), operands, strides, where, inside, STEPS)
+    tl.store(out + offset(where, out_strides), result, (row < pixels) & (column < filters))
+
+
+@triton.jit
+def convolve_weight_gradient(
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    dy: tl.tensor,
+    dy_strides: tl.tuple,
+    out: tl.tensor,
+    out_strides: tl.tuple,
+    walk: tl.tuple,
+    pixel_sizes: tl.tuple,
+    tap_sizes: tl.tuple,
+    groups: tl.tensor,
+    pixels: tl.tensor,
+    filters: tl.tensor,
+    terms: tl.tensor,
+    chunk: tl.tensor,
+    PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """One program sums one chunk of pixels for a block of taps and a block of filters."""
+    tiles = (0, groups, tl.cdiv(terms, BLOCK_M), tl.cdiv(filters, BLOCK_N))
+    part, group, tile_row, tile_column = unravel(program(pixels), tiles)
+    term, column = block(tile_row, BLOCK_M), block(tile_column, BLOCK_N)[None, :]
+    tap = unravel(term[None, :], tap_sizes)
+    x += group * x_strides[0]
+    dy += group * dy_strides[0] + column * dy_strides[4]
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start in range(part * chunk, tl.minimum(part * chunk + chunk, pixels), BLOCK_K):
+        row = start + tl.arange(0, BLOCK_K)[:, None]
+        pixel = unravel(row, pixel_sizes)
+        inside = (row < pixels) & (term[None, :] < terms)
+        patches = load_patches(x, x_strides, pixel, tap, walk, inside)
+        along = offset(pixel, dy_strides[1:])
+        gradients = tl.load(dy + along, (row < pixels) & (column < filters), other=0)
+        total = tl.dot(tl.trans(patches), gradients, total, PRECISION)
+    out += offset((part, group, column), out_strides)
+    out += offset(unravel(term[:, None], tap_sizes), out_strides[3:])
+    tl.store(out, total, (term[:, None] < terms) & (column < filters))
+
+
+def _channels_last(plan: Plan, x: Buffer, groups: int) -> Buffer:
+    """An NCHW buffer as (group, n, h, w, channel). It is copied if that would load much better."""
+    if x.strides[1] != 1 and x.shape[1] // groups >= 8:
+        x = plan_dense(plan, x, CHANNELS_LAST)
+    return _grouped(x, groups)
+
+
+def _grouped(x: Buffer, groups: int) -> Buffer:
+    return x.split_axis(1, groups).permute((1, 0, 3, 4, 2))
+
+
+def _filters(w: Buffer, groups: int) -> Buffer:
+    """Weights as (group, filter, r, s, channel)."""
+    return w.split_axis(0, groups).permute((0, 1, 3, 4, 2))
+
+
+def _tap_sizes(rows: int, columns: int, channels: int, factor: int) -> tuple[int, int, Multiple]:
+    # With no taps there are no terms, but the kernels may divide before they find that out.
+    channels = max(channels, 1)
+    return rows, max(columns, 1), Multiple(channels, math.gcd(channels, factor))
+
+
+def _plan_convolve(
+    plan: Plan,
+    x: Buffer,
+    w: Buffer,
+    out: Buffer,
+    walk: tuple[Pair, Pair, Pair],
+    tf32: bool,
+    epilogue: Epilogue,
+) -> None:
+    """Takes the five-axis views. `walk` is the first tap's place, the stride and the dilation."""
+    groups, filters, rows, columns, channels = w.shape
+    pixels, terms = math.prod(out.shape[1:4]), rows * columns * channels
+    tiling = choose_tiling(plan.target, x.dtype, tf32, pixels, filters, terms, groups)
+    if one_tap := channels % 16 == 0 and channels > 0:
+        tiling = replace(tiling, k=math.gcd(tiling.k, channels))
+    channel_width, filter_width = vector_width(x.dtype, channels), vector_width(x.dtype, filters)
+    plan.launch(
+        convolve,
+        groups * tiling.count(pixels, filters),
+        x=x,
+        x_strides=hint_strides(x.strides, channel_width),
+        w=w,
+        w_strides=hint_strides(w.strides, filter_width if w.strides[1] == 1 else channel_width),
+        out=out,
+        out_strides=hint_strides(out.strides, filter_width),
+        operands=epilogue.operands,
+        strides=tuple(operand_strides(y.strides, filter_width) for y in epilogue.operands),
+        walk=(x.shape[2:4], *walk),
+        pixel_sizes=out.shape[1:4],
+        tap_sizes=_tap_sizes(rows, columns, channels, tiling.k),
+        pixels=pixels,
+        filters=Multiple(filters, filter_width),
+        terms=Multiple(terms, math.gcd(channels, 16)),
+        ONE_TAP=one_tap,
+        RESULT=TRITON_TYPES[x.dtype],
+        STEPS=constant_steps(epilogue.steps),
+        **tiling.arguments(),
+    )
+
+
+def _walk(window: Window) -> tuple[Pair, Pair, Pair]:
+    return (-window.padding[0], -window.padding[1]), window.stride, window.dilation
+
+
+def plan_conv(
+    plan: Plan,
+    x: Buffer,
+    w: Buffer,
+    window: Window,
+    groups: int,
+    tf32: bool,
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> Buffer:
+    """Convolves (N, C, H, W) with (O, C / groups, kh, kw)."""
+    shape = (x.shape[0], w.shape[0], *window.positions(*x.shape[2:]))
+    out = plan.empty(shape, epilogue.dtype(x.dtype), CHANNELS_LAST)
+    epilogue = epilogue.map(lambda operand: _grouped(operand.broadcast(shape), groups))
+    x, w = _channels_last(plan, x, groups), _filters(w, groups)
+    _plan_convolve(plan, x, w, _grouped(out, groups), _walk(window), tf32, epilogue)
+    return out
+
+
+def plan_conv_input_gradient(
+    plan: Plan, dy: Buffer, w: Buffer, shape: Ints, window: Window, groups: int, tf32: bool
+) -> Buffer:
+    """The gradient for an input of this shape.
+
+    Input pixels that are a whole number of strides apart are seen by the same taps. Each such
+    phase is a dense convolution of `dy` with those taps, so no zeros are inserted or multiplied.
+    """
+    dx = plan.empty(shape, dy.dtype, CHANNELS_LAST)
+    dy, w = _channels_last(plan, dy, groups), _filters(w, groups).permute((0, 4, 2, 3, 1))
+    for phase in itertools.product(*map(range, window.stride)):
+        out, phase_taps = _grouped(dx, groups), w
+        origin, dilation = [0, 0], [0, 0]
+        for axis, (size, stride, padding, spacing) in enumerate(zip(*window, strict=True)):
+            reach = phase[axis] + padding
+            first = next((r for r in range(size) if (reach - r * spacing) % stride == 0), size)
+            step = stride // math.gcd(stride, spacing)
+            out = out.slice(2 + axis, range(phase[axis], shape[2 + axis], stride))
+            phase_taps = phase_taps.slice(2 + axis, range(first, size, step))
+            origin[axis] = (reach - first * spacing) // stride
+            dilation[axis] = -step * spacing // stride
+        walk = (origin[0], origin[1]), (1, 1), (dilation[0], dilation[1])
+        _plan_convolve(plan, dy, phase_taps, out, walk, tf32, NO_EPILOGUE)
+    return dx
+
+
+def plan_conv_weight_gradient(
+    plan: Plan, x: Buffer, dy: Buffer, window: Window, groups: int, tf32: bool
+) -> Buffer:
+    """The gradient for the weights, channels-last like those of `nn.Conv2d`."""
+    shape = (dy.shape[1], x.shape[1] // groups, *window.size)
+    x, dy = _channels_last(plan, x, groups), _channels_last(plan, dy, groups)
+    dw = plan.empty(shape, x.dtype, CHANNELS_LAST)
+    channels, filters = x.shape[4], dy.shape[4]
+    pixels, terms = math.prod(dy.shape[1:4]), math.prod(shape[1:])
+    tiling = choose_tiling(
+        plan.target, x.dtype, tf32, terms, filters, pixels, groups * pixels // 256
+    )
+    tiling = replace(tiling, m=min(tiling.m, 64), warps=4, n=min(tiling.n, 128))
+    tiles = groups * tiling.count(terms, filters)
+    chunk = plan.target.split(pixels, tiles // 2, tiling.k, least=256)
+    parts = max(1, cdiv(pixels, chunk))
+    out = _filters(dw, groups)
+    target = (
+        out.broadcast((1, *out.shape)) if parts == 1 else plan.empty((parts, *out.shape), float32)
+    )
+    channel_width, filter_width = vector_width(x.dtype, channels), vector_width(x.dtype, filters)
+    plan.launch(
+        convolve_weight_gradient,
+        parts * tiles,
+        x=x,
+        x_strides=hint_strides(x.strides, channel_width),
+        dy=dy,
+        dy_strides=hint_strides(dy.strides, filter_width),
+        out=target,
+        out_strides=hint_strides(target.strides, channel_width),
+        walk=(x.shape[2:4], *_walk(window)),
+        pixel_sizes=dy.shape[1:4],
+        tap_sizes=_tap_sizes(*window.size, channels, tiling.m),
+        groups=groups,
+        pixels=pixels,
+        filters=Multiple(filters, filter_width),
+        terms=Multiple(terms, math.gcd(channels, tiling.m)),
+        chunk=Multiple(chunk, tiling.k),
+        **tiling.arguments(),
+    )
+    if parts > 1:
+        plan_sum_parts(plan, target, out, x.dtype)
+    return dw

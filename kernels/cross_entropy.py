@@ -1,0 +1,219 @@
+"""Cross-entropy of logits against class numbers. The classes lie along the last axis."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from . import scalar
+from .dtypes import float32
+from .plan import Buffer, Plan
+from .softmax import LONGEST_BLOCK, load_block, peak_and_total, row_arguments, row_start
+from .target import cdiv
+from .tiles import block, program, report_fault
+
+
+@triton.jit
+def store_loss(
+    loss: tl.tensor, scale: tl.tensor, total: tl.tensor, count: tl.tensor, MEAN: tl.constexpr
+) -> None:
+    """Stores the loss and each row's weight in it. With every label ignored, the mean is 0."""
+    divisor = tl.maximum(count, 1.0) if MEAN else 1.0
+    tl.store(loss, scalar.div(total, divisor))
+    tl.store(scale, scalar.div(1.0, divisor))
+
+
+@triton.jit
+def cross_entropy(
+    logits: tl.tensor,
+    labels: tl.tensor,
+    loss: tl.tensor,
+    statistics: tl.tensor,
+    scale: tl.tensor,
+    partial: tl.tensor,
+    smoothing: tl.tensor,
+    ignored: tl.tensor,
+    fault: tl.tuple,
+    strides: tl.tuple,
+    row_sizes: tl.tuple,
+    rows: tl.tensor,
+    width: tl.tensor,
+    REDUCTION: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program per block of rows. It keeps two statistics a row, from which backward starts."""
+    row = block(program(rows), ROWS)[:, None]
+    logits = row_start(logits, strides[0], row, row_sizes)
+    label = tl.load(row_start(labels, strides[1], row, row_sizes), row < rows, other=0).to(tl.int64)
+    counted = (row < rows) & (label != ignored)
+    known = (label >= 0) & (label < width)
+    report_fault(fault, counted & ~known)
+
+    peak, total = peak_and_total(logits, strides[0], row < rows, width, BLOCK)
+    log_total = libdevice.log(total)
+    tl.store(statistics + row, peak, row < rows)
+    tl.store(statistics + rows + row, log_total, row < rows)
+    gap = peak - load_block(logits, strides[0], label, counted & known, 0)
+    if smoothing is not None:
+        gaps = tl.zeros((ROWS, 1), tl.float32)
+        for first in range(0, width, BLOCK):
+            column = first + tl.arange(0, BLOCK)[None, :]
+            x = load_block(logits, strides[0], column, (row < rows) & (column < width), 0)
+            gaps += tl.sum(tl.where(column < width, peak - x, 0), 1, keep_dims=True)
+        gap = gap * (1 - smoothing) + gaps * scalar.div(smoothing, width.to(tl.float32))
+    losses = tl.where(counted, gap + log_total, 0)
+
+    if REDUCTION == "none":
+        tl.store(loss + row, losses, row < rows)
+        if program(rows) == 0:
+            tl.store(scale, 1.0)
+    elif partial is None:
+        store_loss(loss, scale, tl.sum(losses), tl.sum(counted.to(tl.float32)), REDUCTION == "mean")
+    else:
+        tl.store(partial + 2 * program(rows), tl.sum(losses))
+        tl.store(partial + 2 * program(rows) + 1, tl.sum(counted.to(tl.float32)))
+
+
+@triton.jit
+def sum_losses(
+    partial: tl.tensor,
+    loss: tl.tensor,
+    scale: tl.tensor,
+    parts: tl.tensor,
+    MEAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program adds up what those of `cross_entropy` left."""
+    totals, counts = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, parts, BLOCK):
+        part = first + tl.arange(0, BLOCK)
+        totals += tl.load(partial + 2 * part, part < parts, other=0)
+        counts += tl.load(partial + 2 * part + 1, part < parts, other=0)
+    store_loss(loss, scale, tl.sum(totals), tl.sum(counts), MEAN)
+
+
+@triton.jit
+def cross_entropy_backward(
+    logits: tl.tensor,
+    labels: tl.tensor,
+    dloss: tl.tensor,
+    dlogits: tl.tensor,
+    statistics: tl.tensor,
+    scale: tl.tensor,
+    smoothing: tl.tensor,
+    ignored: tl.tensor,
+    strides: tl.tuple,
+    row_sizes: tl.tuple,
+    rows: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Softmax less the target, one tile a program."""
+    across = tl.cdiv(width, BLOCK)
+    row = block(program(rows) // across, ROWS)[:, None]
+    column = block(program(rows) % across, BLOCK)[None, :]
+    inside = (row < rows) & (column < width)
+    label = tl.load(row_start(labels, strides[1], row, row_sizes), row < rows, other=0).to(tl.int64)
+    weight = tl.load(row_start(dloss, strides[2], row, row_sizes), row < rows, other=0)
+    peak = tl.load(statistics + row, row < rows, other=0)
+    log_total = tl.load(statistics + rows + row, row < rows, other=0)
+    x = load_block(row_start(logits, strides[0], row, row_sizes), strides[0], column, inside, 0)
+    target = (column == label).to(tl.float32)
+    if smoothing is not None:
+        target = target * (1 - smoothing) + scalar.div(smoothing, width.to(tl.float32))
+    gradient = (libdevice.exp(x - peak - log_total) - target) * (
+        weight.to(tl.float32) * tl.load(scale)
+    )
+    place = row_start(dlogits, strides[3], row, row_sizes) + column * strides[3][0]
+    tl.store(place, tl.where(label == ignored, 0, gradient), inside)
+
+
+def _row_arguments(logits: Buffer, *others: Buffer) -> dict[str, Any]:
+    """Rows go in row-major order. Those of `others` that have one value a row are repeated."""
+    axis = logits.ndim - 1
+    buffers = [logits]
+    for x in others:
+        per_row = x.ndim < logits.ndim
+        buffers.append(
+            x.view(logits.shape, (*x.broadcast(logits.shape[:-1]).strides, 0)) if per_row else x
+        )
+    return row_arguments(buffers, axis, [*range(axis)])
+
+
+def plan_cross_entropy(
+    plan: Plan,
+    logits: Buffer,
+    labels: Buffer,
+    smoothing: Buffer | None,
+    ignored: Buffer,
+    reduction: str,
+) -> tuple[Buffer, Buffer, Buffer]:
+    """Returns the loss, the rows' statistics, and the weight of one row in the loss."""
+    args = _row_arguments(logits, labels)
+    if args["ROWS"] < args["rows"] <= LONGEST_BLOCK // args["BLOCK"]:
+        # A small batch fits one large tile, which saves the second launch.
+        args.update(ROWS=LONGEST_BLOCK // args["BLOCK"], warps=8)
+    programs = max(1, cdiv(args["rows"], args["ROWS"]))
+    args["row_sizes"] = tuple(max(n, 1) for n in args["row_sizes"])
+    loss = plan.empty(labels.shape if reduction == "none" else (), logits.dtype)
+    statistics, scale = plan.empty((2, labels.size), float32), plan.empty((), float32)
+    partial = plan.empty((programs, 2), float32) if programs > 1 and reduction != "none" else None
+    plan.launch(
+        cross_entropy,
+        programs,
+        logits=logits,
+        labels=labels,
+        loss=loss,
+        statistics=statistics,
+        scale=scale,
+        partial=partial,
+        smoothing=smoothing,
+        ignored=ignored,
+        fault=plan.fault_flag("cross_entropy"),
+        REDUCTION=reduction,
+        **args,
+    )
+    if partial:
+        mean = reduction == "mean"
+        plan.launch(
+            sum_losses,
+            1,
+            partial=partial,
+            loss=loss,
+            scale=scale,
+            parts=programs,
+            MEAN=mean,
+            BLOCK=256,
+        )
+    return loss, statistics, scale
+
+
+def plan_cross_entropy_backward(
+    plan: Plan,
+    dloss: Buffer,
+    logits: Buffer,
+    labels: Buffer,
+    smoothing: Buffer | None,
+    ignored: Buffer,
+    statistics: Buffer,
+    scale: Buffer,
+) -> Buffer:
+    dlogits = plan.empty(logits.shape, logits.dtype, logits.layout.order)
+    args = _row_arguments(logits, labels, dloss, dlogits)
+    plan.launch(
+        cross_entropy_backward,
+        cdiv(args["rows"], args["ROWS"]) * cdiv(logits.shape[-1], args["BLOCK"]),
+        logits=logits,
+        labels=labels,
+        dloss=dloss,
+        dlogits=dlogits,
+        statistics=statistics,
+        scale=scale,
+        smoothing=smoothing,
+        ignored=ignored,
+        **args,
+    )
+    return dlogits

@@ -1,0 +1,169 @@
+"""Plans: the buffers and kernel launches that compute one op for given layouts.
+
+A planner is a function `(plan, *operands) -> outputs`. It asks `plan` for buffers and launches,
+and sees no memory and no device, so it can plan for a GPU that is not there.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .dtypes import DType, int32
+from .layout import VECTOR_BYTES, Ints, Layout
+from .target import Target
+
+# Ops that check indices on the device. A failed check leaves the op's place here, plus one, in
+# the device's fault flag.
+INDEXING_OPS = ("cross_entropy", "indexing")
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A tensor as a planner sees it: a layout at some offset in one of the plan's slots.
+
+    A slot holds an address when the plan runs, or, if `by_value`, a Python number.
+    """
+
+    slot: int
+    layout: Layout
+    offset: int = 0  # in bytes
+    by_value: bool = False
+
+    @property
+    def shape(self) -> Ints:
+        return self.layout.shape
+
+    @property
+    def strides(self) -> Ints:
+        return self.layout.strides
+
+    @property
+    def dtype(self) -> DType:
+        return self.layout.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.layout.ndim
+
+    @property
+    def size(self) -> int:
+        return self.layout.size
+
+    def view(self, shape: Ints, strides: Ints, skip: int = 0) -> Buffer:
+        """The same memory under another layout, which starts `skip` elements further on."""
+        shift = skip * self.dtype.itemsize
+        aligned = self.layout.aligned and shift % VECTOR_BYTES == 0
+        layout = Layout(shape, strides, self.dtype, aligned)
+        return Buffer(self.slot, layout, self.offset + shift, self.by_value)
+
+    def permute(self, axes: Sequence[int]) -> Buffer:
+        return self.view(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes))
+
+    def split_axis(self, axis: int, parts: int) -> Buffer:
+        """Shows `axis` as two axes, the first of size `parts`."""
+        inner, stride = self.shape[axis] // parts, self.strides[axis]
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis : axis + 1], strides[axis : axis + 1] = (parts, inner), (inner * stride, stride)
+        return self.view(tuple(shape), tuple(strides))
+
+    def broadcast(self, shape: Ints) -> Buffer:
+        return self.view(shape, (0,) * (len(shape) - self.ndim) + self.strides)
+
+    def slice(self, axis: int, picked: range) -> Buffer:
+        shape, strides = list(self.shape), list(self.strides)
+        skip = picked.start * strides[axis] if picked else 0
+        shape[axis], strides[axis] = len(picked), strides[axis] * picked.step
+        return self.view(tuple(shape), tuple(strides), skip)
+
+
+@dataclass(frozen=True)
+class Const:
+    """An integer argument that is compiled in. Each value costs a compile."""
+
+    value: int
+
+
+@dataclass(frozen=True)
+class Multiple:
+    """A run-time integer argument, of which the compiler is told only a power-of-two factor."""
+
+    value: int
+    of: int
+
+
+def vector_width(dtype: DType, *counts: int) -> int:
+    """How many elements one load can take, if all `counts` must be multiples of it."""
+    return math.gcd(VECTOR_BYTES // dtype.itemsize, *counts)
+
+
+def hint_strides(strides: Ints, width: int) -> tuple[Const | Multiple, ...]:
+    """Strides as arguments, with the facts that make loads wide: ones, and multiples of `width`."""
+    return tuple(Const(1) if s == 1 else Multiple(s, 1 if s % width else width) for s in strides)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The items of nested tuples."""
+    if isinstance(value, tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. Integers in `args` are 64-bit if `wide`, and are never specialised."""
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    args: dict[str, Any]
+    options: dict[str, Any]
+    wide: bool
+
+
+@dataclass
+class Plan:
+    """What a planner has asked for so far. The op's inputs fill the first slots."""
+
+    target: Target
+    inputs: int
+    allocations: list[Layout] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+    fault_slot: int | None = None  # filled with the device's flag instead of new memory
+
+    def empty(self, shape: Ints, dtype: DType, order: Iterable[int] | None = None) -> Buffer:
+        """A new dense buffer: an output if the planner returns it, and workspace otherwise."""
+        self.allocations.append(Layout.dense(shape, dtype, None if order is None else [*order]))
+        return Buffer(self.inputs + len(self.allocations) - 1, self.allocations[-1])
+
+    def fault_flag(self, op: str) -> tuple[Buffer, int]:
+        """The argument of `tiles.report_fault` for `op`."""
+        if self.fault_slot is None:
+            self.fault_slot = self.empty((), int32).slot
+        return Buffer(self.fault_slot, Layout((), (), int32)), INDEXING_OPS.index(op) + 1
+
+    def launch(
+        self, kernel: Any, programs: int, *, warps: int = 4, stages: int = 1, **args: Any
+    ) -> None:
+        """Adds a launch. Grids are one-dimensional, since CUDA's other axes stop at 65,535."""
+        if not programs:
+            return
+        largest = max(_magnitude(leaf) for leaf in leaves(tuple(args.values())))
+        # A multiply-add contracted across two fused ops would round differently from eager code.
+        options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+        options["enable_reflect_ftz"] = False  # or libdevice takes the tiniest numbers for zero
+        wide = largest >= self.target.narrow_index_limit
+        self.launches.append(Launch(kernel, (programs, 1, 1), args, options, wide))
+
+
+def _magnitude(argument: Any) -> int:
+    """The largest index that a kernel may compute from this argument."""
+    if isinstance(argument, Buffer):
+        low, high = argument.layout.reach
+        return max(high - low, argument.size)
+    if isinstance(argument, Multiple):
+        return abs(argument.value)
+    return abs(argument) if isinstance(argument, int) else 0

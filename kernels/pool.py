@@ -1,0 +1,181 @@
+"""Max and average pooling."""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from . import scalar
+from .dtypes import int32, uint8
+from .layout import Ints
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .target import TILE, cdiv, fit
+from .tiles import block, offset, program, unravel
+from .window import CHANNELS_LAST, Window
+
+# What is taken from a window. PICK takes the tap that won an earlier MAX.
+MAX, PICK, AVERAGE, AVERAGE_WITH_PADDING = map(tl.constexpr, range(4))
+
+
+@triton.jit
+def pixel_tile(
+    sizes: tl.tuple, channels: tl.tensor, PIXELS: tl.constexpr, CHANNELS: tl.constexpr
+) -> tl.tuple:
+    """This program's (n, h, w, c), and the mask of those that exist."""
+    across = tl.cdiv(channels, CHANNELS)
+    pixel = block(program(channels) // across, PIXELS)[:, None]
+    c = block(program(channels) % across, CHANNELS)[None, :]
+    n, h, w = unravel(pixel, sizes)
+    return n, h, w, c, (n < sizes[0]) & (c < channels)
+
+
+@triton.jit
+def divisor(
+    top: tl.tensor, left: tl.tensor, image: tl.tuple, size: tl.tuple, MODE: tl.constexpr
+) -> tl.tensor:
+    """How many taps the average of the window with this corner counts."""
+    if MODE == AVERAGE:
+        rows = tl.minimum(top + size[0], image[0]) - tl.maximum(top, 0)
+        columns = tl.minimum(left + size[1], image[1]) - tl.maximum(left, 0)
+        return tl.maximum(rows * columns, 1).to(tl.float32)
+    else:
+        return (size[0] * size[1]).to(tl.float32)
+
+
+@triton.jit
+def pool(
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    y: tl.tensor,
+    y_strides: tl.tuple,
+    winners: tl.tensor,
+    winner_strides: tl.tuple,
+    image: tl.tuple,
+    pooled: tl.tuple,
+    window: tl.tuple,
+    channels: tl.tensor,
+    MODE: tl.constexpr,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """One program per block of output pixels and channels, which walks their windows."""
+    size, stride, padding = window
+    n, i, j, c, exists = pixel_tile(pooled, channels, PIXELS, CHANNELS)
+    top, left = i * stride[0] - padding[0], j * stride[1] - padding[1]
+    result = tl.full((PIXELS, CHANNELS), -float("inf") if MODE == MAX else 0, tl.float32)
+    if MODE == PICK:
+        winner = tl.load(winners + offset((n, i, j, c), winner_strides), exists, other=0)
+    else:  # the first tap on the image wins if all are -inf
+        first = tl.maximum(-top, 0) * size[1] + tl.maximum(-left, 0)
+        winner = tl.broadcast_to(first.to(tl.int32), (PIXELS, CHANNELS))
+    for tap in range(size[0] * size[1]):
+        h, w = top + tap // size[1], left + tap % size[1]
+        inside = exists & ((h >= 0) & (h < image[1]) & (w >= 0) & (w < image[2]))
+        place = x + offset((n, h, w, c), x_strides)
+        value = tl.load(place, inside, other=-float("inf") if MODE == MAX else 0).to(tl.float32)
+        if MODE == MAX:
+            better = (value > result) | (value != value)
+            result = tl.where(better, value, result)
+            winner = tl.where(better, tl.cast(tap, tl.int32), winner)
+        elif MODE == PICK:
+            result = tl.where(winner == tap, value, result)
+        else:
+            result += value
+    if MODE == MAX:
+        tl.store(winners + offset((n, i, j, c), winner_strides), winner, exists)
+    elif MODE != PICK:
+        result = scalar.div(result, divisor(top, left, image[1:], size, MODE))
+    tl.store(y + offset((n, i, j, c), y_strides), result, exists)
+
+
+@triton.jit
+def unpool(
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    y: tl.tensor,
+    y_strides: tl.tuple,
+    winners: tl.tensor,
+    winner_strides: tl.tuple,
+    image: tl.tuple,
+    pooled: tl.tuple,
+    window: tl.tuple,
+    channels: tl.tensor,
+    MODE: tl.constexpr,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """Fills `x` with the gradient, given that of `y`.
+
+    Each input pixel gathers from the windows that cover it, so overlaps need no atomics.
+    """
+    size, stride, padding = window
+    n, h, w, c, exists = pixel_tile(image, channels, PIXELS, CHANNELS)
+    last_i, last_j = (h + padding[0]) // stride[0], (w + padding[1]) // stride[1]
+    across = tl.cdiv(size[1], stride[1])
+    total = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    for back in range(tl.cdiv(size[0], stride[0]) * across):
+        i, j = last_i - back // across, last_j - back % across
+        top, left = i * stride[0] - padding[0], j * stride[1] - padding[1]
+        covers = (i >= 0) & (i < pooled[1]) & (h - top < size[0])
+        covers = exists & (covers & (j >= 0) & (j < pooled[2]) & (w - left < size[1]))
+        share = tl.load(y + offset((n, i, j, c), y_strides), covers, other=0).to(tl.float32)
+        if MODE == PICK:
+            winner = tl.load(winners + offset((n, i, j, c), winner_strides), covers, other=0)
+            total += tl.where(winner == (h - top) * size[1] + (w - left), share, 0)
+        else:
+            total += scalar.div(share, divisor(top, left, image[1:], size, MODE))
+    tl.store(x + offset((n, h, w, c), x_strides), total, exists)
+
+
+def _launch(
+    plan: Plan, kernel: Any, mode: Any, x: Buffer, y: Buffer, winners: Buffer | None, window: Window
+) -> None:
+    x, y = x.permute(CHANNELS_LAST), y.permute(CHANNELS_LAST)
+    winners = winners and winners.permute(CHANNELS_LAST)
+    *pixels, channels = (y if kernel is pool else x).shape
+    width = vector_width(x.dtype, channels)
+    block_channels = fit(channels, (4, 16, 32, 64))
+    block_pixels = TILE // block_channels
+    plan.launch(
+        kernel,
+        cdiv(math.prod(pixels), block_pixels) * cdiv(channels, block_channels),
+        x=x,
+        x_strides=hint_strides(x.strides, width),
+        y=y,
+        y_strides=hint_strides(y.strides, width),
+        winners=winners,
+        winner_strides=winners and hint_strides(winners.strides, width),
+        image=x.shape[:3],
+        pooled=y.shape[:3],
+        window=window[:3],
+        channels=Multiple(channels, width),
+        MODE=mode.value,
+        PIXELS=block_pixels,
+        CHANNELS=block_channels,
+    )
+
+
+def plan_pool(
+    plan: Plan, mode: Any, x: Buffer, window: Window, winners: Buffer | None = None
+) -> Buffer:
+    """Pools (N, C, H, W). MAX fills `winners` and PICK reads it."""
+    y = plan.empty((*x.shape[:2], *window.positions(*x.shape[2:])), x.dtype, CHANNELS_LAST)
+    _launch(plan, pool, mode, x, y, winners, window)
+    return y
+
+
+def plan_max_pool(plan: Plan, x: Buffer, window: Window) -> tuple[Buffer, Buffer]:
+    """The maxima, and the tap at which each was found."""
+    shape = (*x.shape[:2], *window.positions(*x.shape[2:]))
+    winners = plan.empty(shape, uint8 if math.prod(window.size) <= 256 else int32, CHANNELS_LAST)
+    return plan_pool(plan, MAX, x, window, winners), winners
+
+
+def plan_unpool(
+    plan: Plan, mode: Any, dy: Buffer, shape: Ints, window: Window, winners: Buffer | None = None
+) -> Buffer:
+    """The gradient of `plan_pool` for an input of this shape."""
+    dx = plan.empty(shape, dy.dtype, CHANNELS_LAST)
+    _launch(plan, unpool, mode, dx, dy, winners, window)
+    return dx

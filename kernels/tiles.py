@@ -1,0 +1,50 @@
+"""Index arithmetic that the kernels share."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def program(size: tl.tensor) -> tl.tensor:
+    """This program's number, as wide as `size`: 64 bits only in launches that need them."""
+    return tl.program_id(0).to(size.dtype)
+
+
+@triton.jit
+def block(number: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The indices of the block with this number."""
+    return number * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def unravel(index: tl.tensor, sizes: tl.tuple) -> tl.tuple:
+    """The coordinates of a flat index. The first size is not needed, so one axis costs nothing."""
+    coordinates: tl.tuple = ()
+    for axis in tl.static_range(len(sizes) - 1, 0, -1):
+        coordinates = (index % sizes[axis],) + coordinates
+        index = index // sizes[axis]
+    return (index,) + coordinates
+
+
+@triton.jit
+def offset(coordinates: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    """The distance from a tensor's first element. Coordinates broadcast against each other."""
+    total = coordinates[0] * strides[0]
+    for axis in tl.static_range(1, len(coordinates)):
+        total = total + coordinates[axis] * strides[axis]
+    return total
+
+
+@triton.jit
+def repeat(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    copies: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        copies = copies + (value,)
+    return copies
+
+
+@triton.jit
+def report_fault(fault: tl.tuple, bad: tl.tensor) -> None:
+    """Raises the device's fault flag if any of `bad` is set. See `Plan.fault_flag`."""
+    if tl.max(bad.to(tl.int32)) != 0:
+        tl.atomic_max(fault[0], fault[1])
