@@ -1,0 +1,129 @@
+"""What every device offers: memory, plain copies, and a way to run a plan's launches."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...kernels.plan import INDEXING_OPS, Buffer, Launch
+from ...kernels.target import Target
+
+# Runs launches, given an address or a number for each slot of their plan.
+Run = Callable[[list[Any]], None]
+
+
+class Storage:
+    """A block of device memory, shared by a tensor and its views."""
+
+    __slots__ = ("__weakref__", "address", "device", "memory", "nbytes")
+
+    def __init__(self, device: Device, memory: Any, nbytes: int) -> None:
+        self.device, self.memory, self.nbytes = device, memory, nbytes
+        self.address: int = memory.data_ptr()
+
+    def __del__(self) -> None:
+        self.device.release(self.memory, self.nbytes)
+
+    def hand_over(self) -> Storage:
+        """Gives this memory to a new storage, and moves all who hold this one to a copy."""
+        heir = self.device.allocate(self.nbytes)
+        self.device.copy(self, heir)
+        self.memory, heir.memory = heir.memory, self.memory
+        self.address, heir.address = heir.address, self.address
+        return heir
+
+
+class Device(ABC):
+    """A place where tensors live. It prints as its name, and equals any of its names."""
+
+    def __init__(self, names: tuple[str, ...], target: Target) -> None:
+        self.name, self._names, self.target = names[0], names, target
+        self.plans: dict[Any, Any] = {}  # the dispatcher's cache
+        self.allocated = self.peak_allocated = 0
+        self.may_have_faulted = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, str) and other in self._names)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from . import get_device
+
+        return get_device, (self.name,)
+
+    def allocate(self, nbytes: int) -> Storage:
+        storage = Storage(self, self._obtain(nbytes), nbytes)
+        self.allocated += nbytes
+        if self.allocated > self.peak_allocated:
+            self.peak_allocated = self.allocated
+        return storage
+
+    def release(self, memory: Any, nbytes: int) -> None:
+        self.allocated -= nbytes
+
+    def upload(self, data: np.ndarray) -> Storage:
+        """New memory with the bytes of a row-major array."""
+        storage = self.allocate(data.nbytes)
+        if data.size:
+            self.write(storage, data)
+        return storage
+
+    def download(self, storage: Storage, offset: int, out: np.ndarray) -> None:
+        """Fills a row-major array, and reports a bad index that an earlier kernel met."""
+        if out.size:
+            self.read(storage, offset, out)
+        if self.may_have_faulted:
+            self.may_have_faulted = False
+            code = np.zeros((), np.int32)
+            self.read(self.fault_flag, 0, code)
+            if code:
+                self.write(self.fault_flag, np.zeros((), np.int32))
+                op = INDEXING_OPS[int(code) - 1]
+                what = "a label" if op == "cross_entropy" else "an index"
+                raise IndexError(f"{op}: {what} was out of range, in a call since the last read")
+
+    @cached_property
+    def fault_flag(self) -> Storage:
+        return self.upload(np.zeros((), np.int32))
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The name and the hardware, for people."""
+
+    @abstractmethod
+    def _obtain(self, nbytes: int) -> Any:
+        """A torch tensor of bytes, aligned to 16 or more."""
+
+    @abstractmethod
+    def write(self, storage: Storage, data: np.ndarray) -> None:
+        """Copies a row-major array in. The caller may change the array as soon as this returns."""
+
+    @abstractmethod
+    def read(self, storage: Storage, offset: int, out: np.ndarray) -> None:
+        """Copies bytes out, once earlier launches have ended."""
+
+    @abstractmethod
+    def copy(self, source: Storage, target: Storage) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def mark_time(self) -> Any:
+        """Marks the moment at which the launches made so far end."""
+
+    @abstractmethod
+    def seconds_between(self, start: Any, end: Any) -> float: ...
+
+    @abstractmethod
+    def load(self, launches: Sequence[Launch], slots: Sequence[Buffer | None]) -> Run:
+        """Compiles the launches of a plan that has these slots."""

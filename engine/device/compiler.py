@@ -1,0 +1,157 @@
+"""Triton's compiler and launcher. Every use of Triton's private API is in this file."""
+
+from __future__ import annotations
+
+import hashlib
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+
+from ...kernels.dtypes import FLOATS, TRITON_TYPES, bool_
+from ...kernels.layout import VECTOR_BYTES
+from ...kernels.plan import Buffer, Const, Launch, Multiple
+
+# The CPU reads the TTIR of this architecture, whose front end accepts every dtype of ours.
+FRONT_END_ARCH = 80
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One run-time parameter of a compiled kernel, with what a launch passes for it."""
+
+    name: str
+    type: str
+    value: Buffer | int | float
+
+
+class Specialization:
+    """A kernel with all that is fixed when it is compiled: types, constants and alignments.
+
+    Triton would specialise on the value of every integer. Here only the planner's `Const` and
+    `Multiple` count, so a new size seldom costs a compile.
+    """
+
+    def __init__(self, launch: Launch) -> None:
+        self.kernel, self.options = launch.kernel, launch.options
+        self.name: str = self.kernel.__name__
+        self.parameters: list[Parameter] = []
+        self._wide = launch.wide
+        self._constants: dict[tuple[int, ...], Any] = {}
+        self._hints: dict[tuple[int, ...], Any] = {}
+        self._signature = {}
+        if unknown := set(launch.args) - set(self.kernel.arg_names):
+            raise TypeError(f"{self.name} has no parameter {', '.join(sorted(unknown))}")
+        for p in self.kernel.params:
+            value = launch.args[p.name]
+            value = Const(value) if p.is_constexpr else value
+            self._signature[p.name] = self._declare(p.name, (p.num,), value)
+
+    def _declare(self, name: str, path: tuple[int, ...], value: Any) -> Any:
+        """Notes one argument, and returns its type."""
+        if isinstance(value, tuple):
+            labels = getattr(value, "_fields", None)
+            names = [f"{name}.{labels[i]}" if labels else f"{name}[{i}]" for i in range(len(value))]
+            types = [self._declare(names[i], (*path, i), item) for i, item in enumerate(value)]
+            return type(value)(*types) if labels else tuple(types)
+        if value is None or isinstance(value, Const):
+            self._constants[path] = value and value.value
+            return "constexpr"
+        factor = 1
+        if isinstance(value, Multiple):
+            assert value.value % value.of == 0, f"{self.name}: {name} is not {value}"
+            value, factor = value.value, value.of
+        if isinstance(value, Buffer) and value.by_value:
+            kind = "fp32" if value.dtype in FLOATS else "i64"
+        elif isinstance(value, Buffer):
+            element = "u1" if value.dtype == bool_ else TRITON_TYPES[value.dtype].name
+            kind = "*" + element.replace("uint", "u").replace("int", "i")
+            factor = VECTOR_BYTES if value.layout.aligned else 1
+        elif isinstance(value, float):
+            kind = "fp32"
+        else:
+            kind = "i64" if self._wide else "i32"
+        if factor > 1:
+            self._hints[path] = [["tt.divisibility", factor]]
+        self.parameters.append(Parameter(name, kind, value))
+        return kind
+
+    @cached_property
+    def key(self) -> str:
+        """Differs whenever the compiled code may."""
+        constants = [(path, _fingerprint(value)) for path, value in self._constants.items()]
+        facts = (self._signature, constants, self._hints, sorted(self.options.items()))
+        text = f"{triton.__version__} {self.kernel.cache_key} {facts}"
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def _source(self) -> Any:
+        source = ASTSource(self.kernel, self._signature, self._constants, self._hints)
+        # Triton's own hash misses the bodies of functions inside a tuple, and serves stale code.
+        source.hash = lambda: self.key
+        return source
+
+    def ttir(self) -> str:
+        """The kernel's TTIR in MLIR's generic form."""
+        target = GPUTarget("cuda", FRONT_END_ARCH, 32)
+        backend, context = _backend(target)
+        options = backend.parse_options(dict(self.options))
+        functions = backend.get_codegen_implementation(options)
+        module = self._source().make_ir(
+            target, options, functions, backend.get_module_map(), context
+        )
+        return _generic_text(backend.make_ttir(module, {}, options, target.arch), context)
+
+    def compile(self, arch: int) -> Any:
+        """Triton's `CompiledKernel` for this architecture. It needs no GPU."""
+        return triton.compile(self._source(), GPUTarget("cuda", arch, 32), dict(self.options))
+
+    def load(self, arch: int) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        """Compiles the kernel and loads it on the current GPU.
+
+        Returns `run` and `handles`, for `run(*grid, stream, *handles, *parameters)`.
+        """
+        compiled = self.compile(arch)
+        # The launcher is built from this signature. With no tuples or constants in it, a launch
+        # passes only what the GPU receives.
+        flat = {f"p{i}": parameter.type for i, parameter in enumerate(self.parameters)}
+        compiled.src = SimpleNamespace(signature=flat, constants={}, fn=self.kernel)
+        run = compiled.run  # loads the module, so it comes before `function` is read
+        run.owner = compiled  # the module is unloaded with its owner
+        return run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+
+def generic_ttir(compiled: Any) -> str:
+    """The TTIR that a `CompiledKernel` was made from, in MLIR's generic form."""
+    _, context = _backend(compiled.metadata.target)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.ttir")
+        path.write_text(compiled.asm["ttir"])
+        return _generic_text(ir.parse_mlir_module(str(path), context), context)
+
+
+def _fingerprint(constant: Any) -> Any:
+    if isinstance(constant, tuple):
+        return tuple(map(_fingerprint, constant))
+    return getattr(constant, "cache_key", None) or repr(constant)
+
+
+def _backend(target: Any) -> tuple[Any, Any]:
+    backend, context = make_backend(target), ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    return backend, context
+
+
+def _generic_text(module: Any, context: Any) -> str:
+    # The bindings have no switch for the generic form, but a module that fails to verify is
+    # printed in it, and an attribute with no dialect makes it fail.
+    module.set_attr("generic", ir.builder(context).get_int32_attr(1))
+    return str(module)

@@ -1,0 +1,1 @@
+"""The CPU device: it runs the GPU kernels by lowering their TTIR to C."""

@@ -1,0 +1,220 @@
+"""Loads, stores and atomics.
+
+Where a tile of pointers has contiguous runs and its mask is an interval of each, a run is moved as
+a whole, in vectors. Any other access goes element by element.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from .elementwise import c_type, narrow, unsupported
+from .runs import Runs
+from .tiles import REARRANGING, Index, Writer, with_axis
+from .ttir import Op, Value
+
+# For a < b, a <= b, a > b and a >= b where a counts up: the bound, and what to add to b - a.
+_BOUNDS = {2: ("end", 0), 3: ("end", 1), 4: ("first", 1), 5: ("first", 0)}
+_MIRRORED = {2: 4, 3: 5, 4: 2, 5: 3}
+
+# The new value of an atomic, by TTIR's number for its operation.
+_ATOMICS = {
+    1: "{0} & {1}",
+    2: "{0} | {1}",
+    3: "{0} ^ {1}",
+    4: "{0} + {1}",
+    5: "{0} + {1}",
+    6: "{0} > {1} ? {0} : {1}",
+    7: "{0} < {1} ? {0} : {1}",
+    8: "(uint64_t){0} > (uint64_t){1} ? {0} : {1}",
+    9: "(uint64_t){0} < (uint64_t){1} ? {0} : {1}",
+    10: "{1}",
+}
+
+
+def _operands(op: Op, count: int) -> list[Value | None]:
+    return [*op.operands, *[None] * (count - len(op.operands))]
+
+
+def _stored_type(pointers: Value, op: Op) -> str:
+    if pointers.element.startswith("**") or pointers.element == "*tensor":
+        raise unsupported("a pointer to anything but numbers", op)
+    c_type(pointers.element[1:])
+    return pointers.element[1:]
+
+
+def _terms(mask: Value | None) -> list[Value]:
+    """The conditions that a mask is the conjunction of, each in the shape of the mask."""
+    if mask is None:
+        return []
+    op = mask.op
+    if op and op.name == "arith.andi":
+        return [term for operand in op.operands for term in _terms(operand)]
+    if op and op.name in REARRANGING and op.operands[0].shape:
+        return [_rearranged(term, op) for term in _terms(op.operands[0])]
+    return [mask]
+
+
+def _rearranged(value: Value, move: Op) -> Value:
+    """`value` put through `move`. A comparison stays outermost, so that it can be recognised."""
+    result = Value(move.results[0].shape, value.element)
+    if value.op and value.op.name == "arith.cmpi":
+        operands = [_rearranged(x, move) for x in value.op.operands]
+        result.op = replace(value.op, operands=operands, results=[result])
+    else:
+        result.op = replace(move, operands=[value], results=[result])
+    return result
+
+
+class Memory:
+    """Writes a kernel's accesses to memory."""
+
+    def __init__(self, writer: Writer, runs: Runs) -> None:
+        self.writer, self.runs = writer, runs
+
+    def load(self, op: Op) -> None:
+        w, pointers, (result,) = self.writer, op.operands[0], op.results
+        _, mask, other = _operands(op, 3)
+        kind = _stored_type(pointers, op)
+        runs = self._runs(pointers, mask, other)
+        out = w.kept[result] = w.array(result.shape, result.element, runs and runs[0])
+
+        def by_runs(axis: int, run: int) -> None:
+            with self._each_run(pointers, mask, axis, run) as (index, address, first, end):
+                fill = w.element(other, index) if other else "0"
+                w.line(f"load_{kind}(&{out.at(index)}, {address}, {run}, {first}, {end}, {fill});")
+
+        def by_elements() -> None:
+            with w.loops(result.shape, independent=self.vectorises) as index:
+                value = f"from_{kind}(*(bits_{kind} *){self.address(op, index, 'READ')})"
+                if mask:
+                    fill = w.element(other, index) if other else self.unspecified(kind)
+                    value = f"{w.element(mask, index)} ? {value} : {fill}"
+                w.line(f"{out.at(index)} = {value};")
+
+        self._choose(op, runs, by_runs, by_elements)
+
+    def store(self, op: Op) -> None:
+        w, (pointers, value, *_) = self.writer, op.operands
+        mask, kind = _operands(op, 3)[2], _stored_type(pointers, op)
+
+        def by_runs(axis: int, run: int) -> None:
+            row = w.array((run,), value.element)
+            with self._each_run(pointers, mask, axis, run) as (index, address, first, end):
+                with w.scope(f"if ({first} < {end})"):
+                    with w.loop(run, independent=True) as j:
+                        element = w.element(value, with_axis(index, axis, f"({index[axis]} + {j})"))
+                        w.line(f"{row.at((j,))} = {element};")
+                    w.line(f"store_{kind}({address}, {row.name}, {run}, {first}, {end});")
+
+        def by_elements() -> None:
+            with w.loops(value.shape, independent=False) as index, self._masked(mask, index):
+                place = f"*(bits_{kind} *){self.address(op, index, 'WRITE')}"
+                w.line(f"{place} = to_{kind}({w.element(value, index)});")
+
+        self._choose(op, self._runs(pointers, mask, None), by_runs, by_elements)
+
+    def atomic(self, op: Op) -> None:
+        """`tt.atomic_rmw` and `tt.atomic_cas`, each as a loop around a compare-and-swap."""
+        w, (result,), kind = self.writer, op.results, _stored_type(op.operands[0], op)
+        swap = op.name == "tt.atomic_cas"
+        out = w.kept[result] = w.array(result.shape, result.element)
+        with w.loops(result.shape, independent=False) as index:
+            w.line(f"{out.at(index)} = 0;")
+            with self._masked(None if swap else _operands(op, 3)[2], index):
+                operands = [w.element(x, index) for x in op.operands[1 : 3 if swap else 2]]
+                rule = "{0} == {1} ? {2} : {0}" if swap else _ATOMICS[op.integer("atomic_rmw_op")]
+                new = narrow(kind, rule.format(f"from_{kind}(old)", *operands))
+                address = self.address(op, index, "ATOMIC_ACCESS")
+                w.line(f"ATOMIC({kind}, {address}, {new}, {out.at(index)});")
+
+    def barrier(self, op: Op) -> None:
+        """One thread runs a whole program, so there is nothing to wait for."""
+
+    # What checked mode replaces.
+
+    vectorises = True
+
+    def address(self, op: Op, index: Index, access: str) -> str:
+        return self.writer.element(op.operands[0], index)
+
+    def unspecified(self, kind: str) -> str:
+        """What a masked load with no `other` gives."""
+        return "0"
+
+    @contextmanager
+    def _masked(self, mask: Value | None, index: Index) -> Iterator[None]:
+        with self.writer.scope(f"if ({self.writer.element(mask, index)})" if mask else ""):
+            yield
+
+    def _runs(
+        self, pointers: Value, mask: Value | None, other: Value | None
+    ) -> tuple[int, int] | None:
+        """The axis and length of runs that can be moved whole."""
+        found = self.runs.longest(pointers) if self.vectorises else None
+        axis, run = found or (0, 0)
+        while run >= 4:
+            regular = all(self._bound(term, axis, run) for term in _terms(mask))
+            if regular and (other is None or self.runs.slope(other, axis, run) == 0):
+                return axis, run
+            run //= 2
+        return None
+
+    def _choose(
+        self,
+        op: Op,
+        runs: tuple[int, int] | None,
+        by_runs: Callable[[int, int], None],
+        by_elements: Callable[[], None],
+    ) -> None:
+        if runs is None:
+            return by_elements()
+        w = self.writer
+        addressing = [x for x in op.operands if x.element == "i1" or x is op.operands[0]]
+        if not (dividends := self.runs.dividends(addressing, *runs)):
+            return by_runs(*runs)
+        signs = w.variable("int64_t", "0")
+        for dividend in dividends:
+            with w.loops(dividend.shape, independent=False) as index:
+                w.line(f"{signs} |= {w.element(dividend, index)};")
+        with w.scope(f"if (__builtin_expect({signs} >= 0, 1))"):
+            by_runs(*runs)
+        with w.scope("else"):
+            by_elements()
+
+    def _bound(self, term: Value, axis: int, run: int) -> tuple[Value, Value, int] | Value | None:
+        """A term of a mask as itself, if constant in a run, or as (counter, limit, predicate)."""
+        if self.runs.slope(term, axis, run) == 0:
+            return term
+        if not (term.op and term.op.name == "arith.cmpi"):
+            return None
+        (left, right), predicate = term.op.operands, term.op.integer("predicate")
+        slopes = [self.runs.slope(x, axis, run) for x in (left, right)]
+        if predicate in _BOUNDS and slopes == [1, 0]:
+            return left, right, predicate
+        if predicate in _BOUNDS and slopes == [0, 1]:
+            return right, left, _MIRRORED[predicate]
+        return None
+
+    @contextmanager
+    def _each_run(
+        self, pointers: Value, mask: Value | None, axis: int, run: int
+    ) -> Iterator[tuple[Index, str, str, str]]:
+        """Yields a run's first index, its address, and the interval that the mask lets through."""
+        w, shape = self.writer, pointers.shape
+        others = tuple(1 if a == axis else n for a, n in enumerate(shape))
+        with w.loops(others, independent=False) as outer, w.loop(shape[axis], run) as start:
+            index = with_axis(outer, axis, start)
+            limits = {"first": w.variable("int64_t", "0"), "end": w.variable("int64_t", str(run))}
+            for term in _terms(mask):
+                bound = self._bound(term, axis, run)
+                if isinstance(bound, tuple):
+                    counter, limit, predicate = bound
+                    side, extra = _BOUNDS[predicate]
+                    high, low = w.element(limit, index), w.element(counter, index)
+                    gap = f"(int64_t){high} - {low} + {extra}"
+                    pick = "least" if side == "end" else "greatest"
+                    w.line(f"{limits[side]} = {pick}({limits[side]}, {gap});")
+                else:
+                    w.line(f"{limits['end']} = {w.element(term, index)} ? {limits['end']} : 0;")
+            yield index, w.element(pointers, index), limits["first"], limits["end"]

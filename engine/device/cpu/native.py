@@ -1,0 +1,65 @@
+"""The native side of the CPU device: its runtime library and its compiled kernels."""
+
+import ctypes
+import os
+import struct
+import threading
+from collections.abc import Callable
+
+from . import build
+from .elementwise import LoweringError
+from .lower import lower
+
+_lock = threading.RLock()
+_runtime: ctypes.CDLL | None = None
+_kernels: dict[str, int] = {}
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()  # the thread that held it is not in the child
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def thread_count() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return int(asked) if asked.isdigit() and int(asked) else len(os.sched_getaffinity(0))
+
+
+def runtime() -> ctypes.CDLL:
+    """The thread pool and the dot. Kernels find them among the process's global symbols."""
+    global _runtime
+    with _lock:
+        if _runtime is None:
+            source = '#include "pool.c"\n#include "dot.c"\n'
+            flags = ("-O3", "-ffp-contract=fast", "-pthread")
+            library = build.load(
+                build.build("runtime", "", lambda: source, flags), ctypes.RTLD_GLOBAL
+            )
+            library.tg_start(thread_count())
+            library.tg_run.restype = library.tg_launch.restype = None
+            _runtime = library
+        return _runtime
+
+
+def kernel_address(name: str, key: str, ttir: Callable[[], str]) -> int:
+    """Where a kernel's C function is, built or loaded if need be."""
+    if key not in _kernels:
+        runtime()
+        try:
+            path = build.build(
+                name, key, lambda: '#include "prelude.h"\n' + lower(ttir()), ("-lm",)
+            )
+        except LoweringError as error:
+            raise LoweringError(f"{name}: {error}") from None
+        _kernels[key] = ctypes.cast(build.load(path).kernel, ctypes.c_void_p).value or 0
+    return _kernels[key]
+
+
+def parameter_bits(value: float) -> int:
+    """A number as the eight bytes that a lowered kernel takes."""
+    return (
+        int(struct.unpack("q", struct.pack("d", value))[0]) if isinstance(value, float) else value
+    )

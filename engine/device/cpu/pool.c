@@ -1,0 +1,156 @@
+/* Runs launches on all cores.
+ *
+ * Threads take programs from a shared counter, the caller among them. The caller waits only for
+ * programs that were taken, so a worker that is asleep or has no core delays nothing. */
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+typedef void kernel(const int64_t *parameters, const int32_t *grid, int64_t first, int64_t end);
+
+/* How long a worker looks for work before it sleeps. Waking it costs more than a small launch. */
+#define PATIENCE_NS 300000
+
+static struct {
+  pthread_mutex_t owner, bed;
+  pthread_cond_t alarm;
+  int threads, started;
+  atomic_int sleepers;
+  kernel *run;
+  const int64_t *parameters;
+  const int32_t *grid;
+  int64_t programs, share;
+  /* The launch's number in the high half, so that a late thread cannot take from a later launch,
+   * and how many shares are left in the low half. */
+  _Alignas(64) _Atomic uint64_t ticket;
+  _Alignas(64) _Atomic int64_t unfinished;
+} pool;
+
+static pthread_key_t scratch_key;
+
+/* Memory for a program's tiles, which may be too large for a stack. */
+void *tg_scratch(uint64_t bytes) {
+  static _Thread_local uint64_t size;
+  static _Thread_local void *memory;
+  if (bytes > size) {
+    free(memory);
+    size = (bytes + 63) / 64 * 64;
+    memory = aligned_alloc(64, size);
+    if (!memory) {
+      fputs("tilegrad: out of memory for a kernel's tiles\n", stderr);
+      abort();
+    }
+    pthread_setspecific(scratch_key, memory);
+  }
+  return memory;
+}
+
+static int has_work(void) { return (uint32_t)atomic_load(&pool.ticket) > 0; }
+
+static void work(void) {
+  uint64_t ticket = atomic_load(&pool.ticket);
+  while ((uint32_t)ticket > 0) {
+    if (!atomic_compare_exchange_weak(&pool.ticket, &ticket, ticket - 1)) continue;
+    int64_t shares = (pool.programs + pool.share - 1) / pool.share;
+    int64_t first = (shares - (uint32_t)ticket) * pool.share, end = first + pool.share;
+    pool.run(pool.parameters, pool.grid, first, end < pool.programs ? end : pool.programs);
+    atomic_fetch_sub(&pool.unfinished, 1);
+    ticket = atomic_load(&pool.ticket);
+  }
+}
+
+static int64_t now_ns(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000000ll + now.tv_nsec;
+}
+
+static void relax(unsigned spins) {
+  if (spins % 64 == 63) sched_yield(); /* another process may need this core */
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#endif
+}
+
+static void *worker(void *unused) {
+  for (;;) {
+    work();
+    int64_t deadline = now_ns() + PATIENCE_NS;
+    for (unsigned spins = 0; !has_work() && now_ns() < deadline; spins++) relax(spins);
+    if (has_work()) continue;
+    pthread_mutex_lock(&pool.bed);
+    pool.sleepers++;
+    if (!has_work()) pthread_cond_wait(&pool.alarm, &pool.bed);
+    pool.sleepers--;
+    pthread_mutex_unlock(&pool.bed);
+  }
+  return unused;
+}
+
+static void start_workers(void) {
+  sigset_t all, before; /* signals are for the interpreter's own threads */
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_t thread;
+  for (int i = 1; i < pool.threads && !pthread_create(&thread, NULL, worker, NULL); i++)
+    pthread_detach(thread);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  pool.started = 1;
+}
+
+/* A forked child has none of the workers, and may have been cut off from a launch under way. */
+static void reset(void) {
+  pthread_mutex_init(&pool.owner, NULL);
+  pthread_mutex_init(&pool.bed, NULL);
+  pthread_cond_init(&pool.alarm, NULL);
+  pool.started = pool.sleepers = pool.ticket = pool.unfinished = 0;
+}
+
+void tg_start(int threads) {
+  pool.threads = threads;
+  reset();
+  pthread_key_create(&scratch_key, free);
+  pthread_atfork(NULL, NULL, reset);
+}
+
+void tg_launch(kernel *run, const int64_t *parameters, const int32_t *grid) {
+  int64_t programs = (int64_t)grid[0] * grid[1] * grid[2];
+  /* If another thread's launch has the workers, this one runs beside it. */
+  if (programs <= 1 || pool.threads == 1 || pthread_mutex_trylock(&pool.owner)) {
+    run(parameters, grid, 0, programs);
+    return;
+  }
+  if (!pool.started) start_workers();
+  pool.run = run, pool.parameters = parameters, pool.grid = grid, pool.programs = programs;
+  pool.share = 1 + programs / (16 * pool.threads);
+  int64_t shares = pool.unfinished = (programs + pool.share - 1) / pool.share;
+  pool.ticket = ((pool.ticket >> 32) + 1) << 32 | shares;
+  if (pool.sleepers) {
+    pthread_mutex_lock(&pool.bed);
+    pthread_cond_broadcast(&pool.alarm);
+    pthread_mutex_unlock(&pool.bed);
+  }
+  work();
+  for (unsigned spins = 0; pool.unfinished; spins++) relax(spins);
+  pthread_mutex_unlock(&pool.owner);
+}
+
+/* Runs a list of launches that ends with a zero. Each is a kernel, a grid, a count, and that many
+ * parameters. A parameter is a slot, or -1 for none, and a number to add to what the slot holds. */
+void tg_run(const int64_t *code, const int64_t *slots) {
+  while (*code) {
+    kernel *run = (kernel *)code[0];
+    int32_t grid[3] = {code[1], code[2], code[3]};
+    int64_t count = code[4], parameters[count + 1];
+    code += 5;
+    for (int64_t i = 0; i < count; i++, code += 2)
+      parameters[i] = (code[0] < 0 ? 0 : slots[code[0]]) + code[1];
+    tg_launch(run, parameters, grid);
+  }
+}

@@ -1,0 +1,149 @@
+/* What every lowered kernel may use. All of it is free of branches, so that loops vectorise. */
+
+#include <math.h>
+#include <stdint.h>
+
+typedef char *pointer;
+
+#define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define VECTOR _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define VECTOR _Pragma("GCC ivdep")
+#endif
+
+/* From pool.c and dot.c. */
+void *tg_scratch(uint64_t bytes);
+void tg_transpose(float *out, const float *in, int rows, int columns);
+void tg_dot(float *c, const float *a, int a_row, int a_step, const float *b, int m, int n, int k);
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* For each type T, `bits_T` is its form in memory, and `from_T` and `to_T` convert that to and
+ * from the type that holds it in a kernel. A kernel may see the same memory under several types. */
+
+typedef uint8_t __attribute__((may_alias)) bits_i1, bits_i8;
+typedef uint16_t __attribute__((may_alias)) bits_i16, bits_f16, bits_bf16;
+typedef uint32_t __attribute__((may_alias)) bits_i32, bits_f32;
+typedef uint64_t __attribute__((may_alias)) bits_i64, bits_f64;
+
+#define FLOAT_BITS(T, Held, Bits)                                                 \
+  INLINE Held from_##T(Bits b) { return (union { Bits b; Held x; }){.b = b}.x; }  \
+  INLINE Bits to_##T(Held x) { return (union { Bits b; Held x; }){.x = x}.b; }
+FLOAT_BITS(f32, float, uint32_t)
+FLOAT_BITS(f64, double, uint64_t)
+
+#define INTEGER_BITS(T, Held, width)                                     \
+  INLINE Held from_##T(uint##width##_t b) { return (int##width##_t)b; }  \
+  INLINE uint##width##_t to_##T(Held x) { return x; }
+INTEGER_BITS(i1, int32_t, 8)
+INTEGER_BITS(i8, int32_t, 8)
+INTEGER_BITS(i16, int32_t, 16)
+INTEGER_BITS(i32, int32_t, 32)
+INTEGER_BITS(i64, int64_t, 64)
+
+INLINE float from_bf16(uint32_t b) { return from_f32(b << 16); }
+
+INLINE uint32_t to_bf16(float x) {
+  uint32_t b = to_f32(x);
+  return x != x ? 0x7fff : (b + 0x7fff + (b >> 16 & 1)) >> 16; /* ties go to even */
+}
+
+INLINE float from_f16(uint32_t b) {
+  uint32_t magnitude = b & 0x7fff;
+  uint32_t normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 224u << 23 : 112u << 23);
+  uint32_t tiny = to_f32((float)(int32_t)magnitude * 0x1p-24f);
+  return from_f32((magnitude < 0x400 ? tiny : normal) | (b & 0x8000) << 16);
+}
+
+INLINE uint32_t to_f16(float x) {
+  uint32_t b = to_f32(x), magnitude = b & 0x7fffffff;
+  uint32_t normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  /* Floats near one half are 2^-24 apart, as subnormal halves are, so this sum rounds for us. */
+  uint32_t tiny = to_f32(from_f32(magnitude) + 0.5f) - to_f32(0.5f);
+  uint32_t finite = magnitude < 113u << 23 ? tiny : normal < 0x7c00 ? normal : 0x7c00;
+  return (magnitude > 0x7f800000 ? 0x7e00 : finite) | (b >> 16 & 0x8000);
+}
+
+/* Moves a run of n elements, of which the mask lets [first, end) through. */
+#define RUNS(T, Held)                                                                           \
+  INLINE void load_##T(Held *out, pointer address, int n, int64_t first, int64_t end,           \
+                       Held other) {                                                            \
+    const bits_##T *in = (const bits_##T *)address;                                             \
+    if (first <= 0 && end >= n) {                                                               \
+      VECTOR for (int64_t j = 0; j < n; j++) out[j] = from_##T(in[j]);                          \
+    } else {                                                                                    \
+      VECTOR for (int64_t j = 0; j < n; j++) out[j] = other;                                    \
+      if (first < end) {                                                                        \
+        int32_t low = first, high = end;                                                        \
+        VECTOR for (int32_t j = 0; j < n; j++) if (j >= low & j < high) out[j] = from_##T(in[j]); \
+      }                                                                                         \
+    }                                                                                           \
+  }                                                                                             \
+  INLINE void store_##T(pointer address, const Held *in, int n, int32_t first, int32_t end) {   \
+    bits_##T *out = (bits_##T *)address;                                                        \
+    if (first <= 0 && end >= n) {                                                               \
+      VECTOR for (int64_t j = 0; j < n; j++) out[j] = to_##T(in[j]);                            \
+    } else {                                                                                    \
+      VECTOR for (int32_t j = 0; j < n; j++) if (j >= first & j < end) out[j] = to_##T(in[j]);  \
+    }                                                                                           \
+  }
+RUNS(i1, int32_t)
+RUNS(i8, int32_t)
+RUNS(i16, int32_t)
+RUNS(i32, int32_t)
+RUNS(i64, int64_t)
+RUNS(f16, float)
+RUNS(bf16, float)
+RUNS(f32, float)
+RUNS(f64, double)
+
+/* `new` is an expression of `old`. */
+#define ATOMIC(T, address, new, result)                                                      \
+  do {                                                                                       \
+    bits_##T *place = (bits_##T *)(address), old = __atomic_load_n(place, __ATOMIC_SEQ_CST); \
+    while (!__atomic_compare_exchange_n(place, &old, to_##T(new), 0, __ATOMIC_SEQ_CST,       \
+                                        __ATOMIC_SEQ_CST)) {                                 \
+    }                                                                                        \
+    result = from_##T(old);                                                                  \
+  } while (0)
+
+/* A masked lane may divide by zero, which must not trap. Doubles divide int32 exactly, and unlike
+ * integers they do so in vectors. */
+INLINE int32_t divide32(int32_t a, int32_t b) {
+  return b == -1 ? -a : (int32_t)((double)a / (double)(b ? b : 1));
+}
+INLINE int64_t divide64(int64_t a, int64_t b) { return b == -1 ? -a : a / (b ? b : 1); }
+
+INLINE int32_t multiply_high32(uint32_t a, uint32_t b) { return (uint64_t)a * b >> 32; }
+INLINE int64_t multiply_high64(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }
+
+/* As on a GPU, NaN becomes 0 and a value out of range the nearest integer. */
+INLINE int32_t truncate32(double x) {
+  return x != x ? 0 : (int32_t)(x < -0x1p31 ? -0x1p31 : x > 0x1p31 - 1 ? 0x1p31 - 1 : x);
+}
+INLINE int64_t truncate64(double x) {
+  return x != x ? 0 : x >= 0x1p63 ? __INT64_MAX__ : (int64_t)(x < -0x1p63 ? -0x1p63 : x);
+}
+
+/* exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, and Taylor's series for exp(r). Within 1 ulp. */
+INLINE float tg_expf(float x) {
+  /* Results that underflow are slow to compute on x86, and every masked lane would be one. */
+  float clamped = x < -104.0f ? 0.0f : x > 89.0f ? 89.0f : x;
+  float shifted = clamped * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
+  float r = clamped - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
+  float tail = 1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040));
+  float series = 1.0f + (r + r * r * (0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * tail))));
+  /* 2^n goes on in two halves, since by itself it may be out of range. */
+  int32_t exponent = to_f32(shifted) - to_f32(0x1.8p23f), half = exponent >> 1;
+  float result = series * from_f32((127 + half) << 23) * from_f32((127 + exponent - half) << 23);
+  return x < -104.0f ? 0.0f : result;
+}
+INLINE double tg_exp(double x) { return exp(x); }
+INLINE double tg_rsqrt(double x) { return 1 / sqrt(x); }
+INLINE double tg_cospi(double x) { return cos(M_PI * fmod(x, 2)); }
+INLINE double tg_sinpi(double x) { return sin(M_PI * fmod(x, 2)); }
+INLINE float tg_rsqrtf(float x) { return 1 / sqrtf(x); }
+INLINE float tg_cospif(float x) { return tg_cospi(x); }
+INLINE float tg_sinpif(float x) { return tg_sinpi(x); }

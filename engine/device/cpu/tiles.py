@@ -1,0 +1,239 @@
+"""Writes the C that computes tiles.
+
+A tile is lazy: an expression of its indices, written out inside whichever loop reads it. So a
+chain of elementwise ops becomes one loop, which the C compiler vectorises. Only loads, dots,
+reductions, costly ops and loop-carried values are kept in arrays.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from . import elementwise
+from .elementwise import c_type
+from .ttir import Op, Shape, Value
+
+Index = tuple[str, ...]
+
+# Ops that only move elements about. Each result axis is an axis of the operand, or a new one.
+REARRANGING = frozenset({"tt.splat", "tt.broadcast", "tt.expand_dims", "tt.trans"})
+_INDEXING = REARRANGING | {"tt.reshape", "tt.unsplat", "tt.join", "tt.split", "tt.cat", "tt.gather"}
+_SOURCES = frozenset({"arith.constant", "tt.make_range", "ub.poison"})
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """A C array, or a C variable if it has no axes."""
+
+    name: str
+    strides: Shape
+
+    def at(self, index: Index) -> str:
+        if not self.strides:
+            return self.name
+        terms = [f"{i} * {n}" for i, n in zip(index, self.strides, strict=True) if i != "0"]
+        return f"{self.name}[{' + '.join(terms) or 0}]"
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """A loop-carried tile that is its first value plus one scalar, held in `amount`."""
+
+    first: Value
+    amount: str
+
+
+def source_axes(op: Op) -> list[int | None]:
+    """For each axis of a rearranged tile, the operand's axis, or None where it repeats."""
+    before, after = op.operands[0].shape, op.results[0].shape
+    if op.name == "tt.trans":
+        return [*op.integers("order")]
+    if op.name == "tt.expand_dims":
+        axes: list[int | None] = [*range(len(before))]
+        axes.insert(op.integer("axis"), None)
+        return axes
+    return [axis if before and before[axis] > 1 else None for axis in range(len(after))]
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def with_axis(index: Index, axis: int, position: str) -> Index:
+    return (*index[:axis], position, *index[axis + 1 :])
+
+
+class Writer:
+    """The body of one C function, and where each TTIR value lives in it."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.fields: list[str] = []  # the members of `struct tiles`
+        self.kept: dict[Value, Array | Shifted] = {}
+        self._scopes: list[dict[tuple[Value, Index], str]] = [{}]
+        self._numbers = itertools.count()
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * len(self._scopes) + text)
+
+    def name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def variable(self, kind: str, value: str) -> str:
+        name = self.name("v")
+        self.line(f"{kind} {name} = {value};")
+        return name
+
+    @contextmanager
+    def scope(self, head: str) -> Iterator[None]:
+        self.line(head + " {")
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+        self.line("}")
+
+    @contextmanager
+    def loop(self, count: int, step: int = 1, *, independent: bool = False) -> Iterator[str]:
+        if count <= step:
+            with self.scope(""):
+                yield "0"
+            return
+        i = self.name("i")
+        head = f"for (int64_t {i} = 0; {i} < {count}; {i} += {step})"
+        with self.scope("VECTOR " * independent + head):
+            yield i
+
+    @contextmanager
+    def loops(self, shape: Shape, *, independent: bool = True) -> Iterator[Index]:
+        """Loops over every index of `shape`."""
+        innermost = max((axis for axis, n in enumerate(shape) if n > 1), default=None)
+        with ExitStack() as stack:
+            yield tuple(
+                stack.enter_context(self.loop(n, independent=independent and axis == innermost))
+                for axis, n in enumerate(shape)
+            )
+
+    def array(self, shape: Shape, element: str, fastest: int | None = None) -> Array:
+        """New storage, row-major but for the axis `fastest`."""
+        name = self.name("a")
+        if not shape:
+            self.line(f"{c_type(element)} {name};")
+            return Array(name, ())
+        # The padding keeps arrays from falling on the same cache sets.
+        self.fields.append(f"_Alignas(64) {c_type(element)} {name}[{math.prod(shape)} + 16];")
+        order = sorted(range(len(shape)), key=lambda axis: axis == fastest)
+        strides = row_major(tuple(shape[axis] for axis in order))
+        return Array(f"t->{name}", tuple(strides[order.index(a)] for a in range(len(shape))))
+
+    def fill(self, array: Array, value: Value) -> Array:
+        with self.loops(value.shape) as index:
+            self.line(f"{array.at(index)} = {self.element(value, index)};")
+        return array
+
+    def copy(self, value: Value) -> Array:
+        """The value in a new row-major array."""
+        return self.fill(self.array(value.shape, value.element), value)
+
+    def define(self, op: Op) -> None:
+        """Notes a pure op. Scalars and costly tiles are computed now, the rest when read."""
+        if op.name not in _INDEXING | _SOURCES:
+            elementwise.check_supported(op)
+        for result in op.results:
+            self.kept.pop(result, None)  # a reduction's region is written many times
+            self._scopes[-1].pop((result, ()), None)
+            if not result.shape:
+                self.kept[result] = Array(self.element(result, ()), ())
+            elif elementwise.is_costly(op):
+                self.kept[result] = self.copy(result)
+
+    def element(self, value: Value, index: Index) -> str:
+        """C for one element of a value."""
+        kept = self.kept.get(value)
+        if isinstance(kept, Array):
+            return kept.at(index)
+        if isinstance(kept, Shifted):
+            return f"({self.element(kept.first, index)} + {kept.amount})"
+        for scope in self._scopes if index else ():
+            if (value, index) in scope:
+                return scope[value, index]
+        name = self.variable(c_type(value.element), self._compute(value, index))
+        self._scopes[-1][value, index] = name
+        return name
+
+    def _compute(self, value: Value, index: Index) -> str:
+        op = value.op
+        assert op
+        match op.name:
+            case "arith.constant":
+                return elementwise.literal(value.element, op.attribute("value"))
+            case "ub.poison":
+                return "0"
+            case "tt.make_range":
+                return f"{op.integer('start')} + (int32_t){index[0]}"
+            case "tt.reshape" | "tt.unsplat":
+                return self.element(
+                    op.operands[0], _reshaped(index, value.shape, op.operands[0].shape)
+                )
+            case "tt.join":
+                first, second = (self.element(x, index[:-1]) for x in op.operands)
+                return f"{index[-1]} ? {second} : {first}"
+            case "tt.split":
+                return self.element(op.operands[0], (*index, str(op.results.index(value))))
+            case "tt.cat":
+                half = op.operands[0].shape[0]
+                first, second = (self.element(x, (f"({index[0]} % {half})",)) for x in op.operands)
+                return f"{index[0]} < {half} ? {first} : {second}"
+            case "tt.gather":
+                source, axis = op.operands[0], op.integer("axis")
+                position = f"({self.element(op.operands[1], index)} & {source.shape[axis] - 1})"
+                return self.element(source, with_axis(index, axis, position))
+            case name if name in REARRANGING:
+                moved = dict(zip(source_axes(op), index, strict=True))
+                source = op.operands[0]
+                return self.element(
+                    source, tuple(moved.get(a, "0") for a in range(len(source.shape)))
+                )
+        operands = [self.element(x, index if x.shape else ()) for x in op.operands]
+        return elementwise.expression(op, operands)
+
+    def arrays_read(self, value: Value) -> set[tuple[Array, bool]]:
+        """The arrays that a lazy tile reads, each with whether it is read at other indices."""
+        found, seen, pending = set(), set(), [(value, False)]
+        while pending:
+            value, moved = item = pending.pop()
+            if item in seen:
+                continue
+            seen.add(item)
+            kept = self.kept.get(value)
+            if isinstance(kept, Array):
+                found.add((kept, moved))
+            elif kept:
+                pending.append((kept.first, moved))
+            elif value.op:
+                pending += [(x, moved or value.op.name in _INDEXING) for x in value.op.operands]
+        return found
+
+    def assign(self, arrays: Sequence[Array], values: Sequence[Value]) -> None:
+        """Overwrites the arrays all at once, although the values may read them."""
+        changes = [(a, v) for a, v in zip(arrays, values, strict=True) if self.kept.get(v) is not a]
+        staged = {}
+        for position, (array, value) in enumerate(changes):
+            overwritten = {earlier for earlier, _ in changes[:position]}
+            reads = self.arrays_read(value)
+            if (array, True) in reads or any(read in overwritten for read, _ in reads):
+                staged[array] = Value(value.shape, value.element)
+                self.kept[staged[array]] = self.copy(value)
+        for array, value in changes:
+            self.fill(array, staged.get(array, value))
+
+
+def _reshaped(index: Index, shape: Shape, source: Shape) -> Index:
+    if [n for n in shape if n > 1] == [n for n in source if n > 1]:
+        moving = (i for i, n in zip(index, shape, strict=True) if n > 1)
+        return tuple(next(moving) if n > 1 else "0" for n in source)
+    flat = " + ".join(f"{i} * {stride}" for i, stride in zip(index, row_major(shape), strict=True))
+    return tuple(f"(({flat}) / {s} % {n})" for n, s in zip(source, row_major(source), strict=True))

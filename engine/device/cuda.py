@@ -1,0 +1,123 @@
+"""The CUDA device: torch's memory and streams, and direct launches of compiled kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...kernels.plan import Buffer, Launch
+from ...kernels.target import Target
+from .base import Device, Run, Storage
+from .compiler import Specialization
+
+# An upload up to this size goes through pinned memory, and so does not wait for the GPU.
+_PINNED_BYTES = 64 << 20
+
+
+def _as_bytes(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+class CudaDevice(Device):
+    """One GPU. All work goes to the stream that is torch's current one for it.
+
+    `api` is torch, or a stand-in for the few calls that are made of it here.
+    """
+
+    def __init__(self, index: int, api: Any = torch) -> None:
+        chip = api.cuda.get_device_properties(index)
+        arch = 10 * chip.major + chip.minor
+        if arch < 80:
+            raise RuntimeError(
+                f"gpu{index} ({chip.name}) is sm_{arch}, and Triton needs sm_80 or later. "
+                "Set TILEGRAD_DEVICE=cpu to use the CPU"
+            )
+        target = Target(arch, chip.multi_processor_count, chip.shared_memory_per_block_optin)
+        super().__init__((f"gpu{index}", f"cuda:{index}"), target)
+        self.index, self.api, self._chip_name = index, api, chip.name
+        self._place = torch.device("cuda", index)
+        self._kernels: dict[str, tuple[Callable[..., None], tuple[Any, ...]]] = {}
+
+    def describe(self) -> str:
+        return f"{self.name} ({self._chip_name}, sm_{self.target.arch})"
+
+    def _obtain(self, nbytes: int) -> Any:
+        return self.api.empty(nbytes, dtype=torch.uint8, device=self._place)
+
+    def write(self, storage: Storage, data: np.ndarray) -> None:
+        # torch reuses a pinned block only once the copies that read it have ended.
+        pinned = data.nbytes <= _PINNED_BYTES
+        staging = self.api.empty(data.nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        staging.numpy()[:] = _as_bytes(data)
+        storage.memory.copy_(staging, non_blocking=pinned)
+
+    def read(self, storage: Storage, offset: int, out: np.ndarray) -> None:
+        self.api.from_numpy(_as_bytes(out)).copy_(storage.memory[offset : offset + out.nbytes])
+
+    def copy(self, source: Storage, target: Storage) -> None:
+        target.memory.copy_(source.memory)
+
+    def synchronize(self) -> None:
+        self.api.cuda.synchronize(self.index)
+
+    def mark_time(self) -> Any:
+        event = self.api.cuda.Event(enable_timing=True)
+        event.record(self.api.cuda.current_stream(self.index))
+        return event
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
+
+    def _kernel(self, kernel: Specialization) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        if kernel.key not in self._kernels:
+            with self.api.cuda.device(self.index):
+                self._kernels[kernel.key] = kernel.load(self.target.arch)
+        return self._kernels[kernel.key]
+
+    def load(self, launches: Sequence[Launch], slots: Sequence[Buffer | None]) -> Run:
+        """Prepares each launch so that its arguments are picked from one list in one call.
+
+        The list holds the slots, the stream, the constants, and then addresses within slots.
+        """
+        constants: list[Any] = []
+        inner: list[tuple[int, int]] = []
+
+        def position(value: Any) -> int:
+            if not isinstance(value, Buffer):
+                constants.append(value)
+                return len(slots) + len(constants)
+            if not value.offset:
+                return value.slot
+            inner.insert(0, (value.slot, value.offset))
+            return -len(inner)
+
+        steps = []
+        for launch in launches:
+            kernel = Specialization(launch)
+            launcher, handles = self._kernel(kernel)
+            after = [*handles, *(parameter.value for parameter in kernel.parameters)]
+            positions = [*map(position, launch.grid), len(slots), *map(position, after)]
+            steps.append((launcher, itemgetter(*positions)))
+
+        index, cuda = self.index, self.api.cuda
+        current_device, current_stream = (
+            self.api._C._cuda_getDevice,
+            self.api._C._cuda_getCurrentRawStream,
+        )
+
+        def run(values: list[Any]) -> None:
+            if current_device() != index:  # Triton's launcher does not switch devices
+                with cuda.device(index):
+                    return run(values)
+            arguments = [*values, current_stream(index), *constants]
+            for slot, offset in inner:
+                arguments.append(values[slot] + offset)
+            for launcher, pick in steps:
+                launcher(*pick(arguments))
+
+        return run

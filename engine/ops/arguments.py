@@ -1,0 +1,76 @@
+"""Reads and checks the arguments that many ops share."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from ...kernels.dtypes import FLOATS
+from ...kernels.layout import Ints
+from ...kernels.window import Pair
+from ..tensor import Axes, Tensor
+
+
+def tensor_argument(x: Any, like: Any = None) -> Tensor:
+    """`x` if it is a tensor, or else a tensor of its data on the device of `like`."""
+    return (
+        x
+        if isinstance(x, Tensor)
+        else Tensor(x, device=like.device if isinstance(like, Tensor) else None)
+    )
+
+
+def as_ints(op: str, what: str, values: Any) -> Ints:
+    """Integers from one, or from a sequence or tensor of them."""
+    values = values.tolist() if isinstance(values, Tensor | np.ndarray) else values
+    try:
+        return tuple(map(operator.index, values if np.iterable(values) else [values]))
+    except TypeError:
+        raise TypeError(f"{op}: {what} must be integers, got {values!r}") from None
+
+
+def as_shape(op: str, shape: Any) -> Ints:
+    sizes = as_ints(op, "a shape", shape)
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"{op}: a size cannot be negative: {sizes}")
+    return sizes
+
+
+def as_pair(op: str, what: str, value: Any, least: int = 1) -> Pair:
+    """(height, width) from one integer or two."""
+    values = (value,) if type(value) is int else as_ints(op, what, value)
+    if len(values) not in (1, 2) or min(values) < least:
+        raise ValueError(
+            f"{op}: {what} must be one or two integers of at least {least}, got {value}"
+        )
+    return values[0], values[-1]
+
+
+def as_axis(op: str, axis: int, ndim: int) -> int:
+    if not -ndim <= operator.index(axis) < ndim:
+        raise ValueError(f"{op}: there is no axis {axis} in a tensor of {ndim} dimensions")
+    return operator.index(axis) % ndim
+
+
+def as_axes(op: str, axes: Axes, ndim: int) -> Ints:
+    """Distinct axes in rising order. None means all."""
+    if axes is None:
+        return tuple(range(ndim))
+    found = sorted(as_axis(op, axis, ndim) for axis in as_ints(op, "axes", axes))
+    if len(set(found)) < len(found):
+        raise ValueError(f"{op}: an axis is repeated in {axes}")
+    return tuple(found)
+
+
+def check_floats(op: str, **operands: Any) -> None:
+    """Raises unless the operands that are there have one and the same float dtype."""
+    dtypes = {name: x.dtype for name, x in operands.items() if x is not None}
+    if len(set(dtypes.values())) > 1 or not FLOATS.issuperset(dtypes.values()):
+        found = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
+        needs = "one float dtype" if len(dtypes) > 1 else "a float dtype"
+        raise TypeError(f"{op}: needs {needs}, but {found}: convert with x.astype(dtype)")
+
+
+def check_images(op: str, x: Any) -> None:
+    if x.ndim != 4:
+        raise ValueError(f"{op}: the input must have the shape (N, C, H, W), got {x.shape}")

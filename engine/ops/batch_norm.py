@@ -1,0 +1,125 @@
+"""Batch normalisation."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ...kernels.batch_norm import plan_batch_norm, plan_batch_norm_backward
+from ...kernels.dtypes import float32
+from ...kernels.plan import Buffer, Plan
+from ..dispatch import Call, Gradients, Op, apply, is_recorded
+from ..tensor import Tensor
+from .arguments import check_floats, tensor_argument
+from .conv import per_channel
+from .copies import astype
+from .pointwise import normalize, rsqrt, square
+from .reduce import mean, sum
+from .views import reshape
+
+
+class BatchNorm(Op):
+    """Normalises by the batch's own statistics, which are its second and third outputs."""
+
+    def plan(
+        self,
+        plan: Plan,
+        x: Buffer,
+        weight: Buffer,
+        bias: Buffer,
+        eps: Buffer,
+        rate: Buffer,
+        *running: Buffer,
+    ) -> tuple[Buffer, Buffer, Buffer]:
+        return plan_batch_norm(plan, x, weight, bias, rate, eps, running)
+
+    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
+        return 0, 1, -2, -1
+
+    def backward(self, call: Call, dy: Tensor, *_: None) -> Gradients:
+        x, weight, _bias, eps = call.inputs[:4]
+        if is_recorded(dy, x, weight):
+            return _composed_backward(dy, x, weight, eps)
+        return apply(_BACKWARD, dy, x, weight, *call.outputs[1:], x.shape[1] / x.size)
+
+
+class TrackingBatchNorm(BatchNorm):
+    """Also assigns the running mean and variance, in the same launches."""
+
+    writes = (5, 6)
+
+
+class BatchNormBackward(Op):
+    def plan(self, plan: Plan, *inputs: Buffer) -> tuple[Buffer, Buffer, Buffer]:
+        return plan_batch_norm_backward(plan, *inputs)
+
+
+_FORWARD, _TRACKING, _BACKWARD = BatchNorm(), TrackingBatchNorm(), BatchNormBackward()
+
+
+def _along_channels(vector: Any, x: Tensor) -> Any:
+    return reshape(vector, (-1,) + (1,) * (x.ndim - 2)) if isinstance(vector, Tensor) else vector
+
+
+def _composed_backward(dy: Tensor, x: Tensor, weight: Any, eps: float) -> Gradients:
+    """The gradients in plain ops, so that they can be differentiated again."""
+    axes = (0, *range(2, x.ndim))
+    dy, x = astype(dy, float32), astype(x, float32)
+    centered = x - mean(x, axes, True)
+    rstd = rsqrt(mean(square(centered), axes, True) + eps)
+    unit = centered * rstd
+    dx = (dy - mean(dy, axes, True) - unit * mean(dy * unit, axes, True)) * rstd
+    return dx * _along_channels(weight, x), sum(dy * unit, axes), sum(dy, axes)
+
+
+def batch_norm(
+    inp: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.9,
+    eps: float = 1e-5,
+    inplace: bool = True,
+) -> Any:
+    """(inp - mean) / sqrt(var + eps) * weight + bias, for each channel of (N, C, ...).
+
+    In training the statistics are the batch's, and the running ones become
+    `momentum * running + (1 - momentum) * batch`, with the unbiased variance. With `inplace=False`
+    they are left alone, and the result is (output, new mean, new variance).
+    """
+    x = tensor_argument(inp)
+    check_floats("batch_norm", inp=x)
+    if x.ndim < 2:
+        raise ValueError(f"batch_norm: the input must have the shape (N, C, ...), got {x.shape}")
+    if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
+        raise ValueError(
+            "batch_norm: needs both running_mean and running_var, or neither and training=True"
+        )
+    given = {
+        "running_mean": running_mean,
+        "running_var": running_var,
+        "weight": weight,
+        "bias": bias,
+    }
+    vectors = {name: per_channel(v, x) for name, v in given.items() if v is not None}
+    for name, vector in vectors.items():
+        check_floats("batch_norm", **{name: vector})
+        if vector.shape != x.shape[1:2]:
+            raise ValueError(
+                f"batch_norm: the input {x.shape} has {x.shape[1]} channels, "
+                f"but {name} has the shape {vector.shape}"
+            )
+    scale, shift = vectors.get("weight", 1.0), vectors.get("bias", 0.0)
+    if not training:
+        scale = scale * rsqrt(astype(vectors["running_var"], float32) + eps)
+        y = normalize(x, *(_along_channels(v, x) for v in (vectors["running_mean"], scale, shift)))
+        return astype(y, x.dtype)
+    if x.size <= x.shape[1]:
+        raise ValueError(f"batch_norm: training needs more than one value a channel, got {x.shape}")
+    del vectors  # a view of a running statistic would make the write below copy it
+    running = [tensor_argument(v, x) for v in (running_mean, running_var) if v is not None]
+    running = running if inplace else [v.detach() for v in running]
+    y = apply(
+        _TRACKING if running else _FORWARD, x, scale, shift, float(eps), 1.0 - momentum, *running
+    )[0]
+    return (y, *running) if running and not inplace else y

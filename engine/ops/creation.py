@@ -1,0 +1,111 @@
+"""Tensors made from nothing."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...kernels.dtypes import FLOATS, DType, int32, int64
+from ...kernels.layout import Ints
+from ...kernels.plan import Buffer, Plan
+from ...kernels.pointwise import plan_copy, plan_count_up
+from ..conversion import as_dtype, check_fits
+from ..device import DeviceLike, get_device
+from ..dispatch import Op, apply
+from ..tensor import Tensor
+from .arguments import as_shape, tensor_argument
+from .copies import as_tensor, astype
+from .views import broadcast_to
+
+
+@dataclass(frozen=True)
+class Fill(Op):
+    shape: Ints
+    dtype: DType
+    order: Ints | None = None
+
+    def plan(self, plan: Plan, value: Buffer) -> Buffer:
+        return plan_copy(plan, value, plan.empty(self.shape, self.dtype, self.order))
+
+
+def _number(op: str, value: Any, dtype: DType) -> float:
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, int | float):
+        raise TypeError(f"{op}: the value must be a number, got {value!r}")
+    if dtype in FLOATS:
+        return float(value)
+    if dtype.kind == "b":
+        return int(bool(value))
+    check_fits(op, int(value), dtype)
+    return int(value)
+
+
+def full(shape: Any, value: Any, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    """A tensor with `value` everywhere. The dtype follows the value unless it is given."""
+    shape = as_shape("full", shape)
+    if isinstance(value, Tensor):
+        dtype = value.dtype if dtype is None else as_dtype(dtype)
+        return broadcast_to(as_tensor(value, dtype, get_device(device or value.device)), shape)
+    value = value.item() if isinstance(value, np.generic) else value
+    dtype = as_dtype(type(value) if dtype is None else dtype)
+    return apply(Fill(shape, dtype), _number("full", value, dtype), device=get_device(device))
+
+
+def zeros(shape: Any, dtype: Any = "float32", device: DeviceLike = None) -> Tensor:
+    """A tensor of zeros."""
+    return full(shape, 0.0, dtype, device)
+
+
+def ones(shape: Any, dtype: Any = "float32", device: DeviceLike = None) -> Tensor:
+    """A tensor of ones."""
+    return full(shape, 1.0, dtype, device)
+
+
+def full_like(inp: Tensor, value: float) -> Tensor:
+    """`value` everywhere, with the shape, dtype and device of `inp`."""
+    inp = tensor_argument(inp)
+    fill = Fill(inp.shape, inp.dtype, inp._layout.order)
+    return apply(fill, _number("full_like", value, inp.dtype), device=inp.device)
+
+
+def zeros_like(inp: Tensor) -> Tensor:
+    """Zeros with the shape, dtype and device of `inp`."""
+    return full_like(inp, 0)
+
+
+def ones_like(inp: Tensor) -> Tensor:
+    """Ones with the shape, dtype and device of `inp`."""
+    return full_like(inp, 1)
+
+
+@dataclass(frozen=True)
+class CountUp(Op):
+    size: int
+    dtype: DType
+
+    def plan(self, plan: Plan) -> Buffer:
+        return plan_count_up(plan, self.size, self.dtype)
+
+
+def arange(
+    start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None, device: DeviceLike = None
+) -> Tensor:
+    """start, start + step, and so on, up to but not including `stop`.
+
+    The result is int32 if all three are integers, and float32 otherwise.
+    """
+    start, stop = (0, start) if stop is None else (start, stop)
+    start, stop, step = (x.item() if hasattr(x, "item") else x for x in (start, stop, step))
+    if not step:
+        raise ValueError("arange: the step cannot be 0")
+    whole = all(isinstance(x, int) for x in (start, stop, step))
+    dtype = as_dtype((int if whole else float) if dtype is None else dtype)
+    size = len(range(start, stop, step)) if whole else max(0, math.ceil((stop - start) / step))
+    for end in (start, start + (size - 1) * step) if size else ():
+        check_fits("arange", int(end), dtype)
+    if (start, step) == (0, 1):
+        return apply(CountUp(size, dtype), device=get_device(device))
+    small = max(abs(start), abs(stop), size * abs(step)) < 2**31
+    steps = apply(CountUp(size, int32 if small else int64), device=get_device(device))
+    return astype(steps * step + start, dtype)

@@ -1,0 +1,164 @@
+"""Matrix products."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from ...kernels import scalar
+from ...kernels.layout import broadcast_shapes
+from ...kernels.matmul import plan_matmul
+from ...kernels.plan import Buffer, Plan
+from ...kernels.pointwise import NO_EPILOGUE, Epilogue, Step, plan_reshape
+from ..dispatch import Call, Gradients, Op, apply
+from ..tensor import Tensor
+from .arguments import check_floats, tensor_argument
+from .reduce import sum_to
+from .views import broadcast_to, expand_dims, squeeze
+
+_tf32 = False
+
+
+def set_matmul_precision(precision: str) -> None:
+    """Sets how float32 matmul and convolution compute on a GPU.
+
+    "float32", the default, is as accurate as float32. "tf32" is faster and keeps 10 bits of each
+    operand's mantissa.
+    """
+    global _tf32
+    if precision not in ("float32", "tf32"):
+        raise ValueError(f'set_matmul_precision: needs "float32" or "tf32", got {precision!r}')
+    _tf32 = precision == "tf32"
+
+
+def allows_tf32() -> bool:
+    return _tf32
+
+
+def bias_epilogue(bias: Buffer | None) -> Epilogue:
+    return (
+        Epilogue((Step(scalar.add, (0, 1), bias.dtype, bias.dtype),), (bias,))
+        if bias
+        else NO_EPILOGUE
+    )
+
+
+def other_factors(wanted: Sequence[bool]) -> Collection[int]:
+    """What a product saves: the gradient of each of its two factors needs the other."""
+    return [1 - i for i in (0, 1) if wanted[i]]
+
+
+def _transposed(x: Buffer) -> Buffer:
+    return x.permute((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def _as_rows(plan: Plan, x: Buffer) -> Buffer:
+    return plan_reshape(plan, x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+@dataclass(frozen=True)
+class Matmul(Op):
+    tf32: bool
+
+    def plan(self, plan: Plan, a: Buffer, b: Buffer) -> Buffer:
+        check_floats("matmul", inp1=a, inp2=b)
+        if a.shape[-1] != b.shape[-2]:
+            raise ValueError(f"matmul: the inner sizes differ: {a.shape} @ {b.shape}")
+        return plan_matmul(
+            plan, a, b, broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2]), self.tf32
+        )
+
+    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
+        return other_factors(wanted)
+
+    def backward(self, call: Call, dy: Tensor) -> Gradients:
+        a, b = call.inputs
+        return (
+            sum_to(apply(self, dy, b.mT), a.shape) if call.wanted[0] else None,
+            sum_to(apply(self, a.mT, dy), b.shape) if call.wanted[1] else None,
+        )
+
+
+def matmul(
+    inp1: Tensor, inp2: Tensor, transpose_a: bool = False, transpose_b: bool = False
+) -> Tensor:
+    """(..., M, K) @ (..., K, N) -> (..., M, N), with NumPy's broadcasting and vectors."""
+    a, b = tensor_argument(inp1, inp2), tensor_argument(inp2, inp1)
+    if not a.ndim or not b.ndim:
+        raise ValueError(f"matmul: needs vectors or matrices, got {a.shape} @ {b.shape}")
+    a = a.mT if transpose_a and a.ndim > 1 else a
+    b = b.mT if transpose_b and b.ndim > 1 else b
+    if a.ndim == 1 or b.ndim == 1:
+        if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+            raise ValueError(f"matmul: the inner sizes differ: {a.shape} @ {b.shape}")
+        added = [-2] * (a.ndim == 1) + [-1] * (b.ndim == 1)
+        a, b = expand_dims(a, 0) if a.ndim == 1 else a, expand_dims(b, 1) if b.ndim == 1 else b
+        return squeeze(matmul(a, b), added)
+    if a.ndim > 2 and b.ndim == 2 and a.shape[-1] == b.shape[0] and a.dtype == b.dtype:
+        return linear(a, b.mT)  # one tall product, whose gradient needs no sum over the batch
+    return apply(Matmul(_tf32), a, b)
+
+
+@dataclass(frozen=True)
+class Linear(Op):
+    """x @ w.T + bias, or just x @ w with `transposed` off."""
+
+    tf32: bool
+    transposed: bool = True
+
+    def plan(self, plan: Plan, x: Buffer, w: Buffer, bias: Buffer | None) -> Buffer:
+        check_floats("linear", inp=x, weight=w, bias=bias)
+        b = _transposed(w) if self.transposed and w.ndim == 2 else w
+        if w.ndim != 2 or x.shape[-1:] != b.shape[:1]:
+            raise ValueError(
+                f"linear: an input of shape {x.shape} does not fit a weight of shape {w.shape}, "
+                "which is (out_features, in_features)"
+            )
+        if bias and bias.shape != b.shape[1:]:
+            raise ValueError(
+                f"linear: the bias must have the shape {b.shape[1:]}, got {bias.shape}"
+            )
+        y = plan_matmul(plan, _as_rows(plan, x), b, (), self.tf32, bias_epilogue(bias))
+        return plan_reshape(plan, y, x.shape[:-1] + b.shape[1:])
+
+    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
+        return other_factors(wanted)
+
+    def backward(self, call: Call, dy: Tensor) -> Gradients:
+        x, w, bias = call.inputs
+        dx = apply(Linear(self.tf32, not self.transposed), dy, w, None) if call.wanted[0] else None
+        if not call.wanted[1]:
+            return dx, None, sum_to(dy, bias.shape) if call.wanted[2] else None
+        factors = (dy, x) if self.transposed else (x, dy)
+        return dx, *apply(LinearWeightGradient(self.tf32, call.wanted[2]), *factors)
+
+
+@dataclass(frozen=True)
+class LinearWeightGradient(Op):
+    """dy.T @ x over all leading axes, and from the same launch the sum of dy, if `with_bias`."""
+
+    tf32: bool
+    with_bias: bool
+
+    def plan(self, plan: Plan, dy: Buffer, x: Buffer) -> tuple[Buffer, ...]:
+        dbias = plan.empty(dy.shape[-1:], dy.dtype) if self.with_bias else None
+        a, b = _transposed(_as_rows(plan, dy)), _as_rows(plan, x)
+        dw = plan_matmul(plan, a, b, (), self.tf32, row_sums=dbias)
+        return (dw, dbias) if dbias else (dw,)
+
+    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
+        return other_factors(wanted)
+
+    def backward(self, call: Call, ddw: Tensor | None, ddbias: Tensor | None = None) -> Gradients:
+        dy, x = call.inputs
+        if ddw is None:
+            return (None if ddbias is None else broadcast_to(ddbias, dy.shape),)
+        return (
+            apply(Linear(self.tf32), x, ddw, ddbias) if call.wanted[0] else None,
+            apply(Linear(self.tf32, transposed=False), dy, ddw, None) if call.wanted[1] else None,
+        )
+
+
+def linear(inp: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """inp @ weight.T + bias: (..., in) with (out, in) and (out,) -> (..., out)."""
+    bias = None if bias is None else tensor_argument(bias, weight)
+    return apply(Linear(_tf32), tensor_argument(inp, weight), tensor_argument(weight, inp), bias)

@@ -1,0 +1,54 @@
+"""The optimizers' update: an `assign` to many parameters and their state, fused with its rule."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...kernels.optimizer import Updated, plan_update
+from ...kernels.plan import Buffer, Plan
+from ..dispatch import Op, apply
+from ..tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Update(Op):
+    """Takes the settings, the gradients, and then each parameter with its state and step count."""
+
+    rule: Any
+    count: int
+    states: int
+    counts_steps: bool
+
+    @property
+    def writes(self) -> Sequence[int]:  # type: ignore[override]
+        return range(1 + self.count, 1 + self.count * (2 + self.states + self.counts_steps))
+
+    def plan(self, plan: Plan, settings: Buffer, *tensors: Buffer) -> tuple[()]:
+        rest = iter(tensors[self.count :])
+        members = []
+        for gradient in tensors[: self.count]:
+            parameter, state = next(rest), tuple(next(rest) for _ in range(self.states))
+            if gradient.shape != parameter.shape:
+                raise ValueError(
+                    f"a parameter of shape {parameter.shape} "
+                    f"has a gradient of shape {gradient.shape}"
+                )
+            if any((x.shape, x.strides) != (parameter.shape, parameter.strides) for x in state):
+                raise ValueError("an optimizer's state was replaced: write to it with set_value")
+            members.append(
+                Updated(parameter, gradient, state, next(rest) if self.counts_steps else None)
+            )
+        plan_update(plan, self.rule, settings, members)
+        return ()
+
+
+def update(
+    rule: Any,
+    settings: Tensor,
+    members: Sequence[Sequence[Tensor]],
+    states: int,
+    counts_steps: bool,
+) -> None:
+    """Each member is a parameter that has a gradient, then its state, then its step count."""
+    op = Update(rule, len(members), states, counts_steps)
+    apply(op, settings, *(m[0].grad for m in members), *(x for m in members for x in m))

@@ -1,0 +1,98 @@
+"""Pooling. Given where the maxima were, it is linear, and unpooling is its transpose."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...kernels import pool
+from ...kernels.layout import Ints
+from ...kernels.plan import Buffer, Plan
+from ...kernels.window import Window
+from ..dispatch import OUTPUT, Call, Gradients, Op, apply
+from ..tensor import Tensor
+from .arguments import as_pair, check_floats, check_images, tensor_argument
+
+_AVERAGES = {"average_count_exclude_padding": pool.AVERAGE, "average": pool.AVERAGE_WITH_PADDING}
+
+
+@dataclass(frozen=True)
+class MaxPool(Op):
+    window: Window
+
+    def plan(self, plan: Plan, x: Buffer) -> tuple[Buffer, Buffer]:
+        return pool.plan_max_pool(plan, x, self.window)
+
+    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
+        return (OUTPUT,)  # the winners, and not the maxima
+
+    def backward(self, call: Call, dy: Tensor, _: None) -> Gradients:
+        return (apply(Unpool(self.window, pool.PICK, call.inputs[0].shape), dy, call.outputs[1]),)
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    window: Window
+    mode: Any
+
+    def plan(self, plan: Plan, x: Buffer, winners: Buffer | None) -> Buffer:
+        return pool.plan_pool(plan, self.mode, x, self.window, winners)
+
+    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
+        return (1,)
+
+    def backward(self, call: Call, dy: Tensor) -> Gradients:
+        x, winners = call.inputs
+        return (apply(Unpool(self.window, self.mode, x.shape), dy, winners),)
+
+
+@dataclass(frozen=True)
+class Unpool(Op):
+    window: Window
+    mode: Any
+    shape: Ints
+
+    def plan(self, plan: Plan, dy: Buffer, winners: Buffer | None) -> Buffer:
+        return pool.plan_unpool(plan, self.mode, dy, self.shape, self.window, winners)
+
+    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
+        return (1,)
+
+    def backward(self, call: Call, ddx: Tensor) -> Gradients:
+        return (apply(Pool(self.window, self.mode), ddx, call.inputs[1]),)
+
+
+def _window(op: str, x: Tensor, kernel_size: Any, stride: Any, padding: Any) -> Window:
+    check_floats(op, inp=x)
+    check_images(op, x)
+    size = as_pair(op, "kernel_size", kernel_size)
+    stride = size if stride is None else as_pair(op, "stride", stride)
+    window = Window(size, stride, as_pair(op, "padding", padding, least=0))
+    if window.padding[0] >= size[0] or window.padding[1] >= size[1]:
+        raise ValueError(f"{op}: the padding {padding} must be less than the window {size}")
+    if min(window.positions(*x.shape[2:])) < 1 or 0 in x.shape[2:]:
+        raise ValueError(f"{op}: a window of {size} does not fit the input {x.shape}")
+    return window
+
+
+def max_pool2d(inp: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0) -> Tensor:
+    """The maximum of each window of (N, C, H, W). The stride defaults to the window's size.
+
+    NaN passes through, and the first of equal maxima gets the gradient.
+    """
+    inp = tensor_argument(inp)
+    return apply(MaxPool(_window("max_pool2d", inp, kernel_size, stride, padding)), inp)[0]
+
+
+def avg_pool2d(
+    inp: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    mode: str = "average_count_exclude_padding",
+) -> Tensor:
+    """The mean of each window of (N, C, H, W). `mode="average"` counts the padding as zeros."""
+    if mode.lower() not in _AVERAGES:
+        raise ValueError(f"avg_pool2d: the mode must be {' or '.join(_AVERAGES)}, got {mode!r}")
+    inp = tensor_argument(inp)
+    window = _window("avg_pool2d", inp, kernel_size, stride, padding)
+    return apply(Pool(window, _AVERAGES[mode.lower()]), inp, None)

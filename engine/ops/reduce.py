@@ -1,0 +1,191 @@
+"""Reductions. `axis` is one axis, several, or None for all."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...kernels import scalar
+from ...kernels.dtypes import FLOATS, DType, float32, int32, int64, working_dtype
+from ...kernels.layout import Ints
+from ...kernels.plan import Buffer, Plan
+from ...kernels.pointwise import NO_EPILOGUE, Epilogue, Step, plan_reshape
+from ...kernels.reduce import plan_reduce
+from ..dispatch import OUTPUT, Call, Gradients, Op, apply
+from ..tensor import Axes, Tensor
+from .arguments import as_axes, as_axis, tensor_argument
+from .copies import astype
+from .creation import arange
+from .pointwise import same, sqrt, square, where
+from .views import broadcast_to, flatten, reshape
+
+
+@dataclass(frozen=True)
+class Reduction(Op):
+    axes: Ints
+    keepdims: bool
+
+    def kept(self, shape: Ints) -> Ints:
+        return tuple(1 if axis in self.axes else n for axis, n in enumerate(shape))
+
+    def reduce(
+        self, plan: Plan, combine: Any, x: Buffer, dtype: DType, epilogue: Epilogue = NO_EPILOGUE
+    ) -> Buffer:
+        out = plan.empty(self.kept(x.shape), epilogue.dtype(dtype), x.layout.order)
+        plan_reduce(plan, combine, x, self.axes, out, dtype, epilogue)
+        shape = tuple(n for axis, n in enumerate(x.shape) if axis not in self.axes)
+        return out if self.keepdims else plan_reshape(plan, out, shape)
+
+    def spread(self, y: Tensor, x: Any) -> Tensor:
+        """A result, or its gradient, repeated to the shape of the input."""
+        return broadcast_to(y if self.keepdims else reshape(y, self.kept(x.shape)), x.shape)
+
+
+def _total_dtype(dtype: DType) -> DType:
+    return dtype if dtype in FLOATS else working_dtype(dtype)
+
+
+class Sum(Reduction):
+    def plan(self, plan: Plan, x: Buffer) -> Buffer:
+        return self.reduce(plan, scalar.add, x, _total_dtype(x.dtype))
+
+    def backward(self, call: Call, dy: Tensor) -> Gradients:
+        return (self.spread(dy, call.inputs[0]),)
+
+
+class Mean(Reduction):
+    def plan(self, plan: Plan, x: Buffer, count: Buffer) -> Buffer:
+        divide = Step(scalar.div, (0, 1), float32, x.dtype)
+        return self.reduce(plan, scalar.add, x, float32, Epilogue((divide,), (count,)))
+
+    def backward(self, call: Call, dy: Tensor) -> Gradients:
+        x, count = call.inputs
+        return (self.spread(dy / count, x),)
+
+
+class Prod(Reduction):
+    def plan(self, plan: Plan, x: Buffer) -> Buffer:
+        return self.reduce(plan, scalar.mul, x, _total_dtype(x.dtype))
+
+    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
+        return (0,)
+
+    def backward(self, call: Call, dy: Tensor) -> Gradients:
+        """The product of the others. Zeros are set apart, since they cannot be divided out."""
+        (x,) = call.inputs
+        zero = x == 0
+        nonzero, zeros = where(zero, 1.0, x), where(zero, x, 0.0)
+        other_zeros = sum(zero, self.axes, True) - zero
+        # One other zero enters as itself, not as 0, which keeps the second derivative right.
+        lone_zero = where(other_zeros == 1, sum(zeros, self.axes, True) - zeros, 0.0)
+        others = prod(nonzero, self.axes, True) / nonzero * where(other_zeros == 0, 1.0, lone_zero)
+        return (self.spread(dy, x) * others,)
+
+
+@dataclass(frozen=True)
+class Extreme(Reduction):
+    largest: bool
+
+    @property
+    def name(self) -> str:
+        return "max" if self.largest else "min"
+
+    def plan(self, plan: Plan, x: Buffer) -> Buffer:
+        if any(x.shape[axis] == 0 for axis in self.axes):
+            raise ValueError(
+                f"{self.name}: an empty axis of the shape {x.shape} has no {self.name}"
+            )
+        return self.reduce(plan, scalar.maximum if self.largest else scalar.minimum, x, x.dtype)
+
+    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
+        return 0, OUTPUT
+
+    def backward(self, call: Call, dy: Tensor) -> Gradients:
+        (x,), (y,) = call.inputs, call.outputs
+        winners = same(x, self.spread(y, x))
+        return (where(winners, self.spread(dy / sum(winners, self.axes, self.keepdims), x), 0.0),)
+
+
+def _operand(op: str, inp: Any, axis: Axes) -> tuple[Tensor, Ints]:
+    inp = tensor_argument(inp)
+    return inp, as_axes(op, axis, inp.ndim)
+
+
+def _as_float(x: Tensor) -> Tensor:
+    return x if x.dtype in FLOATS else astype(x, float32)
+
+
+def sum(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum. Floats accumulate in float32, and bools and small integers give int32."""
+    inp, axes = _operand("sum", inp, axis)
+    return apply(Sum(axes, keepdims), inp)
+
+
+def prod(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The product."""
+    inp, axes = _operand("prod", inp, axis)
+    return apply(Prod(axes, keepdims), inp)
+
+
+def mean(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The mean. Integers give float32."""
+    inp, axes = _operand("mean", inp, axis)
+    return apply(Mean(axes, keepdims), _as_float(inp), float(math.prod(inp.shape[a] for a in axes)))
+
+
+def var(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The biased variance: the mean squared distance from the mean."""
+    inp, axes = _operand("var", inp, axis)
+    wide = astype(inp, float32)  # squares overflow float16 long before their mean does
+    result = mean(square(wide - mean(wide, axes, True)), axes, keepdims)
+    return astype(result, inp.dtype) if inp.dtype in FLOATS else result
+
+
+def std(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The square root of `var`."""
+    inp = tensor_argument(inp)
+    result = sqrt(var(astype(inp, float32), axis, keepdims))
+    return astype(result, inp.dtype) if inp.dtype in FLOATS else result
+
+
+def max(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest values, or NaN where there is one. Ties share the gradient evenly."""
+    inp, axes = _operand("max", inp, axis)
+    return apply(Extreme(axes, keepdims, largest=True), inp)
+
+
+def min(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest values, or NaN where there is one. Ties share the gradient evenly."""
+    inp, axes = _operand("min", inp, axis)
+    return apply(Extreme(axes, keepdims, largest=False), inp)
+
+
+def _first_extreme(op: str, extreme: Any, inp: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+    x = tensor_argument(inp).detach()
+    if axis is None:
+        index = _first_extreme(op, extreme, flatten(x), 0, False)
+        return reshape(index, (1,) * x.ndim) if keepdims else index
+    axis = as_axis(op, axis, x.ndim)
+    length = x.shape[axis]
+    places = arange(length, dtype=int32 if length < 2**31 else int64, device=x.device)
+    places = reshape(places, (length,) + (1,) * (x.ndim - axis - 1))
+    return min(where(same(x, extreme(x, axis, True)), places, length), axis, keepdims)
+
+
+def argmax(inp: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Where the first largest value is, as int32. With no axis, in the flattened tensor."""
+    return _first_extreme("argmax", max, inp, axis, keepdims)
+
+
+def argmin(inp: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """Where the first smallest value is, as int32. With no axis, in the flattened tensor."""
+    return _first_extreme("argmin", min, inp, axis, keepdims)
+
+
+def sum_to(grad: Tensor, shape: Ints) -> Tensor:
+    """Undoes a broadcast from `shape`, by summing over the axes that it made."""
+    if grad.shape == shape:
+        return grad
+    padded = (1,) * (grad.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, n in enumerate(padded) if n != grad.shape[axis])
+    return reshape(apply(Sum(axes, True), grad) if axes else grad, shape)

@@ -1,0 +1,56 @@
+"""Softmax and its logarithm."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from ...kernels.plan import Buffer, Plan
+from ...kernels.softmax import plan_softmax, plan_softmax_backward
+from ..dispatch import OUTPUT, Call, Gradients, Op, apply, is_recorded
+from ..tensor import Tensor
+from .arguments import as_axis, check_floats, tensor_argument
+from .pointwise import exp
+from .reduce import sum
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    axis: int
+    log: bool
+
+    def plan(self, plan: Plan, x: Buffer) -> Buffer:
+        check_floats("logsoftmax" if self.log else "softmax", inp=x)
+        return plan_softmax(plan, x, self.axis, self.log)
+
+    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
+        return (OUTPUT,)
+
+    def backward(self, call: Call, dy: Tensor) -> Gradients:
+        (y,) = call.outputs
+        if not is_recorded(y, dy):
+            return (apply(SoftmaxBackward(self.axis, self.log), y, dy),)
+        if self.log:
+            return (dy - exp(y) * sum(dy, self.axis, True),)
+        return (y * (dy - sum(y * dy, self.axis, True)),)
+
+
+@dataclass(frozen=True)
+class SoftmaxBackward(Op):
+    axis: int
+    log: bool
+
+    def plan(self, plan: Plan, y: Buffer, dy: Buffer) -> Buffer:
+        return plan_softmax_backward(plan, y, dy, self.axis, self.log)
+
+
+def softmax(inp: Tensor, axis: int | None = None) -> Tensor:
+    """exp(x) / Σ exp(x) along an axis. With one or two dimensions, it defaults to the last."""
+    inp = tensor_argument(inp)
+    if axis is None and inp.ndim > 2:
+        raise ValueError(f"softmax: needs an axis for a tensor of shape {inp.shape}")
+    return apply(Softmax(as_axis("softmax", -1 if axis is None else axis, inp.ndim), False), inp)
+
+
+def logsoftmax(inp: Tensor, axis: int) -> Tensor:
+    """log(softmax(x)), without its overflow and underflow."""
+    inp = tensor_argument(inp)
+    return apply(Softmax(as_axis("logsoftmax", axis, inp.ndim), True), inp)

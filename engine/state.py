@@ -1,0 +1,30 @@
+"""Fits saved values to the tensors that they are loaded into."""
+
+from typing import Any
+
+from ..kernels.layout import Ints
+from .tensor import Tensor
+
+
+def _is_other_spelling(saved: Ints, own: Ints) -> bool:
+    """Whether MegEngine gives this tensor the shape `saved`, or we do if it has MegEngine's."""
+    if len(saved) < len(own):
+        saved, own = own, saved
+    if len(saved) == 5:  # a grouped convolution's weight
+        return own == (saved[0] * saved[1], *saved[2:])
+    return len(own) <= 1 and [n for n in saved if n != 1] == [n for n in own if n != 1]
+
+
+def fitted(key: str, value: Any, target: Tensor) -> Tensor:
+    """`value` with the shape, dtype and device of `target`. An error names `key`."""
+    try:
+        tensor = Tensor(value, target.dtype, target.device)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise type(error)(f"load_state_dict: {key}: {error}") from None
+    if tensor.shape == target.shape:
+        return tensor
+    if not _is_other_spelling(tensor.shape, target.shape):
+        raise ValueError(
+            f"load_state_dict: {key} needs the shape {target.shape}, got {tensor.shape}"
+        )
+    return tensor.reshape(target.shape)

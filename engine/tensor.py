@@ -1,0 +1,345 @@
+"""Tensors: values that live on a device."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from ..kernels.dtypes import DType
+from ..kernels.layout import Layout, Shape
+from .conversion import as_array
+from .device import DeviceLike, get_device
+from .device.base import Device, Storage
+
+if TYPE_CHECKING:
+    from . import ops
+
+Axes = int | tuple[int, ...] | list[int] | None
+
+new_key = itertools.count().__next__
+
+
+def bind_ops(module: Any) -> None:
+    """Gives the methods below their ops, which are themselves written in terms of tensors."""
+    globals()["ops"] = module
+
+
+def _operator(name: str, *, swapped: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Any:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        return getattr(ops, name)(other, self) if swapped else getattr(ops, name)(self, other)
+
+    return method
+
+
+def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        ops.assign(self, getattr(ops, name)(self, other))
+        return self
+
+    return method
+
+
+class Tensor:
+    """An array on a device.
+
+    A tensor is a value: no view, `detach()` or `numpy()` result shows a later write to it.
+    float64 data becomes float32 and int64 data int32, unless `dtype` says otherwise.
+
+        x = Tensor([[1.0, 2.0], [3.0, 4.0]])
+        (x @ x.T).sum().item()
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_key", "_layout", "_offset", "_storage")
+    _storage: Storage
+    _offset: int  # in bytes
+    _layout: Layout
+    _key: int  # names the present value to the tapes; a write brings a new one
+
+    _pinned = False  # whether it is state, which keeps its address and strides for life
+    grad: Tensor | None = None
+    name: str | None = None
+
+    __array_priority__ = 1000  # `array + tensor` is ours to compute
+
+    def __init__(
+        self, data: Any, dtype: Any = None, device: DeviceLike = None, name: str | None = None
+    ) -> None:
+        if isinstance(data, Tensor):
+            source = data.detach()
+            source = source if dtype is None else source.astype(dtype)
+            self._hold(source if device is None else source.to(device))
+        else:
+            array = as_array(data, dtype)
+            self._storage, self._offset = get_device(device).upload(array), 0
+            self._layout = Layout.dense(array.shape, array.dtype)
+        self._key = new_key()
+        if name is not None:
+            self.name = name
+
+    def _hold(self, other: Tensor) -> None:
+        self._storage, self._offset, self._layout = other._storage, other._offset, other._layout
+
+    def _snapshot(self) -> Tensor:
+        """The present value, which the tapes take for this tensor, safe from later writes."""
+        snapshot = self.detach()
+        snapshot._key = self._key
+        return snapshot
+
+    def _claim(self) -> None:
+        """Makes this the only holder of its memory, which may then be written."""
+        shared = sys.getrefcount(self._storage) > 2  # the attribute and the argument
+        if self._pinned:
+            if shared:
+                self._storage = self._storage.hand_over()
+            return
+        if shared or self._storage.nbytes != self._layout.nbytes or not self._layout.is_dense:
+            self._hold(ops.copy(self.detach()))
+        self._pinned = True
+
+    @property
+    def shape(self) -> Shape:
+        return self._layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._layout.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._storage.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._layout.size
+
+    @property
+    def data(self) -> Tensor:
+        """The same as `detach()`."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        raise AttributeError("a tensor's data cannot be set: use x.set_value(value)")
+
+    # Reading
+
+    def numpy(self) -> np.ndarray:
+        """A row-major copy on the host. It waits for the device."""
+        source = self if self._layout.is_dense else ops.copy(self.detach())
+        order = source._layout.order
+        out = np.empty([self.shape[axis] for axis in order], self.dtype)
+        self.device.download(source._storage, source._offset, out)
+        return np.asarray(
+            out.transpose([order.index(axis) for axis in range(self.ndim)]), order="C"
+        )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a tensor cannot become an array without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def item(self, *args: Any) -> Any:
+        """The only element, or the one at this index, as a Python number."""
+        if not args and self.size != 1:
+            raise ValueError(f"a tensor of shape {self.shape} is not one number")
+        return self.numpy().item(*args)
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu" or self.size != 1:
+            raise TypeError(f"a {self.dtype} tensor of shape {self.shape} is not an integer")
+        return int(self)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a tensor of shape () has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        start = f"{type(self).__name__}("
+        values = np.array2string(self.numpy(), prefix=start, separator=", ", precision=4)
+        return f"{start}{values}, dtype={self.dtype}, device={self.device})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    # Writing
+
+    def set_value(self, value: Any) -> None:
+        """Replaces what this tensor holds. The value is cast to this tensor's dtype."""
+        ops.assign(self, ops.as_tensor(value, self.dtype, self.device))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        ops.assign(self, ops.with_item(self, index, value))
+
+    # Copies
+
+    def detach(self) -> Tensor:
+        """The same value, through which no gradient flows."""
+        return wrap(self._storage, self._offset, self._layout)
+
+    def astype(self, dtype: Any) -> Tensor:
+        return ops.astype(self, dtype)
+
+    def to(self, device: DeviceLike) -> Tensor:
+        return ops.copy(self, get_device(device))
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin._hold(self)
+        twin._key = new_key()
+        vars(twin).update(vars(self), _pinned=False)
+        if self._pinned:
+            twin._claim()
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        order = self._layout.order
+        return self.numpy().transpose(order), order, self.device, vars(self)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        values, order, device, attributes = state
+        Tensor.__init__(self, values, values.dtype, device)
+        shape = tuple(values.shape[order.index(axis)] for axis in range(values.ndim))
+        self._layout = Layout.dense(shape, self.dtype, order)
+        vars(self).update(attributes)
+
+    # Views
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return ops.get_item(self, index)
+
+    def reshape(self, *args: Any) -> Tensor:
+        """Takes a shape, or its sizes one by one. One of them may be -1."""
+        return ops.reshape(self, args[0] if len(args) == 1 else args)
+
+    def flatten(self, start_axis: int = 0, end_axis: int = -1) -> Tensor:
+        return ops.flatten(self, start_axis, end_axis)
+
+    def transpose(self, *args: Any) -> Tensor:
+        """Takes a whole permutation of the axes, or nothing to reverse them."""
+        return ops.transpose(self, args[0] if len(args) == 1 else args or range(self.ndim)[::-1])
+
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        return ops.swapaxes(self, axis1, axis2)
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Tensor:
+        """With the last two axes swapped."""
+        return self.swapaxes(-1, -2)
+
+    # Reductions
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.sum(self, axis, keepdims)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.mean(self, axis, keepdims)
+
+    def var(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.var(self, axis, keepdims)
+
+    def prod(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.prod(self, axis, keepdims)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.max(self, axis, keepdims)
+
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return ops.min(self, axis, keepdims)
+
+    # Operators
+
+    def __neg__(self) -> Tensor:
+        return ops.neg(self)
+
+    def __pos__(self) -> Tensor:
+        return ops.alias(self)
+
+    def __abs__(self) -> Tensor:
+        return ops.abs(self)
+
+    def __invert__(self) -> Tensor:
+        return ops.logical_not(self)
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_div"), _operator("floor_div", swapped=True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", swapped=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", swapped=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", swapped=True)
+    __and__ = __rand__ = _operator("logical_and")
+    __or__ = __ror__ = _operator("logical_or")
+    __xor__ = __rxor__ = _operator("logical_xor")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__ = _operator("equal")  # type: ignore[assignment]
+    __ne__ = _operator("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("sub"), _in_place("mul")
+    __itruediv__, __ifloordiv__ = _in_place("div"), _in_place("floor_div")
+    __imod__, __ipow__, __imatmul__ = _in_place("mod"), _in_place("pow"), _in_place("matmul")
+    __iand__, __ior__ = _in_place("logical_and"), _in_place("logical_or")
+    __ixor__ = _in_place("logical_xor")
+
+
+class Parameter(Tensor):
+    """A tensor that a module trains. Its shape, dtype and place in memory never change.
+
+    Setting `requires_grad = False` freezes it: managers and optimizers then pass it over.
+    """
+
+    __slots__ = ()
+    requires_grad = True
+
+    def __init__(
+        self, data: Any, dtype: Any = None, device: DeviceLike = None, name: str | None = None
+    ) -> None:
+        super().__init__(data, dtype, device, name)
+        self._claim()
+
+
+def wrap(storage: Storage, offset: int, layout: Layout) -> Tensor:
+    """A tensor over existing memory."""
+    tensor = object.__new__(Tensor)
+    tensor._storage, tensor._offset, tensor._layout = storage, offset, layout
+    tensor._key = new_key()
+    return tensor
