@@ -1,0 +1,113 @@
+"""Initialisers. Each overwrites a tensor and keeps its shape and dtype."""
+
+import math
+
+from ..engine.ops.creation import full_like
+from ..engine.ops.random import global_rng
+from ..engine.tensor import Tensor
+
+__all__ = [
+    "calculate_correct_fan",
+    "calculate_fan_in_and_fan_out",
+    "calculate_gain",
+    "fill_",
+    "msra_normal_",
+    "msra_uniform_",
+    "normal_",
+    "ones_",
+    "uniform_",
+    "xavier_normal_",
+    "xavier_uniform_",
+    "zeros_",
+]
+
+_LINEAR = ("linear", "sigmoid", *(f"conv{t}{n}d" for t in ("", "_transpose") for n in (1, 2, 3)))
+_GAINS = {**dict.fromkeys(_LINEAR, 1.0), "tanh": 5 / 3, "relu": math.sqrt(2)}
+
+
+def fill_(tensor: Tensor, val: float) -> None:
+    """Sets every element to `val`."""
+    tensor.set_value(full_like(tensor, val))
+
+
+def zeros_(tensor: Tensor) -> None:
+    """Sets every element to 0."""
+    fill_(tensor, 0)
+
+
+def ones_(tensor: Tensor) -> None:
+    """Sets every element to 1."""
+    fill_(tensor, 1)
+
+
+def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> None:
+    """Draws evenly from a to b."""
+    tensor.set_value(global_rng.uniform(a, b, tensor.shape))
+
+
+def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> None:
+    """Draws from a normal distribution."""
+    tensor.set_value(global_rng.normal(mean, std, tensor.shape))
+
+
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """The factor by which weights make up for an activation. `param` is a leaky ReLU's slope."""
+    if nonlinearity == "leaky_relu":
+        return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
+    if nonlinearity not in _GAINS:
+        raise ValueError(
+            f"calculate_gain: {nonlinearity!r} is not one of leaky_relu, {', '.join(_GAINS)}"
+        )
+    return _GAINS[nonlinearity]
+
+
+def calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
+    """The inputs that one output sums, and the outputs that one input feeds, for (out, in, ...)."""
+    shape = tensor.shape[1:] if tensor.ndim == 5 else tensor.shape  # MegEngine's grouped weight
+    if len(shape) < 2:
+        raise ValueError(f"a fan needs a weight of two dimensions or more, got the shape {shape}")
+    taps = math.prod(shape[2:])
+    return shape[1] * taps, shape[0] * taps
+
+
+def calculate_correct_fan(tensor: Tensor, mode: str) -> int:
+    """The fan that `mode` names: "fan_in" or "fan_out"."""
+    if mode.lower() not in ("fan_in", "fan_out"):
+        raise ValueError(f'the mode must be "fan_in" or "fan_out", got {mode!r}')
+    return calculate_fan_in_and_fan_out(tensor)[mode.lower() == "fan_out"]
+
+
+def _xavier_std(tensor: Tensor, gain: float) -> float:
+    return gain * math.sqrt(2 / max(sum(calculate_fan_in_and_fan_out(tensor)), 1))
+
+
+def _msra_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
+    return calculate_gain(nonlinearity, a) / math.sqrt(max(calculate_correct_fan(tensor, mode), 1))
+
+
+def _uniform_with_std(tensor: Tensor, std: float) -> None:
+    uniform_(tensor, -math.sqrt(3) * std, math.sqrt(3) * std)
+
+
+def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> None:
+    """Uniform, with the deviation gain * sqrt(2 / (fan_in + fan_out))."""
+    _uniform_with_std(tensor, _xavier_std(tensor, gain))
+
+
+def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> None:
+    """Normal, with the deviation gain * sqrt(2 / (fan_in + fan_out))."""
+    normal_(tensor, 0.0, _xavier_std(tensor, gain))
+
+
+def msra_uniform_(
+    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+) -> None:
+    """Uniform, with the deviation gain / sqrt(fan). `a` is the leaky ReLU's slope."""
+    _uniform_with_std(tensor, _msra_std(tensor, a, mode, nonlinearity))
+
+
+def msra_normal_(
+    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+) -> None:
+    """Normal, with the deviation gain / sqrt(fan). `a` is the leaky ReLU's slope."""
+    normal_(tensor, 0.0, _msra_std(tensor, a, mode, nonlinearity))

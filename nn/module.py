@@ -1,0 +1,201 @@
+"""`Module`, the base of every layer and network."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ..engine.state import fitted
+from ..engine.tensor import Parameter, Tensor
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def _members(name: str, value: Any, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The tensors and modules in an attribute, looking into lists, tuples and dicts."""
+    if isinstance(value, Tensor | Module):
+        yield name, value
+    elif isinstance(value, list | tuple | dict) and id(value) not in within:
+        items = sorted(value.items(), key=_by_name) if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
+            yield from _members(f"{name}.{key}", item, (*within, id(value)))
+
+
+def _by_name(item: tuple[Any, Any]) -> str:
+    return str(item[0])
+
+
+class Module:
+    """A network or a part of one. Subclasses set their layers as attributes and define `forward`.
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.hidden = nn.Linear(784, 100)
+                self.out = nn.Linear(100, 10)
+
+            def forward(self, x):
+                return self.out(F.relu(self.hidden(x)))
+
+    Parameters and modules are found in attributes, and in lists, tuples and dicts there. Any other
+    tensor is a buffer. Members go in the order of their sorted names.
+    """
+
+    training = True
+    name: str | None = None
+    _transient: frozenset[str] = frozenset()  # buffers that are kept out of the state
+
+    def __init__(self, name: str | None = None) -> None:
+        if name is not None:
+            self.name = name
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        replaced = vars(self).get(name)
+        if isinstance(replaced, Parameter) and not isinstance(value, Parameter | None):
+            raise TypeError(
+                f"{type(self).__name__}.{name} is a Parameter, and a {type(value).__name__} in its "
+                f"place would not be trained: use {name}.set_value(value) or a new Parameter"
+            )
+        super().__setattr__(name, value)
+
+    def register_buffer(self, name: str, tensor: Tensor, persistent: bool = True) -> None:
+        """Sets a tensor that is not trained. With `persistent=False` it is not saved either."""
+        setattr(self, name, tensor)
+        self._transient = self._transient - {name} if persistent else self._transient | {name}
+
+    # Members
+
+    def _own(self) -> Iterator[tuple[str, Any]]:
+        for name, value in sorted(vars(self).items(), key=_by_name):
+            yield from _members(name, value)
+
+    def _walk(
+        self, prefix: str = "", above: tuple[Module, ...] = ()
+    ) -> Iterator[tuple[str, Any, Module]]:
+        """Every member at any depth, with its key and its owner. A shared one is repeated."""
+        above = (*above, self)
+        for name, member in self._own():
+            if not any(member is module for module in above):
+                yield prefix + name, member, self
+                if isinstance(member, Module):
+                    yield from member._walk(f"{prefix}{name}.", above)
+
+    def _named(
+        self, prefix: str | None, recursive: bool, wanted: Callable[[Any], bool]
+    ) -> list[tuple[str, Any]]:
+        found: dict[int, tuple[str, Any]] = {}
+        for key, member, owner in self._walk(f"{prefix}." if prefix else ""):
+            if wanted(member) and (recursive or owner is self):
+                found.setdefault(id(member), (key, member))
+        return list(found.values())
+
+    def named_parameters(
+        self, prefix: str | None = None, recursive: bool = True
+    ) -> list[tuple[str, Parameter]]:
+        return self._named(prefix, recursive, lambda x: isinstance(x, Parameter))
+
+    def named_buffers(
+        self, prefix: str | None = None, recursive: bool = True
+    ) -> list[tuple[str, Tensor]]:
+        return self._named(prefix, recursive, lambda x: not isinstance(x, Parameter | Module))
+
+    def named_children(self) -> list[tuple[str, Module]]:
+        return self._named(None, False, lambda x: isinstance(x, Module))
+
+    def named_modules(self, prefix: str | None = None) -> list[tuple[str, Module]]:
+        """This module and all those below it."""
+        return [(prefix or "", self), *self._named(prefix, True, lambda x: isinstance(x, Module))]
+
+    def parameters(self, recursive: bool = True) -> list[Parameter]:
+        return [member for _, member in self.named_parameters(None, recursive)]
+
+    def buffers(self, recursive: bool = True) -> list[Tensor]:
+        return [member for _, member in self.named_buffers(None, recursive)]
+
+    def children(self) -> list[Module]:
+        return [member for _, member in self.named_children()]
+
+    def modules(self) -> list[Module]:
+        return [member for _, member in self.named_modules()]
+
+    def apply(self, fn: Callable[[Module], Any]) -> Self:
+        """Calls `fn` on this module and on all those below it."""
+        for module in self.modules():
+            fn(module)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """Puts this module and those below it in training mode, or out of it."""
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    # State
+
+    def _state(self) -> dict[str, Tensor]:
+        return {
+            key: member
+            for key, member, owner in self._walk()
+            if isinstance(member, Tensor) and key.rpartition(".")[2] not in owner._transient
+        }
+
+    def state_dict(self, keep_var: bool = False) -> dict[str, Any]:
+        """The parameters and buffers by key: read-only arrays, or tensors with `keep_var`."""
+        if keep_var:
+            return self._state()
+        arrays: dict[str, np.ndarray] = {key: x.numpy() for key, x in self._state().items()}
+        for array in arrays.values():
+            array.flags.writeable = False
+        return arrays
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True
+    ) -> IncompatibleKeys:
+        """Sets the parameters and buffers, and returns (missing keys, unexpected keys).
+
+        With `strict`, either kind of key is an error. Nothing changes if this raises.
+        """
+        own = self._state()
+        missing = [key for key in own if key not in state_dict]
+        unexpected = [
+            key for key in state_dict if key not in own and not key.endswith("num_batches_tracked")
+        ]
+        if strict and (missing or unexpected):
+            kinds = {"missing": missing, "unexpected": unexpected}
+            listed = "; ".join(
+                f"{kind} keys: {', '.join(keys)}" for kind, keys in kinds.items() if keys
+            )
+            raise KeyError(f"load_state_dict: {listed}")
+        values = [
+            (x, fitted(key, state_dict[key], x)) for key, x in own.items() if key in state_dict
+        ]
+        for tensor, value in values:
+            tensor.set_value(value)
+        return IncompatibleKeys(missing, unexpected)
+
+    def _settings(self) -> str:
+        """What `repr` shows between the brackets."""
+        return ""
+
+    @reprlib.recursive_repr()
+    def __repr__(self) -> str:
+        children = [
+            f"({name}): {child!r}".replace("\n", "\n  ") for name, child in self.named_children()
+        ]
+        inside = "".join(f"\n  {line}" for line in children) + "\n" * bool(children)
+        return f"{type(self).__name__}({self._settings()}{inside})"

@@ -1,0 +1,60 @@
+"""Adam, with either kind of weight decay."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..kernels.optimizer import adam
+from .fused import FusedOptimizer
+from .optimizer import Group
+
+
+class Adam(FusedOptimizer):
+    """p -= lr * m / (sqrt(v) + eps), where m and v are unbiased moving means of g and g ** 2.
+
+    The weight decay is added to the gradient: g += weight_decay * p.
+    """
+
+    _rule = adam
+    _counts_steps = True
+    _decoupled = False
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(
+            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        )
+
+    def _settings(self, group: Group) -> tuple[float, ...]:
+        self._check_not_negative(group, "lr", "eps", "weight_decay")
+        betas = group["betas"]
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(
+                f"{type(self).__name__}: betas must be two numbers in [0, 1), got {betas}"
+            )
+        decays = (0, group["weight_decay"]) if self._decoupled else (group["weight_decay"], 0)
+        return tuple(map(float, (group["lr"], *decays, group["eps"], 1 - betas[0], 1 - betas[1])))
+
+    def _state_names(self, group: Group) -> tuple[str, ...]:
+        return "exp_avg", "exp_avg_sq"
+
+
+class AdamW(Adam):
+    """Adam, with the weight decay applied to the weights: p -= lr * weight_decay * p."""
+
+    _decoupled = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay)

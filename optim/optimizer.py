@@ -1,0 +1,140 @@
+"""`Optimizer`: parameter groups and their state."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from ..engine.autodiff.tape import paused
+from ..engine.dispatch import observers
+from ..engine.ops.copies import astype
+from ..engine.ops.creation import zeros_like
+from ..engine.state import fitted
+from ..engine.tensor import Parameter, Tensor
+
+Group = dict[str, Any]
+
+
+class Optimizer:
+    """Updates parameters from their `.grad`.
+
+    `params` lists parameters, or groups: dicts with "params" and any settings of their own. A write
+    to `param_groups[i]["lr"]` takes effect on the next step.
+
+    A subclass defines `_updates(group)`. If it needs state, `_create_state(group)` calls
+    `_add_state(param, name)`, and the state is then `self._state[param][name]`.
+    """
+
+    def __init__(
+        self, params: Iterable[Parameter] | Iterable[Group], defaults: Mapping[str, Any]
+    ) -> None:
+        self._defaults = dict(defaults)
+        self._state: dict[Tensor, dict[str, Tensor]] = {}
+        self.param_groups: list[Group] = []
+        listed: list[Any] = [params] if isinstance(params, Tensor | dict) else list(params)
+        if not listed:
+            raise ValueError(f"{type(self).__name__}: there are no parameters to optimize")
+        for group in listed if isinstance(listed[0], dict) else [{"params": listed}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds parameters. Settings that the group does not give are the optimizer's."""
+        name = type(self).__name__
+        if not isinstance(param_group, dict) or "params" not in param_group:
+            raise TypeError(f'{name}: a parameter group is a dict with the key "params"')
+        given = param_group["params"]
+        params = [given] if isinstance(given, Tensor) else list(given)
+        seen = {id(p) for p in self._parameters()}
+        for p in params:
+            if not isinstance(p, Parameter):
+                raise TypeError(f"{name}: can only optimize Parameters, got {type(p).__name__}")
+            if id(p) in seen:
+                raise ValueError(f"{name}: a parameter of shape {p.shape} is listed twice")
+            seen.add(id(p))
+        group = {**self._defaults, **param_group, "params": params}
+        self._create_state(group)
+        self.param_groups.append(group)
+
+    def _parameters(self) -> list[Parameter]:
+        return [p for group in self.param_groups for p in group["params"]]
+
+    def _create_state(self, group: Group) -> None:
+        """Adds the state that the group's parameters need."""
+
+    def _add_state(self, param: Parameter, name: str, initializer: Any = None) -> None:
+        """float32 state: zeros with the parameter's strides, unless a value is given."""
+        if initializer is None:
+            state = astype(zeros_like(param), "float32")
+        else:
+            state = Tensor(initializer, "float32", param.device)
+        state._claim()
+        self._state.setdefault(param, {})[name] = state
+
+    def _updates(self, group: Group) -> None:
+        raise NotImplementedError(f"{type(self).__name__} does not define _updates")
+
+    def step(self) -> Self:
+        """Updates each parameter that has a gradient and is not frozen."""
+        with paused(observers.tapes):
+            for group in self.param_groups:
+                frozen = [(p, p.grad) for p in group["params"] if not p.requires_grad]
+                for p, _ in frozen:
+                    p.grad = None
+                try:
+                    self._updates(group)
+                finally:
+                    for p, grad in frozen:
+                        p.grad = grad
+        return self
+
+    def clear_grad(self) -> Self:
+        """Sets every gradient to None."""
+        for p in self._parameters():
+            p.grad = None
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings and the state. Parameters are numbered in the order of the groups."""
+        numbers = {id(p): i for i, p in enumerate(self._parameters())}
+        groups = [{**g, "params": [numbers[id(p)] for p in g["params"]]} for g in self.param_groups]
+        state = {
+            numbers[id(p)]: {name: value.numpy() for name, value in values.items()}
+            for p, values in self._state.items()
+        }
+        return {"param_groups": copy.deepcopy(groups), "state": state}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores what `state_dict` gave. Nothing changes if this raises."""
+        saved_groups = state["param_groups"]
+        sizes, own_sizes = (
+            [len(g["params"]) for g in gs] for gs in (saved_groups, self.param_groups)
+        )
+        if sizes != own_sizes:
+            raise ValueError(
+                f"load_state_dict: the groups hold {own_sizes} parameters, the saved ones {sizes}"
+            )
+        pairs = zip(self.param_groups, saved_groups, strict=True)
+        groups = [{**own, **copy.deepcopy(saved), "params": own["params"]} for own, saved in pairs]
+        # The saved settings may call for other state, such as a momentum that was 0 until now.
+        staged = copy.copy(self)
+        staged._state = {}
+        for group in groups:
+            staged._create_state(group)
+        numbers = [number for group in saved_groups for number in group["params"]]
+        for number, p in zip(numbers, self._parameters(), strict=True):
+            values, saved = staged._state.get(p, {}), state["state"].get(number, {})
+            if saved and values and set(saved) != set(values):
+                raise KeyError(
+                    f"load_state_dict: parameter {number} needs {sorted(values)}, "
+                    f"got {sorted(saved)}"
+                )
+            for name in values if saved else ():
+                values[name].set_value(
+                    fitted(f"{name} of parameter {number}", saved[name], values[name])
+                )
+        for owner, values in staged._state.items():
+            for name, value in values.items():
+                self._state.setdefault(owner, {}).setdefault(name, value).set_value(value)
+        for own, group in zip(self.param_groups, groups, strict=True):
+            own.update(group)

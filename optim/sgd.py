@@ -1,0 +1,39 @@
+"""Stochastic gradient descent."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..kernels.optimizer import sgd
+from .fused import FusedOptimizer
+from .optimizer import Group
+
+
+class SGD(FusedOptimizer):
+    """g += weight_decay * p; v = momentum * v + g; p -= lr * v.
+
+    With `nesterov`, the step is along g + momentum * v instead.
+    """
+
+    _rule = sgd
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float,
+        momentum: float = 0.0,
+        nesterov: bool = False,
+        weight_decay: float = 0.0,
+    ) -> None:
+        if nesterov and not momentum:
+            raise ValueError("SGD: nesterov=True needs a momentum")
+        super().__init__(
+            params,
+            {"lr": lr, "momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay},
+        )
+
+    def _settings(self, group: Group) -> tuple[float, ...]:
+        self._check_not_negative(group, "lr", "momentum", "weight_decay")
+        return tuple(float(group[name]) for name in ("lr", "weight_decay", "momentum", "nesterov"))
+
+    def _state_names(self, group: Group) -> tuple[str, ...]:
+        return ("momentum_buffer",) if group["momentum"] else ()

@@ -1,0 +1,58 @@
+"""The layers import one way, and torch stays where it belongs."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+RANKS = {"kernels": 0, "engine": 1, "nn": 2, "optim": 2, "tilegrad": 3}
+SOURCES = sorted(
+    path.relative_to(ROOT)
+    for layer in RANKS
+    for path in (ROOT / layer).rglob("*.py")
+    if path.resolve().is_relative_to((ROOT / layer).resolve())
+)
+
+
+def imports(source, *, for_types=True):
+    """The absolute name of all that a file imports."""
+    package = ["tilegrad", *source.parts[source.parts[0] == "tilegrad" : -1]]
+    tree = ast.parse((ROOT / source).read_text())
+    if not for_types:
+        tree.body = [x for x in tree.body if not ast.unparse(x).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else []
+            for alias in node.names:
+                yield ".".join([*base, *filter(None, [node.module]), alias.name])
+
+
+def test_a_layer_imports_only_lower_ones():
+    assert len(SOURCES) > 50
+    for source in SOURCES:
+        layer = source.parts[0]
+        for name in imports(source):
+            if name.startswith("tilegrad."):
+                other = name.split(".")[1] if name.split(".")[1] in RANKS else "tilegrad"
+                assert other == layer or RANKS[other] < RANKS[layer], f"{source} imports {name}"
+
+
+@pytest.mark.parametrize("file", ["tensor.py", "dispatch.py"])
+def test_the_core_knows_no_op_tape_or_tracer(file):
+    later = tuple(f"tilegrad.engine.{name}" for name in ("ops", "autodiff", "jit"))
+    assert not [x for x in imports(Path("engine", file), for_types=False) if x.startswith(later)]
+
+
+def test_only_devices_and_transport_import_torch():
+    users = {s.parts[:2] for s in SOURCES if any(x.split(".")[0] == "torch" for x in imports(s))}
+    assert users <= {("engine", "device"), ("engine", "distributed")}
+
+
+def test_importing_starts_no_device():
+    code = "import sys, tilegrad; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

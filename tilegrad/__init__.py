@@ -1,0 +1,42 @@
+"""tilegrad trains small networks on NVIDIA GPUs, with every op a handwritten Triton kernel."""
+
+from . import autodiff, functional, models, nn, optim, random
+from .engine.device import (
+    get_allocated_memory,
+    get_default_device,
+    get_device_count,
+    get_max_allocated_memory,
+    is_cuda_available,
+    reset_max_memory_stats,
+    set_default_device,
+    synchronize,
+)
+from .engine.ops.matmul import set_matmul_precision
+from .engine.profiler import profile
+from .engine.tensor import Parameter, Tensor
+
+__version__ = "0.1.0"
+
+tensor = Tensor
+
+__all__ = [
+    "Parameter",
+    "Tensor",
+    "autodiff",
+    "functional",
+    "get_allocated_memory",
+    "get_default_device",
+    "get_device_count",
+    "get_max_allocated_memory",
+    "is_cuda_available",
+    "models",
+    "nn",
+    "optim",
+    "profile",
+    "random",
+    "reset_max_memory_stats",
+    "set_default_device",
+    "set_matmul_precision",
+    "synchronize",
+    "tensor",
+]

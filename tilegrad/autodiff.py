@@ -1,0 +1,5 @@
+"""Gradients."""
+
+from .engine.autodiff.manager import GradManager
+
+__all__ = ["GradManager"]

@@ -1,0 +1,33 @@
+"""The `tilegrad` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..engine.device.cpu.build import BuildError
+from . import train
+from .errors import UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="tilegrad", description="Train small networks on Triton kernels."
+    )
+    parser.add_argument("--version", action="version", version=f"tilegrad {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (train,):
+        command.add_parser(commands)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except (UserError, BuildError, MemoryError) as error:
+        print(f"tilegrad: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("tilegrad: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # whoever read the output has gone, and Python would flush to it again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,16 @@
+"""Mistakes that the command line reports in one line, with no traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class UserError(Exception):
+    """Something is wrong with the arguments or the files that they name."""
+
+
+@contextmanager
+def blaming_the_input() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(str(error)) from error
