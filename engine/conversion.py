@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..kernels.dtypes import FLOATS, TRITON_TYPES, DType, bfloat16, bool_, float32, int32, int64
+from .device.base import Device
 
 _SUPPORTED = ", ".join(dtype.name for dtype in TRITON_TYPES)
 _PYTHON_TYPES = {float: float32, int: int32, bool: bool_}
@@ -22,9 +23,22 @@ def as_dtype(dtype: Any) -> DType:
         raise TypeError(f"the dtype {name} is not supported: use one of {_SUPPORTED}") from None
 
 
+def on_host(data: Any) -> np.ndarray:
+    """Numbers, lists or any library's array as a NumPy array, in their own dtype."""
+    # NumPy alone refuses arrays that are on a GPU, are bfloat16 or require a gradient.
+    converts_itself = isinstance(data, np.ndarray) or isinstance(
+        getattr(data, "device", None), Device
+    )
+    if hasattr(data, "__dlpack__") and not converts_itself:
+        from .device import foreign  # it imports torch
+
+        return foreign.to_host(data)
+    return np.asarray(data)
+
+
 def as_array(data: Any, dtype: Any = None) -> np.ndarray:
     """Row-major data in a supported dtype. A value that does not fit raises and never wraps."""
-    array = np.asarray(data)
+    array = on_host(data)
     if array.dtype.kind == "O" and all(type(x) is int for x in array.flat):
         raise OverflowError("the data holds an integer that does not fit in 64 bits")
     if array.dtype.kind not in "biuf" and array.dtype != bfloat16:
