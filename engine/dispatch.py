@@ -79,20 +79,23 @@ class LoadedPlan:
 
     def __init__(self, op: Op, operands: Sequence[Any], device: Device) -> None:
         inputs = [_buffer(op, slot, operand) for slot, operand in enumerate(operands)]
-        self.device, self.plan = device, Plan(device.target, len(inputs))
-        result = op.plan(self.plan, *inputs)
+        self.device = device
+        self.plan = plan = Plan(device.target, inputs, op.writes)
+        result = op.plan(plan, *inputs)
         self.single = isinstance(result, Buffer)
-        self.outputs = [(y.slot, y.offset, y.layout) for y in ([result] if self.single else result)]
-        made = [Buffer(len(inputs) + i, layout) for i, layout in enumerate(self.plan.allocations)]
-        self.sizes = [None if y.slot == self.plan.fault_slot else y.layout.nbytes for y in made]
-        self.slots = inputs + made
-        self.run = device.load(self.plan.launches, self.slots) if self.plan.launches else None
+        plan.outputs = [result] if self.single else result
+        self.outputs = [(y.slot, y.offset, y.layout) for y in plan.outputs]
+        made = plan.allocations
+        self.sizes = [None if y.slot == plan.fault_slot else y.layout.nbytes for y in made]
+        self.run = device.load(plan, range(len(plan.launches))) if plan.launches or made else None
 
     @cached_property
     def each_launch(self) -> list[tuple[str, Run]]:
         """The kernels' names, each with a way to run that launch alone."""
-        launches = self.plan.launches
-        return [(x.kernel.__name__, self.device.load([x], self.slots)) for x in launches]
+        return [
+            (launch.kernel.__name__, self.device.load(self.plan, range(i, i + 1)))
+            for i, launch in enumerate(self.plan.launches)
+        ]
 
 
 def _buffer(op: Op, slot: int, operand: Any) -> Buffer | None:

@@ -90,7 +90,7 @@ class Const:
 class Multiple:
     """A run-time integer argument, of which the compiler is told only a power-of-two factor."""
 
-    value: int
+    value: int | Buffer
     of: int
 
 
@@ -129,15 +129,22 @@ class Plan:
     """What a planner has asked for so far. The op's inputs fill the first slots."""
 
     target: Target
-    inputs: int
-    allocations: list[Layout] = field(default_factory=list)
+    inputs: Sequence[Buffer | None]
+    overwritten: Sequence[int] = ()  # the inputs that the launches may write
+    allocations: list[Buffer] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
+    outputs: Sequence[Buffer] = ()  # what the planner returned
     fault_slot: int | None = None  # filled with the device's flag instead of new memory
+
+    @property
+    def slots(self) -> list[Buffer | None]:
+        return [*self.inputs, *self.allocations]
 
     def empty(self, shape: Ints, dtype: DType, order: Iterable[int] | None = None) -> Buffer:
         """A new dense buffer: an output if the planner returns it, and workspace otherwise."""
-        self.allocations.append(Layout.dense(shape, dtype, None if order is None else [*order]))
-        return Buffer(self.inputs + len(self.allocations) - 1, self.allocations[-1])
+        layout = Layout.dense(shape, dtype, None if order is None else [*order])
+        self.allocations.append(Buffer(len(self.inputs) + len(self.allocations), layout))
+        return self.allocations[-1]
 
     def fault_flag(self, op: str) -> tuple[Buffer, int]:
         """The argument of `tiles.report_fault` for `op`."""
@@ -165,5 +172,5 @@ def _magnitude(argument: Any) -> int:
         low, high = argument.layout.reach
         return max(high - low, argument.size)
     if isinstance(argument, Multiple):
-        return abs(argument.value)
+        return _magnitude(argument.value)
     return abs(argument) if isinstance(argument, int) else 0

@@ -24,3 +24,11 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def seeded():
     tilegrad.random.seed(0)
+
+
+@pytest.fixture(params=["cpu"])
+def each_device(request):
+    before = tilegrad.get_default_device()
+    tilegrad.set_default_device(request.param)
+    yield tilegrad.get_default_device()
+    tilegrad.set_default_device(before)

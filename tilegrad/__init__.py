@@ -11,6 +11,7 @@ from .engine.device import (
     set_default_device,
     synchronize,
 )
+from .engine.ops.launch import Out, launch
 from .engine.ops.matmul import set_matmul_precision
 from .engine.profiler import profile
 from .engine.tensor import Parameter, Tensor
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 tensor = Tensor
 
 __all__ = [
+    "Out",
     "Parameter",
     "Tensor",
     "autodiff",
@@ -29,6 +31,7 @@ __all__ = [
     "get_device_count",
     "get_max_allocated_memory",
     "is_cuda_available",
+    "launch",
     "models",
     "nn",
     "optim",

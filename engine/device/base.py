@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ...kernels.plan import INDEXING_OPS, Buffer, Launch
+from ...kernels.plan import INDEXING_OPS, Plan
 from ...kernels.target import Target
 
 # Runs launches, given an address or a number for each slot of their plan.
 Run = Callable[[list[Any]], None]
+
+
+class KernelFault(RuntimeError):
+    """A kernel or its launch did something that would fail, or give wrong results, on a GPU."""
 
 
 class Storage:
@@ -39,6 +43,8 @@ class Storage:
 
 class Device(ABC):
     """A place where tensors live. It prints as its name, and equals any of its names."""
+
+    is_real_gpu = False
 
     def __init__(self, names: tuple[str, ...], target: Target) -> None:
         self.name, self._names, self.target = names[0], names, target
@@ -125,5 +131,5 @@ class Device(ABC):
     def seconds_between(self, start: Any, end: Any) -> float: ...
 
     @abstractmethod
-    def load(self, launches: Sequence[Launch], slots: Sequence[Buffer | None]) -> Run:
-        """Compiles the launches of a plan that has these slots."""
+    def load(self, plan: Plan, part: range) -> Run:
+        """Compiles the launches with these numbers. The parts of a plan must run in order."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,10 +16,16 @@ import triton
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.errors import OutOfResources, PTXASError
 
-from ...kernels.dtypes import FLOATS, TRITON_TYPES, bool_
+from ...kernels.dtypes import TRITON_TYPES, DType, bool_
 from ...kernels.layout import VECTOR_BYTES
 from ...kernels.plan import Buffer, Const, Launch, Multiple
+from .base import KernelFault
+
+# What rules out one config of an autotuned kernel, and leaves the others to be tried.
+UNFIT_CONFIG = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 # The CPU reads the TTIR of this architecture, whose front end accepts every dtype of ours.
 FRONT_END_ARCH = 80
@@ -48,11 +55,10 @@ class Specialization:
         self._constants: dict[tuple[int, ...], Any] = {}
         self._hints: dict[tuple[int, ...], Any] = {}
         self._signature = {}
-        if unknown := set(launch.args) - set(self.kernel.arg_names):
-            raise TypeError(f"{self.name} has no parameter {', '.join(sorted(unknown))}")
+        _check_grid(self.name, launch.grid)
         for p in self.kernel.params:
             value = launch.args[p.name]
-            value = Const(value) if p.is_constexpr else value
+            value = Const(value) if p.is_constexpr and not isinstance(value, Const) else value
             self._signature[p.name] = self._declare(p.name, (p.num,), value)
 
     def _declare(self, name: str, path: tuple[int, ...], value: Any) -> Any:
@@ -67,13 +73,12 @@ class Specialization:
             return "constexpr"
         factor = 1
         if isinstance(value, Multiple):
-            assert value.value % value.of == 0, f"{self.name}: {name} is not {value}"
             value, factor = value.value, value.of
+            assert isinstance(value, Buffer) or value % factor == 0, f"{self.name}: {name}"
         if isinstance(value, Buffer) and value.by_value:
-            kind = "fp32" if value.dtype in FLOATS else "i64"
+            kind = _type_name(value.dtype)
         elif isinstance(value, Buffer):
-            element = "u1" if value.dtype == bool_ else TRITON_TYPES[value.dtype].name
-            kind = "*" + element.replace("uint", "u").replace("int", "i")
+            kind = "*" + _type_name(value.dtype)
             factor = VECTOR_BYTES if value.layout.aligned else 1
         elif isinstance(value, float):
             kind = "fp32"
@@ -102,7 +107,7 @@ class Specialization:
         """The kernel's TTIR in MLIR's generic form."""
         target = GPUTarget("cuda", FRONT_END_ARCH, 32)
         backend, context = _backend(target)
-        options = backend.parse_options(dict(self.options))
+        options = backend.parse_options({**self.options, "num_ctas": 1})
         functions = backend.get_codegen_implementation(options)
         module = self._source().make_ir(
             target, options, functions, backend.get_module_map(), context
@@ -128,6 +133,15 @@ class Specialization:
         return run, (compiled.function, compiled.packed_metadata, None, None, None)
 
 
+def pruned_configs(tuner: Any, arguments: dict[str, Any], keywords: dict[str, Any]) -> list[Any]:
+    """The configs of an autotuned kernel that its own `prune_configs_by` leaves."""
+    tuner.nargs = arguments
+    try:
+        return list(tuner.prune_configs(keywords))
+    finally:
+        tuner.nargs = None
+
+
 def generic_ttir(compiled: Any) -> str:
     """The TTIR that a `CompiledKernel` was made from, in MLIR's generic form."""
     _, context = _backend(compiled.metadata.target)
@@ -135,6 +149,20 @@ def generic_ttir(compiled: Any) -> str:
         path = Path(folder, "kernel.ttir")
         path.write_text(compiled.asm["ttir"])
         return _generic_text(ir.parse_mlir_module(str(path), context), context)
+
+
+def _type_name(dtype: DType) -> str:
+    name = "u1" if dtype == bool_ else str(TRITON_TYPES[dtype].name)
+    return name.replace("uint", "u").replace("int", "i")
+
+
+def _check_grid(name: str, grid: tuple[int, int, int]) -> None:
+    """CUDA's limits, and that of Triton's launcher, which beyond it silently launches nothing."""
+    if max(grid[1:]) > 65_535 or math.prod(grid) >= 2**31:
+        raise KernelFault(
+            f"{name}: the grid {grid} is too large: CUDA allows 65,535 programs along axes 1 "
+            "and 2, and fewer than 2**31 in all"
+        )
 
 
 def _fingerprint(constant: Any) -> Any:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...kernels.plan import Buffer, Launch
+from ...kernels.plan import Buffer, Plan
 from ...kernels.target import Target
 from .base import Device, Run, Storage
 from .compiler import Specialization
@@ -27,6 +27,8 @@ class CudaDevice(Device):
 
     `api` is torch, or a stand-in for the few calls that are made of it here.
     """
+
+    is_real_gpu = True
 
     def __init__(self, index: int, api: Any = torch) -> None:
         chip = api.cuda.get_device_properties(index)
@@ -79,11 +81,12 @@ class CudaDevice(Device):
                 self._kernels[kernel.key] = kernel.load(self.target.arch)
         return self._kernels[kernel.key]
 
-    def load(self, launches: Sequence[Launch], slots: Sequence[Buffer | None]) -> Run:
+    def load(self, plan: Plan, part: range) -> Run:
         """Prepares each launch so that its arguments are picked from one list in one call.
 
         The list holds the slots, the stream, the constants, and then addresses within slots.
         """
+        slots = plan.slots
         constants: list[Any] = []
         inner: list[tuple[int, int]] = []
 
@@ -97,7 +100,7 @@ class CudaDevice(Device):
             return -len(inner)
 
         steps = []
-        for launch in launches:
+        for launch in plan.launches[part.start : part.stop]:
             kernel = Specialization(launch)
             launcher, handles = self._kernel(kernel)
             after = [*handles, *(parameter.value for parameter in kernel.parameters)]

@@ -29,7 +29,7 @@ class Fill(Op):
         return plan_copy(plan, value, plan.empty(self.shape, self.dtype, self.order))
 
 
-def _number(op: str, value: Any, dtype: DType) -> float:
+def as_number(op: str, value: Any, dtype: DType) -> float:
     value = value.item() if isinstance(value, np.generic) else value
     if not isinstance(value, int | float):
         raise TypeError(f"{op}: the value must be a number, got {value!r}")
@@ -49,7 +49,7 @@ def full(shape: Any, value: Any, dtype: Any = None, device: DeviceLike = None) -
         return broadcast_to(as_tensor(value, dtype, get_device(device or value.device)), shape)
     value = value.item() if isinstance(value, np.generic) else value
     dtype = as_dtype(type(value) if dtype is None else dtype)
-    return apply(Fill(shape, dtype), _number("full", value, dtype), device=get_device(device))
+    return apply(Fill(shape, dtype), as_number("full", value, dtype), device=get_device(device))
 
 
 def zeros(shape: Any, dtype: Any = "float32", device: DeviceLike = None) -> Tensor:
@@ -66,7 +66,7 @@ def full_like(inp: Tensor, value: float) -> Tensor:
     """`value` everywhere, with the shape, dtype and device of `inp`."""
     inp = tensor_argument(inp)
     fill = Fill(inp.shape, inp.dtype, inp._layout.order)
-    return apply(fill, _number("full_like", value, inp.dtype), device=inp.device)
+    return apply(fill, as_number("full_like", value, inp.dtype), device=inp.device)
 
 
 def zeros_like(inp: Tensor) -> Tensor:

@@ -6,13 +6,13 @@ import ctypes
 import os
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from ....kernels.plan import Buffer, Launch
+from ....kernels.plan import Buffer, Plan
 from ....kernels.target import Target
 from ..base import Device, Run, Storage
 from ..compiler import Specialization
@@ -71,10 +71,10 @@ class CpuDevice(Device):
     def seconds_between(self, start: Any, end: Any) -> float:
         return float(end - start)
 
-    def load(self, launches: Sequence[Launch], slots: Sequence[Buffer | None]) -> Run:
+    def load(self, plan: Plan, part: range) -> Run:
         """Encodes the launches for `tg_run`, so that all of them take one native call."""
         code: list[int] = []
-        for launch in launches:
+        for launch in plan.launches[part.start : part.stop]:
             kernel = Specialization(launch)
             code += [native.kernel_address(kernel.name, kernel.key, kernel.ttir), *launch.grid]
             code.append(len(kernel.parameters))
@@ -85,7 +85,9 @@ class CpuDevice(Device):
                 else:
                     code += [-1, native.parameter_bits(value)]
         program = struct.pack(f"{len(code) + 1}q", *code, 0)
-        is_float = [slot is not None and slot.by_value and slot.dtype.kind == "f" for slot in slots]
+        is_float = [
+            slot is not None and slot.by_value and slot.dtype.kind == "f" for slot in plan.slots
+        ]
         pack = struct.Struct("".join("d" if flag else "q" for flag in is_float)).pack
         run: Callable[[bytes, bytes], None] = native.runtime().tg_run
         return lambda values: run(program, pack(*values))
