@@ -1,5 +1,6 @@
 """Fits saved values to the tensors that they are loaded into."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ..kernels.layout import Ints
@@ -13,6 +14,12 @@ def _is_other_spelling(saved: Ints, own: Ints) -> bool:
     if len(saved) == 5:  # a grouped convolution's weight
         return own == (saved[0] * saved[1], *saved[2:])
     return len(own) <= 1 and [n for n in saved if n != 1] == [n for n in own if n != 1]
+
+
+def check_keys(whose: str, state: Any, *keys: str) -> None:
+    """Raises unless `state` is a dict with these keys."""
+    if missing := [key for key in keys if not isinstance(state, Mapping) or key not in state]:
+        raise KeyError(f"this is not {whose} state: it lacks {', '.join(missing)}")
 
 
 def fitted(key: str, value: Any, target: Tensor) -> Tensor:

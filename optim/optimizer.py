@@ -6,12 +6,15 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+import numpy as np
+
 from ..engine.autodiff.tape import paused
 from ..engine.dispatch import observers
 from ..engine.ops.copies import astype
 from ..engine.ops.creation import zeros_like
-from ..engine.state import fitted
+from ..engine.state import check_keys, fitted
 from ..engine.tensor import Parameter, Tensor
+from ..kernels.dtypes import FLOATS
 
 Group = dict[str, Any]
 
@@ -32,23 +35,31 @@ class Optimizer:
         self._defaults = dict(defaults)
         self._state: dict[Tensor, dict[str, Tensor]] = {}
         self.param_groups: list[Group] = []
-        listed: list[Any] = [params] if isinstance(params, Tensor | dict) else list(params)
+        listed = self._listed(params)
         if not listed:
             raise ValueError(f"{type(self).__name__}: there are no parameters to optimize")
         for group in listed if isinstance(listed[0], dict) else [{"params": listed}]:
             self.add_param_group(group)
+
+    def _listed(self, params: Any) -> list[Any]:
+        if isinstance(params, set | frozenset):
+            raise TypeError(
+                f"{type(self).__name__}: a set has no order to number saved state by: pass a list"
+            )
+        return [params] if isinstance(params, Tensor | dict) else list(params)
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds parameters. Settings that the group does not give are the optimizer's."""
         name = type(self).__name__
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TypeError(f'{name}: a parameter group is a dict with the key "params"')
-        given = param_group["params"]
-        params = [given] if isinstance(given, Tensor) else list(given)
+        params = self._listed(param_group["params"])
         seen = {id(p) for p in self._parameters()}
         for p in params:
             if not isinstance(p, Parameter):
                 raise TypeError(f"{name}: can only optimize Parameters, got {type(p).__name__}")
+            if p.dtype not in FLOATS:
+                raise TypeError(f"{name}: can only optimize floats, got {p.dtype}")
             if id(p) in seen:
                 raise ValueError(f"{name}: a parameter of shape {p.shape} is listed twice")
             seen.add(id(p))
@@ -106,6 +117,7 @@ class Optimizer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores what `state_dict` gave. Nothing changes if this raises."""
+        check_keys("an optimizer's", state, "param_groups", "state")
         saved_groups = state["param_groups"]
         sizes, own_sizes = (
             [len(g["params"]) for g in gs] for gs in (saved_groups, self.param_groups)
@@ -123,18 +135,24 @@ class Optimizer:
             staged._create_state(group)
         numbers = [number for group in saved_groups for number in group["params"]]
         for number, p in zip(numbers, self._parameters(), strict=True):
-            values, saved = staged._state.get(p, {}), state["state"].get(number, {})
-            if saved and values and set(saved) != set(values):
-                raise KeyError(
-                    f"load_state_dict: parameter {number} needs {sorted(values)}, "
-                    f"got {sorted(saved)}"
-                )
-            for name in values if saved else ():
-                values[name].set_value(
-                    fitted(f"{name} of parameter {number}", saved[name], values[name])
-                )
+            staged._load_state(p, number, state["state"].get(number, {}))
         for owner, values in staged._state.items():
-            for name, value in values.items():
-                self._state.setdefault(owner, {}).setdefault(name, value).set_value(value)
+            for name, kept in self._state.get(owner, {}).items():
+                if name in values and kept.shape == values[name].shape:
+                    kept.set_value(values[name])  # state keeps its address
+                    values[name] = kept
+        self._state = staged._state
         for own, group in zip(self.param_groups, groups, strict=True):
             own.update(group)
+
+    def _load_state(self, param: Parameter, number: int, saved: Mapping[str, Any]) -> None:
+        if param not in self._state:  # an optimizer may make its state at its first step
+            for name, value in saved.items():
+                self._add_state(param, name, None if np.shape(value) == param.shape else value)
+        own = self._state.get(param, {})
+        if saved and set(saved) != set(own):
+            raise KeyError(
+                f"load_state_dict: parameter {number} needs {sorted(own)}, got {sorted(saved)}"
+            )
+        for name, value in saved.items():
+            own[name].set_value(fitted(f"{name} of parameter {number}", value, own[name]))

@@ -4,6 +4,7 @@ import re
 import zipfile
 import zlib
 from pathlib import Path
+from tokenize import TokenError
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,11 @@ def read_splits(path: Path) -> tuple[Split, Split]:
         raise ValueError(
             f"{named[1][0]} has only the label {classes[0]}, so there is nothing to learn"
         )
+    if (y_train.dtype.kind in "SU") != (y_test.dtype.kind in "SU"):
+        raise ValueError(
+            f"{named[1][0]} and {named[3][0]} hold labels of different kinds: "
+            f"{y_train.dtype} and {y_test.dtype}"
+        )
     if (strangers := np.setdiff1d(y_test, classes)).size:
         raise ValueError(
             f"{named[3][0]} has the label {strangers[0]}, which {named[1][0]} never has"
@@ -98,7 +104,7 @@ def _read_npz(path: Path) -> list[tuple[str, np.ndarray]]:
             arrays = [
                 (f"{key} of {path}", np.asarray(archive[keys[key]])) for key in _KEYS if key in keys
             ]
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, TokenError) as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from None
     except ValueError as error:
         raise ValueError(f"{path} does not hold plain arrays: {error}") from None

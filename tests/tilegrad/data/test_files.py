@@ -1,0 +1,157 @@
+"""What `tilegrad train --data` reads, and what it says of files that it cannot use."""
+
+import gzip
+import re
+
+import numpy as np
+import pytest
+
+from tilegrad.cli import main
+from tilegrad.data.files import read_digits, read_splits
+
+from .samples import IDX_NAMES, idx_bytes, images, write_idx
+
+
+@pytest.fixture
+def refused(capsys):
+    def check(path, message):
+        assert main(["train", "--data", str(path)]) == 1
+        error = capsys.readouterr().err
+        assert re.fullmatch(f"tilegrad: error: .*{message}.*\n", error), error
+        assert str(path) in error
+
+    return check
+
+
+def assert_holds(path, arrays):
+    for part, split in zip(("train", "test"), read_splits(path), strict=True):
+        np.testing.assert_array_equal(split.x, arrays[f"x_{part}"][:, None])
+        np.testing.assert_array_equal(split.y, arrays[f"y_{part}"].astype(np.int32), strict=True)
+
+
+def test_the_digits():
+    train, test = read_digits()
+    assert (train.x.shape, test.x.shape) == ((1438, 1, 8, 8), (359, 1, 8, 8))
+    assert set(train.y) == set(test.y) == set(range(10))
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_idx_files(tmp_path, zipped):
+    assert_holds(write_idx(tmp_path, images(), zipped), images())
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: name.replace("-idx", ".idx"),
+        lambda name: "emnist-digits-" + name.replace("t10k", "test"),
+        lambda name: name + ".gz",  # as a browser leaves it, unpacked
+        lambda name: f"{name}/{name}",
+    ],
+)
+def test_idx_files_as_mirrors_name_them(tmp_path, rename):
+    for key, array in images().items():
+        path = tmp_path / rename(IDX_NAMES[key])
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(idx_bytes(array))
+    assert_holds(tmp_path, images())
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda y: y + 1,
+        lambda y: y[:, None] * 2.0 - 1,
+        lambda y: np.eye(3)[y],
+        lambda y: y.astype(str),
+    ],
+)
+def test_labels_are_names(tmp_path, spell):
+    arrays = {key: spell(x) if key[0] == "y" else x for key, x in images().items()}
+    np.savez(tmp_path / "data.npz", **arrays)
+    assert_holds(tmp_path / "data.npz", images())
+
+
+def test_channels_move_to_the_front(tmp_path):
+    arrays = images((6, 5, 3))
+    np.savez(tmp_path / "data.npz", **arrays)
+    train, _ = read_splits(tmp_path / "data.npz")
+    np.testing.assert_array_equal(train.x, arrays["x_train"].transpose(0, 3, 1, 2))
+
+
+@pytest.mark.parametrize("name", IDX_NAMES.values())
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (None, "has no"),
+        (lambda data: b"", "is truncated: it has 0 bytes"),
+        (lambda data: data[:6], "ends within its header"),
+        (lambda data: data[:-1], "is truncated: the shape"),
+        (lambda data: data + b"\0", "is longer than its header says"),
+        (lambda data: data[:4] + b"\xff" * 4 + data[8:], "is truncated: the shape"),
+        (lambda data: b"<html>Not found</html>", "is not an IDX file"),
+        (lambda data: gzip.compress(data)[:-9], "is truncated or damaged"),
+        (lambda data: gzip.compress(data)[:-8] + bytes(8), "is truncated or damaged"),
+    ],
+)
+def test_a_bad_idx_file_is_named(tmp_path, refused, name, spoil, message):
+    path = write_idx(tmp_path, images()) / name
+    path.write_bytes(spoil(path.read_bytes())) if spoil else path.unlink()
+    refused(tmp_path, f"{name}.*{message}" if spoil else f"{message} {name}")
+
+
+@pytest.mark.parametrize(
+    ("key", "source", "message"),
+    [
+        ("x_train", "y_train", "mislabelled: it holds labels"),
+        ("y_test", "x_test", "mislabelled: it holds images"),
+        ("y_train", "y_test", "has 60 samples, but .* has 20 labels"),
+    ],
+)
+def test_a_mislabelled_idx_file_is_named(tmp_path, refused, key, source, message):
+    refused(write_idx(tmp_path, images() | {key: images()[source]}), message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y_test": None}, "lacks y_test"),
+        ({"x_test": np.zeros((20, 7, 8))}, r"have the shape \(8, 8\), but .* \(7, 8\)"),
+        ({"x_test": np.zeros((0, 8, 8))}, "must hold rows of features or images"),
+        ({"x_train": np.full((60, 8, 8), np.nan)}, "holds nan in sample 0"),
+        ({"x_train": np.full((60, 8, 8), np.inf, np.float16)}, "holds inf in sample 0"),
+        ({"x_train": np.full((60, 8, 8), "a")}, "must hold numbers"),
+        ({"x_train": np.full(60, None)}, "does not hold plain arrays"),
+        ({"y_train": np.zeros(60)}, "only the label 0"),
+        ({"y_train": np.linspace(0, 1, 60)}, "must hold class labels"),
+        ({"y_train": np.zeros((60, 2))}, "one label a sample"),
+        ({"y_test": np.full(20, 9)}, "has the label 9, which .* never has"),
+        ({"y_test": (np.arange(20) % 3).astype(str)}, "labels of different kinds"),
+    ],
+)
+def test_a_bad_array_is_named(tmp_path, refused, change, message):
+    arrays = {key: x for key, x in (images() | change).items() if x is not None}
+    np.savez(tmp_path / "data.npz", **arrays)
+    refused(tmp_path / "data.npz", message)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_damaged_npz_is_refused_or_read_whole(tmp_path, save):
+    path, arrays = tmp_path / "data.npz", images((2, 2), 6, 3)
+    save(path, **arrays)
+    data = path.read_bytes()
+    for i in range(0, len(data), 3):
+        for damaged in (data[:i], data[:i] + bytes([data[i] ^ 0x11]) + data[i + 1 :]):
+            path.write_bytes(damaged)
+            try:
+                assert_holds(path, arrays)
+            except ValueError as error:
+                assert str(path) in str(error)
+
+
+def test_a_path_that_holds_no_data_set(tmp_path, refused):
+    refused(tmp_path / "nowhere", "does not exist")
+    refused(tmp_path, "has no train-images-idx3-ubyte")
+    refused(write_idx(tmp_path, images()) / IDX_NAMES["x_train"], "name their folder")
+    (tmp_path / ("other-" + IDX_NAMES["x_train"])).touch()
+    refused(tmp_path, "holds several data sets")
