@@ -4,7 +4,6 @@ An update rule is a function `(p, g, state, settings, step) -> (p, *state)` on f
 Its settings and the step count are read from device memory, so a captured graph sees them change.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +13,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from . import scalar
+from .many import batches, is_whole, mine, my_block, plan_like
 from .plan import Buffer, Plan
-from .pointwise import plan_copy
-from .target import TILE, cdiv, fit
-from .tiles import block, program
-
-# With Adam's five pointers a parameter, 64 of them stay within CUDA's 4 KiB of arguments.
-MOST_PER_LAUNCH = 64
 
 
 @triton.jit
@@ -58,12 +52,35 @@ def adam(
 
 
 @triton.jit
-def mine(values: tl.tuple, firsts: tl.tuple) -> tl.tensor:
-    """The item for the parameter that this program works on, whose first program is in `firsts`."""
-    value = values[0]
-    for i in tl.static_range(1, len(values)):
-        value = tl.where(tl.program_id(0) >= firsts[i], values[i], value)
-    return value
+def adagrad(
+    p: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tensor, step: tl.tensor
+) -> tl.tuple:
+    """Settings: learning rate, weight decay, eps, and the decay of the learning rate."""
+    lr = scalar.div(tl.load(settings), 1 + (step - 1) * tl.load(settings + 3))
+    g += tl.load(settings + 1) * p
+    squares = state[0] + g * g
+    return p - lr * scalar.div(g, tl.sqrt_rn(squares + tl.load(settings + 2))), squares
+
+
+@triton.jit
+def adadelta(
+    p: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tensor, step: tl.tensor
+) -> tl.tuple:
+    """Settings: learning rate, weight decay, eps, 1 - rho."""
+    eps, rate = tl.load(settings + 2), tl.load(settings + 3)
+    g += tl.load(settings + 1) * p
+    square = state[0] + rate * (g * g - state[0])
+    change = scalar.div(tl.sqrt_rn(state[1] + eps), tl.sqrt_rn(square + eps)) * g
+    return p - tl.load(settings) * change, square, state[1] + rate * (change * change - state[1])
+
+
+@triton.jit
+def goes_ahead(skip: tl.tensor) -> tl.tensor:
+    """Whether the step is to be made. `skip` points to a loss scaler's verdict, or is None."""
+    if skip is None:
+        return tl.full((), 1, tl.int1)
+    else:
+        return tl.load(skip) == 0
 
 
 @triton.jit
@@ -89,27 +106,28 @@ def update(
     sizes: tl.tuple,
     firsts: tl.tuple,
     settings: tl.tensor,
+    skip: tl.tensor,
     RULE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """One program per block of one parameter, taken in the order of its memory."""
-    size, number = mine(sizes, firsts), program(sizes[0]) - mine(firsts, firsts)
+    index, size = my_block(sizes, firsts, BLOCK)
     step = tl.load(mine(steps, firsts)) if len(steps) > 0 else 0.0
-    index = block(number, BLOCK)
     places: tl.tuple = ()
     for i in tl.static_range(len(tensors)):
         places = places + (mine(tensors[i], firsts) + index,)
-    if size - number * BLOCK >= BLOCK:  # with no mask, loads are wide whatever the size
-        update_block(places, None, settings, step, RULE)
-    else:
-        update_block(places, index < size, settings, step, RULE)
+    if goes_ahead(skip):
+        if is_whole(sizes, firsts, BLOCK):
+            update_block(places, None, settings, step, RULE)
+        else:
+            update_block(places, index < size, settings, step, RULE)
 
 
 @triton.jit
-def count_step(steps: tl.tuple, firsts: tl.tuple) -> None:
+def count_step(steps: tl.tuple, firsts: tl.tuple, skip: tl.tensor) -> None:
     """One program per step count. It is a launch of its own, as `update` reads them all over."""
     step = mine(steps, firsts)
-    tl.store(step, tl.load(step) + 1)
+    tl.store(step, tl.load(step) + goes_ahead(skip).to(tl.float32))
 
 
 @dataclass(frozen=True)
@@ -122,45 +140,23 @@ class Updated:
     step: Buffer | None
 
 
-def plan_update(plan: Plan, rule: Any, settings: Buffer, members: Sequence[Updated]) -> None:
-    """Updates the parameters and their state in place."""
-    by_dtype: dict[Any, list[Updated]] = {}
-    for member in members:
-        by_dtype.setdefault(member.parameter.dtype, []).append(member)
-    for alike in by_dtype.values():
-        for start in range(0, len(alike), MOST_PER_LAUNCH):
-            _plan_launch(plan, rule, settings, alike[start : start + MOST_PER_LAUNCH])
-
-
-def _gradient_like_parameter(plan: Plan, member: Updated) -> Buffer:
-    p, g = member.parameter, member.gradient
-    if (g.strides, g.dtype, g.layout.aligned) == (p.strides, p.dtype, True):
-        return g
-    return plan_copy(plan, g, plan.empty(p.shape, p.dtype, p.layout.order))
-
-
-def _plan_launch(plan: Plan, rule: Any, settings: Buffer, members: list[Updated]) -> None:
-    count = len(members)
-    room = fit(count, (2, 8, 16, MOST_PER_LAUNCH))
-
-    def padded(values: list[Any]) -> tuple[Any, ...]:
-        """Few lengths mean few compiles. No program picks the repeats."""
-        return (*values, *values[-1:] * (room - len(values)))[:room]
-
-    steps = padded([member.step for member in members if member.step])
-    if steps:
-        plan.launch(count_step, count, warps=1, steps=steps, firsts=tuple(range(room)))
-    sizes = [member.parameter.size for member in members]
-    firsts = [0, *itertools.accumulate(cdiv(size, TILE) for size in sizes)]
-    rows = [(_gradient_like_parameter(plan, m), m.parameter, *m.state) for m in members]
-    plan.launch(
-        update,
-        firsts[-1],
-        tensors=tuple(padded([*column]) for column in zip(*rows, strict=True)),
-        steps=steps,
-        sizes=padded(sizes),
-        firsts=padded(firsts),
-        settings=settings,
-        RULE=rule,
-        BLOCK=TILE,
-    )
+def plan_update(
+    plan: Plan, rule: Any, settings: Buffer, skip: Buffer | None, members: Sequence[Updated]
+) -> None:
+    """Updates the parameters and their state in place, unless the bool in `skip` is set."""
+    for batch in batches([member.parameter for member in members]):
+        chosen = [members[i] for i in batch.places]
+        steps = batch.padded([member.step for member in chosen if member.step])
+        if steps:
+            firsts = tuple(range(len(steps)))
+            plan.launch(count_step, len(chosen), warps=1, steps=steps, firsts=firsts, skip=skip)
+        rows = [(plan_like(plan, m.gradient, m.parameter), m.parameter, *m.state) for m in chosen]
+        batch.launch(
+            plan,
+            update,
+            tensors=tuple(batch.padded(column) for column in zip(*rows, strict=True)),
+            steps=steps,
+            settings=settings,
+            skip=skip,
+            RULE=rule,
+        )

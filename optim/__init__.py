@@ -1,7 +1,24 @@
-"""Optimizers."""
+"""Optimizers, learning-rate schedules and gradient clipping."""
 
+from .adagrad import Adadelta, Adagrad
 from .adam import Adam, AdamW
+from .clip import clip_grad_norm, clip_grad_value
 from .optimizer import Optimizer
+from .schedules import CosineAnnealingLR, LambdaLR, LRScheduler, MultiStepLR, OneCycleLR
 from .sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "CosineAnnealingLR",
+    "LRScheduler",
+    "LambdaLR",
+    "MultiStepLR",
+    "OneCycleLR",
+    "Optimizer",
+    "clip_grad_norm",
+    "clip_grad_value",
+]

@@ -7,6 +7,7 @@ from ..engine.device.base import Device
 from ..engine.ops.optimizer import update
 from ..engine.tensor import Tensor
 from .optimizer import Group, Optimizer
+from .verdict import verdict_on
 
 
 class FusedOptimizer(Optimizer):
@@ -27,12 +28,13 @@ class FusedOptimizer(Optimizer):
     def _state_names(self, group: Group) -> tuple[str, ...]:
         raise NotImplementedError
 
-    def _check_not_negative(self, group: Group, *names: str) -> None:
+    def _not_negative(self, group: Group, *names: str) -> tuple[float, ...]:
         for name in names:
             if not group[name] >= 0:
                 raise ValueError(
                     f"{type(self).__name__}: {name} must be 0 or more, got {group[name]}"
                 )
+        return tuple(float(group[name]) for name in names)
 
     def _create_state(self, group: Group) -> None:
         self._settings(group)
@@ -43,29 +45,35 @@ class FusedOptimizer(Optimizer):
             if self._counts_steps and "step" not in self._state[p]:
                 self._add_state(p, "step", 0.0)
 
-    def _updates(self, group: Group) -> None:
+    def _send_settings(self, group: Group) -> dict[Device, Tensor]:
+        """Brings the group's numbers up to date on its devices, where the kernels read them."""
         settings = self._settings(group)
-        names = self._state_names(group)
-        by_device: dict[Device, list[Tensor]] = {}
-        for p in group["params"]:
-            by_device.setdefault(p.device, []).append(p)
-        for params in by_device.values():
-            if self._sent.get(params[0], [None])[0] != settings:
-                self._create_state(group)  # momentum may just have been turned on
-                self._send(params[0], settings)
-            tensors = (*names, "step") if self._counts_steps else names
-            members = [
-                [p, *(self._state[p][n] for n in tensors)] for p in params if p.grad is not None
-            ]
-            if members:
-                update(
-                    self._rule, self._sent[params[0]][1], members, len(names), self._counts_steps
-                )
+        firsts = {p.device: p for p in reversed(group["params"])}
+        for device, first in firsts.items():
+            sent, tensor = self._sent.get(first, (None, None))
+            if tensor is None or tensor.device is not device:
+                tensor = Tensor(settings, "float32", device)
+                tensor._claim()
+            elif sent != settings:
+                tensor.set_value(settings)
+            self._sent[first] = settings, tensor
+        return {device: self._sent[first][1] for device, first in firsts.items()}
 
-    def _send(self, first: Tensor, settings: tuple[float, ...]) -> None:
-        values = Tensor(settings, "float32", first.device)
-        if first in self._sent:
-            self._sent[first][1].set_value(values)
-            values = self._sent[first][1]
-        values._claim()
-        self._sent[first] = settings, values
+    def _updates(self, group: Group) -> None:
+        settings, names = self._send_settings(group), self._state_names(group)
+        keys = (*names, "step") if self._counts_steps else names
+        launches: dict[tuple[Device, Tensor | None], list[list[Tensor]]] = {}
+        for p in group["params"]:
+            if p.grad is not None:
+                if names and names[0] not in self._state.get(p, ()):
+                    self._create_state(group)  # momentum has just been turned on
+                member = [p, *(self._state[p][key] for key in keys)]
+                launches.setdefault((p.device, verdict_on(p)), []).append(member)
+        for (device, skip), members in launches.items():
+            update(self._rule, settings[device], skip, members, len(names), self._counts_steps)
+
+    def _updates_unless_skipped(self, group: Group) -> None:
+        if type(self)._updates is FusedOptimizer._updates:
+            self._updates(group)  # the kernel reads the verdict itself
+        else:
+            super()._updates_unless_skipped(group)

@@ -12,9 +12,11 @@ from ..engine.autodiff.tape import paused
 from ..engine.dispatch import observers
 from ..engine.ops.copies import astype
 from ..engine.ops.creation import zeros_like
+from ..engine.ops.pointwise import where
 from ..engine.state import check_keys, fitted
 from ..engine.tensor import Parameter, Tensor
 from ..kernels.dtypes import FLOATS
+from .verdict import forget_verdicts, verdict_on
 
 Group = dict[str, Any]
 
@@ -85,6 +87,19 @@ class Optimizer:
     def _updates(self, group: Group) -> None:
         raise NotImplementedError(f"{type(self).__name__} does not define _updates")
 
+    def _updates_unless_skipped(self, group: Group) -> None:
+        """Only the device knows a loss scaler's verdict, so the update is made and then undone."""
+        before = [
+            (skip, p, p.detach(), {name: x.detach() for name, x in self._state.get(p, {}).items()})
+            for p in group["params"]
+            if (skip := verdict_on(p)) is not None
+        ]
+        self._updates(group)
+        for skip, p, old, old_state in before:
+            p.set_value(where(skip, old, p))
+            for name, x in self._state.get(p, {}).items():
+                x.set_value(where(skip, old_state.get(name, 0.0), x))
+
     def step(self) -> Self:
         """Updates each parameter that has a gradient and is not frozen."""
         with paused(observers.tapes):
@@ -93,16 +108,18 @@ class Optimizer:
                 for p, _ in frozen:
                     p.grad = None
                 try:
-                    self._updates(group)
+                    self._updates_unless_skipped(group)
                 finally:
                     for p, grad in frozen:
                         p.grad = grad
+        forget_verdicts(self._parameters())
         return self
 
     def clear_grad(self) -> Self:
         """Sets every gradient to None."""
         for p in self._parameters():
             p.grad = None
+        forget_verdicts(self._parameters())
         return self
 
     def state_dict(self) -> dict[str, Any]:

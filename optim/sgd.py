@@ -32,8 +32,7 @@ class SGD(FusedOptimizer):
         )
 
     def _settings(self, group: Group) -> tuple[float, ...]:
-        self._check_not_negative(group, "lr", "momentum", "weight_decay")
-        return tuple(float(group[name]) for name in ("lr", "weight_decay", "momentum", "nesterov"))
+        return self._not_negative(group, "lr", "weight_decay", "momentum", "nesterov")
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
         return ("momentum_buffer",) if group["momentum"] else ()

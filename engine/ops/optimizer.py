@@ -12,7 +12,7 @@ from ..tensor import Tensor
 
 @dataclass(frozen=True)
 class Update(Op):
-    """Takes the settings, the gradients, and then each parameter with its state and step count."""
+    """Takes the settings, `skip`, the gradients, then each parameter with its state and steps."""
 
     rule: Any
     count: int
@@ -21,9 +21,11 @@ class Update(Op):
 
     @property
     def writes(self) -> Sequence[int]:  # type: ignore[override]
-        return range(1 + self.count, 1 + self.count * (2 + self.states + self.counts_steps))
+        return range(2 + self.count, 2 + self.count * (2 + self.states + self.counts_steps))
 
-    def plan(self, plan: Plan, settings: Buffer, *tensors: Buffer) -> tuple[()]:
+    def plan(
+        self, plan: Plan, settings: Buffer, skip: Buffer | None, *tensors: Buffer
+    ) -> tuple[()]:
         rest = iter(tensors[self.count :])
         members = []
         for gradient in tensors[: self.count]:
@@ -38,17 +40,18 @@ class Update(Op):
             members.append(
                 Updated(parameter, gradient, state, next(rest) if self.counts_steps else None)
             )
-        plan_update(plan, self.rule, settings, members)
+        plan_update(plan, self.rule, settings, skip, members)
         return ()
 
 
 def update(
     rule: Any,
     settings: Tensor,
+    skip: Tensor | None,
     members: Sequence[Sequence[Tensor]],
     states: int,
     counts_steps: bool,
 ) -> None:
     """Each member is a parameter that has a gradient, then its state, then its step count."""
     op = Update(rule, len(members), states, counts_steps)
-    apply(op, settings, *(m[0].grad for m in members), *(x for m in members for x in m))
+    apply(op, settings, skip, *(m[0].grad for m in members), *(x for m in members for x in m))

@@ -17,6 +17,9 @@ RULES = [
     ("Adam", {"lr": 0.01, "betas": (0.0, 0.5), "eps": 1e-3}),
     ("Adam", {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.1}),
     ("AdamW", {"lr": 0.01, "weight_decay": 0.1}),
+    ("Adagrad", {"lr": 0.1, "lr_decay": 0.5, "weight_decay": 0.001, "eps": 0.01}),
+    ("Adadelta", {}),
+    ("Adadelta", {"lr": 0.5, "rho": 0.5, "eps": 0.01, "weight_decay": 0.1}),
 ]
 # Around the size of a block, and with nothing or one number in them.
 shapes = st.sampled_from([(), (0,), (1,), (5, 3), (1023,), (32, 32), (1025,), (3, 700)])
@@ -28,6 +31,10 @@ def follow(name, settings, shapes, steps, seed=0, skipped=0.0):
     ours = [Parameter(x) for x in values]
     theirs = [torch.tensor(x, dtype=torch.float64) for x in values]
     optimizer = getattr(optim, name)(ours, **settings)
+    head_start = 0
+    if name == "Adagrad":  # our eps is under the root, which is where PyTorch's first sum is
+        head_start = settings["eps"]
+        settings = settings | {"eps": 0, "initial_accumulator_value": head_start}
     reference = getattr(torch.optim, name)(theirs, **settings)
     for _ in range(steps):
         for p, q in zip(ours, theirs, strict=True):
@@ -43,7 +50,8 @@ def follow(name, settings, shapes, steps, seed=0, skipped=0.0):
     for i, (p, q) in enumerate(zip(ours, theirs, strict=True)):
         np.testing.assert_allclose(p.numpy(), q.numpy(), rtol=1e-5, atol=1e-6)
         for key, value in reference.state[q].items():
-            np.testing.assert_allclose(state[i][key], value.numpy(), rtol=1e-5, atol=1e-6)
+            own = state[i]["square_avg"] + head_start if key == "sum" else state[i][key]
+            np.testing.assert_allclose(own, value.numpy(), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize(("name", "settings"), RULES)
@@ -95,6 +103,8 @@ def test_half_precision_weights_have_float32_state(dtype):
         ("SGD", {"lr": 1, "nesterov": True}, "needs a momentum"),
         ("Adam", {"lr": 1, "betas": (0.9, 1)}, "betas must be two numbers"),
         ("AdamW", {"lr": 1, "weight_decay": -1}, "AdamW: weight_decay must be 0 or more"),
+        ("Adagrad", {"lr_decay": -1}, "lr_decay must be 0 or more"),
+        ("Adadelta", {"rho": 2}, "rho must be from 0 to 1"),
     ],
 )
 def test_bad_settings_are_named(name, settings, message):

@@ -1,0 +1,74 @@
+"""Ops on the `.grad` of many tensors at once. None of them waits for the device."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from ...kernels.dtypes import float32
+from ...kernels.gradients import plan_map, plan_measure
+from ...kernels.plan import Buffer, Plan
+from ..device.base import Device
+from ..dispatch import Op, apply
+from ..tensor import Tensor
+from .copies import as_tensor
+from .creation import zeros
+from .pointwise import add, maximum, minimum, sqrt
+
+
+@dataclass(frozen=True)
+class MeasureGradients(Op):
+    order: float
+
+    def plan(self, plan: Plan, *grads: Buffer) -> Buffer:
+        return plan_measure(plan, grads, self.order)
+
+
+@dataclass(frozen=True)
+class MapGradients(Op):
+    """Takes the function's numbers, and then the gradients."""
+
+    function: Any
+    numbers: int
+
+    def plan(self, plan: Plan, *inputs: Buffer) -> tuple[Buffer, ...]:
+        return plan_map(plan, self.function, inputs[: self.numbers], inputs[self.numbers :])
+
+
+def with_gradients(op: str, tensors: Tensor | Iterable[Tensor | None]) -> list[Tensor]:
+    """Those of the tensors that have a gradient, each once."""
+    listed = [tensors] if isinstance(tensors, Tensor) else [x for x in tensors if x is not None]
+    for x in listed:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{op}: expected tensors, got {type(x).__name__}")
+    return [x for x in dict.fromkeys(listed) if x.grad is not None]
+
+
+def _by_device(tensors: Iterable[Tensor]) -> dict[Device, list[Tensor]]:
+    groups: dict[Device, list[Tensor]] = {}
+    for x in tensors:
+        groups.setdefault(x.device, []).append(x)
+    return groups
+
+
+def gradient_norm(tensors: Sequence[Tensor], order: float) -> Tensor:
+    """The float32 norm of all the gradients as one vector, on the device of the first."""
+    groups = _by_device(x for x in tensors if x.size)
+    if not groups:
+        return zeros(())
+    parts = [apply(MeasureGradients(order), *(x.grad for x in xs)) for xs in groups.values()]
+    combine = {math.inf: maximum, -math.inf: minimum}.get(order, add)
+    total = reduce(combine, [as_tensor(part, float32, parts[0].device) for part in parts])
+    if math.isinf(order) or order in (0, 1):
+        return total
+    return sqrt(total) if order == 2 else total ** (1 / order)
+
+
+def map_gradients(tensors: Sequence[Tensor], function: Any, *numbers: Tensor | float) -> None:
+    """Replaces each gradient with function(gradient, *numbers)."""
+    for device, group in _by_device(tensors).items():
+        here = [as_tensor(n, float32, device) if isinstance(n, Tensor) else n for n in numbers]
+        grads = apply(MapGradients(function, len(here)), *here, *(x.grad for x in group))
+        for x, grad in zip(group, grads, strict=True):
+            x.grad = grad

@@ -1,0 +1,89 @@
+"""Launches that work on many dense tensors at once, one program to a block of one of them.
+
+The tensors come as tuple arguments, so a step costs a launch or two however deep the network is.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from .dtypes import DType
+from .layout import Ints, Layout
+from .plan import Buffer, Plan
+from .pointwise import plan_copy
+from .target import TILE, cdiv, fit
+from .tiles import block, program
+
+# With Adam's five pointers a parameter, 64 of them stay within CUDA's 4 KiB of arguments.
+MOST_PER_LAUNCH = 64
+
+
+@triton.jit
+def mine(values: tl.tuple, firsts: tl.tuple) -> tl.tensor:
+    """The item for the tensor that this program works on, whose first program is in `firsts`."""
+    value = values[0]
+    for i in tl.static_range(1, len(values)):
+        value = tl.where(tl.program_id(0) >= firsts[i], values[i], value)
+    return value
+
+
+@triton.jit
+def my_block(sizes: tl.tuple, firsts: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
+    """This program's indices into its tensor, in the order of memory, and that tensor's size."""
+    return block(program(sizes[0]) - mine(firsts, firsts), BLOCK), mine(sizes, firsts)
+
+
+@triton.jit
+def is_whole(sizes: tl.tuple, firsts: tl.tuple, BLOCK: tl.constexpr) -> tl.tensor:
+    """Whether this program's block needs no mask. Its loads are then wide, whatever the size."""
+    return mine(sizes, firsts) - (program(sizes[0]) - mine(firsts, firsts)) * BLOCK >= BLOCK
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tensors of one launch: their places among all, and their sizes."""
+
+    places: Ints
+    sizes: Ints
+
+    @property
+    def programs(self) -> int:
+        return sum(cdiv(size, TILE) for size in self.sizes)
+
+    def padded(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """Few lengths mean few compiles. No program picks the repeats."""
+        room = fit(len(self.places), (2, 8, 16, MOST_PER_LAUNCH))
+        return (*values, *list(values[-1:]) * (room - len(values)))[:room]
+
+    def of(self, tensors: Sequence[Buffer]) -> tuple[Buffer, ...]:
+        return self.padded([tensors[i] for i in self.places])
+
+    def launch(self, plan: Plan, kernel: Any, **args: Any) -> None:
+        firsts = [0, *itertools.accumulate(cdiv(size, TILE) for size in self.sizes)]
+        sizes = self.padded(self.sizes)
+        plan.launch(
+            kernel, self.programs, sizes=sizes, firsts=self.padded(firsts), BLOCK=TILE, **args
+        )
+
+
+def batches(tensors: Sequence[Buffer]) -> Iterator[Batch]:
+    """Shares the tensors out among launches, each for one dtype."""
+    by_dtype: dict[DType, list[int]] = {}
+    for place, x in enumerate(tensors):
+        by_dtype.setdefault(x.dtype, []).append(place)
+    for alike in by_dtype.values():
+        for start in range(0, len(alike), MOST_PER_LAUNCH):
+            places = tuple(alike[start : start + MOST_PER_LAUNCH])
+            yield Batch(places, tuple(tensors[i].size for i in places))
+
+
+def plan_like(plan: Plan, x: Buffer, model: Buffer) -> Buffer:
+    """`x`, or a copy, that is dense and aligned, with the dtype and axis order of `model`."""
+    wanted = Layout.dense(model.shape, model.dtype, model.layout.order)
+    if x.layout is wanted:
+        return x
+    return plan_copy(plan, x, plan.empty(model.shape, model.dtype, model.layout.order))
