@@ -42,7 +42,8 @@ class LRScheduler:
         groups = self.optimizer.param_groups
         # A group that was added later joins the schedule from its own rate.
         for group in groups[len(self.base_lrs) :]:
-            self.base_lrs.append(group.setdefault("initial_lr", group["lr"]))
+            group.setdefault("initial_lr", group["lr"])
+            self.base_lrs.append(group["initial_lr"])
         for group, lr in zip(groups, self.get_lr(), strict=True):
             group["lr"] = lr
 
