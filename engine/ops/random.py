@@ -2,18 +2,24 @@
 
 import operator
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...kernels.dtypes import int64
+import numpy as np
+
+from ...kernels.dtypes import int32, int64
 from ...kernels.layout import Ints
 from ...kernels.plan import Buffer, Plan
-from ...kernels.random import plan_draw
+from ...kernels.random import plan_draw, plan_integers, plan_permute
+from ..conversion import as_dtype, check_fits
 from ..device import DeviceLike, get_device
 from ..device.base import Device
-from ..dispatch import Op, apply
+from ..dispatch import Op, Operand, apply
+from ..state import check_keys
 from ..tensor import Tensor
 from .arguments import as_shape
+from .copies import astype
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,42 @@ class Draw(Op):
         return plan_draw(plan, seed, counter, shift, scale, self.shape, self.normal)
 
 
+@dataclass(frozen=True)
+class DrawIntegers(Op):
+    shape: Ints
+
+    def plan(self, plan: Plan, seed: Buffer, counter: Buffer, low: Buffer, span: Buffer) -> Buffer:
+        return plan_integers(plan, seed, counter, low, span, self.shape)
+
+
+@dataclass(frozen=True)
+class Permute(Op):
+    """A stretch of a random order. The seed and the counter fix the whole of that order."""
+
+    size: int
+
+    def plan(
+        self, plan: Plan, seed: Buffer, counter: Buffer, start: Buffer, length: Buffer
+    ) -> Buffer:
+        return plan_permute(plan, seed, counter, start, length, self.size)
+
+
+def _integer(op: str, what: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{op}: {what} must be an integer, got {value!r}") from None
+
+
+def _shape(op: str, size: Any) -> Ints:
+    return () if size is None else as_shape(op, size)
+
+
+def as_seed(seed: int) -> int:
+    """Any integer, wrapped into int64."""
+    return (_integer("seed", "the seed", seed) + 2**63) % 2**64 - 2**63
+
+
 class RNG:
     """A stream of random numbers, apart from the global one. With no seed, the system gives one."""
 
@@ -38,22 +80,36 @@ class RNG:
 
     def seed(self, seed: int) -> None:
         """Starts the stream again from this seed."""
-        self._seed = (operator.index(seed) + 2**63) % 2**64 - 2**63
-        for key, counter in self._states.values():
-            key.set_value(self._seed)
-            counter.set_value(0)
+        self.set_state({"seed": seed, "draws": {}})
 
-    def _draw(
-        self, size: Any, normal: bool, shift: float, scale: float, device: DeviceLike
-    ) -> Tensor:
+    def get_state(self) -> dict[str, Any]:
+        """The seed and the counts of draws, as plain values that `tilegrad.save` takes."""
+        counts = {device.name: counter.item() for device, (_, counter) in self._states.items()}
+        return {"seed": self._seed, "draws": self._draws | counts}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Goes back to where the stream was at `get_state`."""
+        check_keys("a random stream's", state, "seed", "draws")
+        self._seed, self._draws = as_seed(state["seed"]), dict(state["draws"])
+        for device, (key, counter) in self._states.items():
+            key.set_value(self._seed)
+            counter.set_value(self._draws.get(device.name, 0))
+
+    def _host_seed(self) -> int:
+        """A new seed for a sampler or a loader. Drawing it needs no device."""
+        count = self._draws["host"] = self._draws.get("host", 0) + 1
+        return int(np.random.default_rng([self._seed % 2**64, count]).integers(2**63))
+
+    def _draw(self, op: Op, *inputs: Operand, device: DeviceLike = None) -> Tensor:
+        """Applies an op to the seed, the counter and these inputs, and moves the stream on."""
         device = get_device(device or self._device)
         if device not in self._states:
-            self._states[device] = Tensor(self._seed, int64, device), Tensor(0, int64, device)
+            count = self._draws.get(device.name, 0)
+            self._states[device] = Tensor(self._seed, int64, device), Tensor(count, int64, device)
             for state in self._states[device]:
                 state._claim()
         key, counter = self._states[device]
-        shape = () if size is None else as_shape("random", size)
-        values = apply(Draw(shape, normal), key, counter, float(shift), float(scale))
+        values = apply(op, key, counter, *inputs)
         counter += 1
         return values
 
@@ -61,13 +117,45 @@ class RNG:
         """float32 values spread evenly from `low` to `high`, in the shape `size`."""
         if not low <= high:
             raise ValueError(f"uniform: low must not be above high, got {low} and {high}")
-        return self._draw(size, False, low, high - low, None)
+        return self._draw(Draw(_shape("uniform", size), False), float(low), float(high - low))
 
     def normal(self, mean: float = 0, std: float = 1, size: Any = None) -> Tensor:
         """float32 values from a normal distribution, in the shape `size`."""
         if not std >= 0:
             raise ValueError(f"normal: std cannot be negative, got {std}")
-        return self._draw(size, True, mean, std, None)
+        return self._draw(Draw(_shape("normal", size), True), float(mean), float(std))
+
+    def randint(self, low: int = 0, high: Any = None, size: Any = None) -> Tensor:
+        """int32 values from `low` up to but not including `high`, in the shape `size`.
+
+        As in PyTorch, `randint(10, (2, 3))` and `randint(10, size=(2, 3))` start from 0.
+        """
+        if size is None and isinstance(high, tuple | list):
+            high, size = None, high
+        low, high = (0, low) if high is None else (low, high)
+        low, high = _integer("randint", "low", low), _integer("randint", "high", high)
+        if low >= high:
+            raise ValueError(f"randint: low must be below high, got {low} and {high}")
+        for end in (low, high - 1):
+            check_fits("randint", end, int32)
+        return self._draw(DrawIntegers(_shape("randint", size)), low, high - low)
+
+    def permutation(self, n: int | Tensor, dtype: Any = "int32") -> Tensor:
+        """0 to n - 1 in a random order. Given a tensor, its rows in a random order."""
+        if isinstance(n, Tensor) and n.ndim:
+            return n[self._draw(Permute(len(n)), 0, len(n), device=n.device)]
+        length = _integer("permutation", "n", n)
+        if not 0 <= length < 2**31:
+            raise ValueError(f"permutation: n must be from 0 to 2**31 - 1, got {length}")
+        dtype = as_dtype(dtype)
+        check_fits("permutation", max(length - 1, 0), dtype)
+        return astype(self._draw(Permute(length), 0, length), dtype)
+
+    def shuffle(self, inp: Tensor) -> None:
+        """Puts the rows of a tensor in a random order, in place."""
+        if not isinstance(inp, Tensor) or not inp.ndim:
+            raise TypeError(f"shuffle: needs a tensor with at least one axis, got {inp!r:.60}")
+        inp.set_value(self.permutation(inp))
 
 
 global_rng = RNG()
