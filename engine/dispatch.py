@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, wraps
 from typing import Any, ClassVar
 
 from ..kernels.dtypes import bool_, float32, int64
@@ -34,6 +34,7 @@ class Call:
     inputs: list[Any]
     outputs: list[Any]
     wanted: list[bool]  # for each input, whether its gradient is
+    autocast: Any = field(default_factory=lambda: observers.autocast)
 
 
 class Op:
@@ -41,6 +42,10 @@ class Op:
 
     # The inputs that the op overwrites. Only `assign` and its fused forms have any.
     writes: ClassVar[Sequence[int]] = ()
+
+    def __init_subclass__(cls) -> None:
+        if "backward" in vars(cls):
+            cls.backward = _cast_as_forward_was(cls.backward)  # type: ignore[method-assign]
 
     @property
     def name(self) -> str:
@@ -59,14 +64,29 @@ class Op:
         raise NotImplementedError(f"the gradient of {self.name} is not implemented")
 
 
+def _cast_as_forward_was(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
+    """Runs a gradient rule under its call's autocast, whichever is in force during backward."""
+
+    @wraps(backward)
+    def rule(op: Op, call: Call, /, *grads: Any) -> Gradients:
+        outer, observers.autocast = observers.autocast, call.autocast
+        try:
+            return backward(op, call, *grads)
+        finally:
+            observers.autocast = outer
+
+    return rule
+
+
 class _Observers(threading.local):
-    """The tapes and the profilers install themselves here, for their own thread."""
+    """The tapes, the profilers and autocast install themselves here, for their own thread."""
 
     tapes: tuple[Any, ...] = ()
     profilers: tuple[Any, ...] = ()
+    autocast: Any = None
 
 
-observers = _Observers()
+observers: _Observers = _Observers()
 
 
 def is_recorded(*tensors: Any) -> bool:
@@ -113,6 +133,8 @@ def apply(op: Op, *inputs: Operand, device: Device | None = None) -> Any:
 
     Python numbers are passed to the kernels as data, so their values are not part of a plan.
     """
+    if observers.autocast is not None:
+        inputs = observers.autocast.cast(op, inputs)
     for position in op.writes:
         inputs[position]._claim()  # type: ignore[union-attr]
     key: list[Any] = [op]

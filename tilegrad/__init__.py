@@ -1,6 +1,6 @@
 """tilegrad trains small networks on NVIDIA GPUs, with every op a handwritten Triton kernel."""
 
-from . import autodiff, functional, models, nn, optim, random
+from . import amp, autodiff, functional, models, nn, optim, random
 from .engine.device import (
     get_allocated_memory,
     get_default_device,
@@ -11,6 +11,7 @@ from .engine.device import (
     set_default_device,
     synchronize,
 )
+from .engine.ops.exchange import from_dlpack
 from .engine.ops.launch import Out, launch
 from .engine.ops.matmul import set_matmul_precision
 from .engine.profiler import profile
@@ -24,7 +25,9 @@ __all__ = [
     "Out",
     "Parameter",
     "Tensor",
+    "amp",
     "autodiff",
+    "from_dlpack",
     "functional",
     "get_allocated_memory",
     "get_default_device",

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from tilegrad import Parameter, Tensor
+from tilegrad import Parameter, Tensor, from_dlpack
 from tilegrad.engine.device import foreign, get_device
-from tilegrad.engine.ops.exchange import dlpack_device, from_dlpack, to_dlpack
+from tilegrad.engine.ops.exchange import dlpack_device, to_dlpack
 from tilegrad.engine.tensor import wrap
 
 VALUES = np.arange(24).reshape(2, 3, 4) % 7
