@@ -1,0 +1,111 @@
+"""Reading and writing rows by number, which indexing by arrays comes down to.
+
+A tensor's leading axes count as one axis of rows. The row -1 reads zeros and writes nothing.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from ...kernels.indexing import (
+    index_dtype,
+    plan_last_places,
+    plan_nonzero,
+    plan_row_numbers,
+    plan_take,
+)
+from ...kernels.layout import Ints
+from ...kernels.plan import Buffer, Plan
+from ...kernels.scatter import plan_scatter_add
+from ..dispatch import Call, Gradients, Op, apply, is_recorded
+from ..tensor import Tensor
+from .copies import astype
+from .creation import arange
+from .pointwise import where
+from .reduce import sum
+from .views import reshape
+
+
+@dataclass(frozen=True)
+class RowNumbers(Op):
+    """The rows that integer indices, one for each axis, name. A bad index sets the fault flag."""
+
+    bounds: Ints
+
+    def plan(self, plan: Plan, *indices: Buffer) -> Buffer:
+        return plan_row_numbers(plan, indices, self.bounds)
+
+
+@dataclass(frozen=True)
+class Nonzero(Op):
+    count: int
+
+    def plan(self, plan: Plan, mask: Buffer) -> tuple[Buffer, Buffer]:
+        return plan_nonzero(plan, mask, self.count)
+
+
+def nonzero(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows where `mask` is set, and each row's place among them. It waits for the device."""
+    count = sum(mask if mask.size < 2**31 else astype(mask, "int64"))
+    return apply(Nonzero(int(count)), mask)
+
+
+@dataclass(frozen=True)
+class LastPlaces(Op):
+    shape: Ints
+
+    def plan(self, plan: Plan, rows: Buffer) -> Buffer:
+        return plan_last_places(plan, rows, self.shape)
+
+
+@dataclass(frozen=True)
+class Take(Op):
+    """x[rows]. If no row repeats, `places` may say where each went: the gradient is then a take."""
+
+    axes: int
+
+    def plan(self, plan: Plan, x: Buffer, rows: Buffer, places: Buffer | None) -> Buffer:
+        return plan_take(plan, x, rows, self.axes)
+
+    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
+        return 1, 2
+
+    def backward(self, call: Call, dy: Tensor) -> Gradients:
+        x, rows, places = call.inputs
+        if places is None:
+            return (apply(ScatterAdd(x.shape[: self.axes]), dy, rows),)
+        return (take(dy, places, rows.ndim, rows),)
+
+
+def take(x: Tensor, rows: Tensor, axes: int = 1, places: Tensor | None = None) -> Tensor:
+    """x[rows], where the first `axes` axes of `x` are its rows."""
+    return apply(Take(axes), x, rows, places)
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Op):
+    """Zeros whose rows have `shape`, with out[rows[i]] += values[i]. It is for floats."""
+
+    shape: Ints
+
+    def plan(self, plan: Plan, values: Buffer, rows: Buffer) -> Buffer:
+        return plan_scatter_add(plan, values, rows, self.shape)
+
+    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
+        return (1,)
+
+    def backward(self, call: Call, dy: Tensor) -> Gradients:
+        return (take(dy, call.inputs[1], len(self.shape)),)
+
+
+def put(x: Tensor, rows: Tensor, values: Tensor, axes: int = 1) -> Tensor:
+    """What `x` holds after `x[rows] = values`. Where a row repeats, the last value wins."""
+    places, winners = apply(LastPlaces(x.shape[:axes]), rows), None
+    if is_recorded(values):  # a value that was overwritten gets no gradient
+        own = reshape(arange(rows.size, dtype=index_dtype(rows.size), device=x.device), rows.shape)
+        winners = where(take(places, rows, axes) == own, rows, -1)
+    return where_rows(places >= 0, take(values, places, rows.ndim, winners), x)
+
+
+def where_rows(mask: Tensor, values: Tensor, x: Tensor) -> Tensor:
+    """`values` in the rows of `x` where `mask` is set."""
+    return where(reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim)), values, x)

@@ -1,0 +1,198 @@
+"""Indexing by arrays.
+
+The indexed axes come first, and count as one axis of rows. An index becomes a row number, or -1,
+which reads zeros and writes nothing.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from .dtypes import DType, int32, int64
+from .layout import Ints, broadcast_shapes, merge_axes
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .pointwise import plan_dense
+from .target import TILE, cdiv, fit
+from .tiles import block, offset, program, report_fault, unravel
+
+
+def index_dtype(count: int) -> DType:
+    """The dtype that can number so many things."""
+    return int32 if count < 2**31 else int64
+
+
+@triton.jit
+def row_numbers(
+    out: tl.tensor,
+    indices: tl.tuple,
+    strides: tl.tuple,
+    sizes: tl.tuple,
+    bounds: tl.tuple,
+    count: tl.tensor,
+    fault: tl.tuple,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program joins a block of indices, one for each axis, into row numbers."""
+    place = block(program(count), BLOCK)
+    inside = place < count
+    coordinates = unravel(place, sizes)
+    row, valid = tl.zeros((BLOCK,), tl.int64), inside
+    for axis in tl.static_range(len(indices)):
+        index = tl.load(indices[axis] + offset(coordinates, strides[axis]), inside, other=0)
+        index = index.to(tl.int64) + tl.where(index < 0, bounds[axis], 0)
+        valid = valid & (index >= 0) & (index < bounds[axis])
+        row = row * bounds[axis] + index
+    report_fault(fault, inside & ~valid)
+    tl.store(out + place, tl.where(valid, row, -1), inside)
+
+
+def plan_row_numbers(plan: Plan, indices: Sequence[Buffer], bounds: Ints) -> Buffer:
+    """The rows that `indices` name in axes of the sizes `bounds`. Negative ones count back."""
+    shape = broadcast_shapes("indexing", *(index.shape for index in indices))
+    out = plan.empty(shape, index_dtype(math.prod(bounds)))
+    sizes, strides = merge_axes(
+        shape, [index.broadcast(shape).strides for index in indices], range(len(shape))
+    )
+    plan.launch(
+        row_numbers,
+        cdiv(out.size, TILE),
+        out=out,
+        indices=tuple(indices),
+        strides=tuple(strides),
+        sizes=sizes,
+        bounds=bounds,
+        count=out.size,
+        fault=plan.fault_flag("indexing"),
+        BLOCK=TILE,
+    )
+    return out
+
+
+@triton.jit
+def tile_of(columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """This program's rows and columns."""
+    tile, across = program(columns), tl.cdiv(columns, COLUMNS)
+    return block(tile // across, ROWS)[:, None], block(tile % across, COLUMNS)[None, :]
+
+
+@triton.jit
+def load_rows(x: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Elements of `x`, which `as_rows` made."""
+    start, row_sizes, row_strides, column_sizes, column_strides = x
+    down = offset(unravel(row.to(column.dtype), row_sizes), row_strides)
+    along = offset(unravel(column, column_sizes), column_strides)
+    return tl.load(start + down + along, mask, other=0)
+
+
+def as_rows(x: Buffer, axes: int) -> tuple[tuple[object, ...], Multiple]:
+    """`x` for `load_rows`, with its first `axes` axes as the rows, and the number of columns."""
+    row_sizes, (row_strides,) = merge_axes(x.shape, [x.strides], range(axes))
+    column_sizes, (column_strides,) = merge_axes(x.shape, [x.strides], range(axes, x.ndim))
+    width = vector_width(x.dtype, column_sizes[-1])
+    hinted_sizes = (*column_sizes[:-1], Multiple(column_sizes[-1], width))
+    rows = (row_sizes, hint_strides(row_strides, width))
+    columns = (hinted_sizes, hint_strides(column_strides, width))
+    return (x, *rows, *columns), Multiple(math.prod(column_sizes), width)
+
+
+def tiling(rows: int, columns: int) -> tuple[int, dict[str, Any]]:
+    """The number of programs for `tile_of`, and its constants."""
+    width = fit(columns, (1, 8, 32))
+    height = TILE // width
+    return cdiv(rows, height) * cdiv(columns, width), {"ROWS": height, "COLUMNS": width}
+
+
+@triton.jit
+def take(
+    out: tl.tensor,
+    x: tl.tuple,
+    rows: tl.tensor,
+    count: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """One program fills a tile of out[i] = x[rows[i]]."""
+    place, column = tile_of(columns, ROWS, COLUMNS)
+    row = tl.load(rows + place, place < count, other=-1)
+    values = load_rows(x, row, column, (row >= 0) & (column < columns))
+    tl.store(out + place * columns + column, values, (place < count) & (column < columns))
+
+
+def plan_take(plan: Plan, x: Buffer, rows: Buffer, axes: int) -> Buffer:
+    """x[rows], where the first `axes` axes of `x` are its rows."""
+    out = plan.empty(rows.shape + x.shape[axes:], x.dtype)
+    source, columns = as_rows(x, axes)
+    programs, tile = tiling(rows.size, math.prod(x.shape[axes:]))
+    rows = plan_dense(plan, rows)
+    plan.launch(
+        take, programs, out=out, x=source, rows=rows, count=rows.size, columns=columns, **tile
+    )
+    return out
+
+
+@triton.jit
+def clear_places(places: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    row = block(program(size), BLOCK)
+    tl.store(places + row, -1, row < size)
+
+
+@triton.jit
+def claim_rows(places: tl.tensor, rows: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """A maximum of integers is the same in any order, so this atomic repeats exactly."""
+    place = block(program(count), BLOCK)
+    row = tl.load(rows + place, place < count, other=-1)
+    tl.atomic_max(places + row, place.to(places.dtype.element_ty), row >= 0, sem="relaxed")
+
+
+def plan_last_places(plan: Plan, rows: Buffer, shape: Ints) -> Buffer:
+    """For each row of `shape`, the last place in `rows` that names it, or -1."""
+    out, rows = plan.empty(shape, index_dtype(rows.size)), plan_dense(plan, rows)
+    plan.launch(clear_places, cdiv(out.size, TILE), places=out, size=out.size, BLOCK=TILE)
+    plan.launch(
+        claim_rows, cdiv(rows.size, TILE), places=out, rows=rows, count=rows.size, BLOCK=TILE
+    )
+    return out
+
+
+@triton.jit
+def count_set(counts: tl.tensor, mask: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    row = block(program(size), BLOCK)
+    is_set = tl.load(mask + row, row < size, other=0).to(tl.int32)
+    tl.store(counts + program(size), tl.sum(is_set))
+
+
+@triton.jit
+def list_set(
+    rows: tl.tensor,
+    places: tl.tensor,
+    counts: tl.tensor,
+    mask: tl.tensor,
+    size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program lists a block's set elements, after those of the blocks before it."""
+    number = program(size)
+    before = tl.zeros((BLOCK,), size.dtype)
+    for start in range(0, number, BLOCK):
+        earlier = start + tl.arange(0, BLOCK)
+        before += tl.load(counts + earlier, earlier < number, other=0)
+    row = block(number, BLOCK)
+    is_set = tl.load(mask + row, row < size, other=0).to(tl.int32)
+    place = tl.sum(before) + tl.cumsum(is_set) - 1
+    tl.store(rows + place, row, is_set != 0)
+    tl.store(places + row, tl.where(is_set != 0, place, -1), row < size)
+
+
+def plan_nonzero(plan: Plan, mask: Buffer, count: int) -> tuple[Buffer, Buffer]:
+    """The `count` rows where `mask` is set, and for each row its place among them, or -1."""
+    dtype, blocks = index_dtype(mask.size), cdiv(mask.size, TILE)
+    rows, places = plan.empty((count,), dtype), plan.empty(mask.shape, dtype)
+    counts, mask = plan.empty((blocks,), int32), plan_dense(plan, mask)
+    shared: dict[str, Any] = {"counts": counts, "mask": mask, "size": mask.size, "BLOCK": TILE}
+    plan.launch(count_set, blocks, **shared)
+    plan.launch(list_set, blocks, rows=rows, places=places, **shared)
+    return rows, places

@@ -1,0 +1,151 @@
+"""Adds values into rows that may repeat, which is the gradient of `take`.
+
+Float atomics would add in another order on every run. So the row numbers are sorted, and each row's
+values are added in that order: O(n log² n) for n indices, however they repeat.
+"""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from .dtypes import float32
+from .indexing import as_rows, index_dtype, load_rows, tile_of, tiling
+from .layout import Ints
+from .plan import Buffer, Plan
+from .pointwise import plan_dense
+from .target import TILE, cdiv
+from .tiles import block, program
+
+_WAYS = 8  # the sorted runs that one launch merges
+
+
+@triton.jit
+def search(
+    keys: tl.tensor, low: tl.tensor, high: tl.tensor, key: tl.tensor, steps: tl.tensor
+) -> tl.tensor:
+    """The first place in the sorted keys[low:high] that holds more than `key`, by halving."""
+    for _ in range(steps):
+        middle = low + ((high - low) >> 1)
+        above = tl.load(keys + middle, low < high, other=0) > key
+        low, high = tl.where(above | (low >= high), low, middle + 1), tl.where(above, middle, high)
+    return low
+
+
+@triton.jit
+def merge_runs(
+    merged_keys: tl.tensor,
+    merged_order: tl.tensor,
+    keys: tl.tensor,
+    order: tl.tensor | None,
+    count: tl.tensor,
+    run: tl.tensor,
+    steps: tl.tensor,
+    WAYS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Merges `WAYS` runs into one: a key's new place is the number of keys that go before it."""
+    place = block(program(count), BLOCK)
+    inside = place < count
+    key = tl.load(keys + place, inside, other=0)
+    own, way = (place // run)[:, None], tl.arange(0, WAYS)[None, :]
+    first = own // WAYS * WAYS
+    low = tl.minimum((first + way).to(tl.int64) * run, count).to(count.dtype)
+    high = low + tl.minimum(run, count - low)
+    # Equal keys of earlier runs go first, which keeps the sort stable.
+    bound = tl.where(first + way < own, key[:, None], key[:, None] - 1)
+    end = tl.where(first + way == own, place[:, None], search(keys, low, high, bound, steps))
+    new_place = place // run // WAYS * WAYS * run + tl.sum(end - low, 1)
+    origin = place if order is None else tl.load(order + place, inside, other=0)
+    tl.store(merged_keys + new_place, key, inside)
+    tl.store(merged_order + new_place, origin, inside)
+
+
+def _plan_sort(plan: Plan, keys: Buffer) -> tuple[Buffer, Buffer]:
+    """The keys in rising order, and the place that each came from."""
+    count, run, order = keys.size, 1, None
+    while order is None or run < count:
+        merged = plan.empty((count,), keys.dtype), plan.empty((count,), index_dtype(count))
+        plan.launch(
+            merge_runs,
+            cdiv(count, TILE // _WAYS),
+            merged_keys=merged[0],
+            merged_order=merged[1],
+            keys=keys,
+            order=order,
+            count=count,
+            run=run,
+            steps=run.bit_length(),
+            WAYS=_WAYS,
+            BLOCK=TILE // _WAYS,
+        )
+        (keys, order), run = merged, run * _WAYS
+    return keys, order
+
+
+@triton.jit
+def add_in_row(row_a: tl.tensor, a: tl.tensor, row_b: tl.tensor, b: tl.tensor) -> tl.tuple:
+    return row_b, tl.where(row_a == row_b, a + b, b)
+
+
+@triton.jit
+def sum_stretches(
+    sums: tl.tensor,
+    values: tl.tuple,
+    rows: tl.tensor,
+    order: tl.tensor,
+    count: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """One program sums each row's stretch of a tile of sorted values, into its last place."""
+    place, column = tile_of(columns, ROWS, COLUMNS)
+    row = tl.load(rows + place, place < count, other=-1)
+    used = (row >= 0) & (column < columns)
+    origin = tl.load(order + place, place < count, other=0)
+    terms = load_rows(values, origin, column, used).to(tl.float32)
+    _, running = tl.associative_scan((tl.broadcast_to(row, terms.shape), terms), 0, add_in_row)
+    following = tl.load(rows + place + 1, (place + 1 < count) & ((place + 1) % ROWS != 0), other=-1)
+    tl.store(sums + place * columns + column, running, used & (following != row))
+
+
+@triton.jit
+def sum_rows(
+    out: tl.tensor,
+    sums: tl.tensor,
+    rows: tl.tensor,
+    size: tl.tensor,
+    count: tl.tensor,
+    columns: tl.tensor,
+    steps: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """One program fills a tile of the result, adding the stretches of each row one by one."""
+    row, column = tile_of(columns, ROWS, COLUMNS)
+    zero = tl.zeros_like(row)
+    begin = search(rows, zero, zero + count, row - 1, steps)
+    end = search(rows, begin, zero + count, row, steps)
+    stretches = tl.where(begin < end, (end - 1) // ROWS - begin // ROWS + 1, 0)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for i in range(tl.max(stretches)):
+        last = tl.minimum((begin // ROWS + i + 1) * ROWS, end) - 1
+        total += tl.load(sums + last * columns + column, (i < stretches) & (column < columns), 0)
+    tl.store(out + row * columns + column, total, (row < size) & (column < columns))
+
+
+def plan_scatter_add(plan: Plan, values: Buffer, rows: Buffer, shape: Ints) -> Buffer:
+    """Zeros whose rows have `shape`, with out[rows[i]] += values[i] for each i."""
+    out = plan.empty(shape + values.shape[rows.ndim :], values.dtype)
+    source, columns = as_rows(values, rows.ndim)
+    count, size, width = rows.size, math.prod(shape), math.prod(values.shape[rows.ndim :])
+    rows, order = _plan_sort(plan, plan_dense(plan, rows))
+    sums = plan.empty((count, width), float32)
+    shared: dict[str, Any] = {"sums": sums, "rows": rows, "count": count, "columns": columns}
+    programs, tile = tiling(count, width)
+    plan.launch(sum_stretches, programs, values=source, order=order, **shared, **tile)
+    programs, tile = tiling(size, width)
+    plan.launch(sum_rows, programs, out=out, size=size, steps=count.bit_length(), **shared, **tile)
+    return out
