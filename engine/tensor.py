@@ -18,6 +18,7 @@ from .device.base import Device, Storage
 
 if TYPE_CHECKING:
     from . import ops
+    from .ops.hooks import Handle
 
 Axes = int | tuple[int, ...] | list[int] | None
 
@@ -63,6 +64,7 @@ class Tensor:
     _key: int  # names the present value to the tapes; a write brings a new one
 
     _pinned = False  # whether it is state, which keeps its address and strides for life
+    _hooks: tuple[Handle, ...] = ()
     grad: Tensor | None = None
     name: str | None = None
 
@@ -150,6 +152,12 @@ class Tensor:
             raise ValueError("a tensor cannot become an array without a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __dlpack__(self, **kwargs: Any) -> Any:
+        return ops.to_dlpack(self, **kwargs)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return ops.dlpack_device(self)
+
     def item(self, *args: Any) -> Any:
         """The only element, or the one at this index, as a Python number."""
         if not args and self.size != 1:
@@ -198,6 +206,13 @@ class Tensor:
     def __setitem__(self, index: Any, value: Any) -> None:
         ops.assign(self, ops.with_item(self, index, value))
 
+    def register_hook(self, hook: Callable[[Tensor], Any]) -> Handle:
+        """Calls `hook(grad)` with this tensor's whole gradient. A result replaces the gradient.
+
+        On an attached tensor it lasts across recordings, until the handle's `remove()`.
+        """
+        return ops.register_hook(self, hook)
+
     # Copies
 
     def detach(self) -> Tensor:
@@ -210,23 +225,27 @@ class Tensor:
     def to(self, device: DeviceLike) -> Tensor:
         return ops.copy(self, get_device(device))
 
+    def _attributes(self) -> dict[str, Any]:
+        """What a copy takes along. Hooks stay with the original."""
+        return {name: value for name, value in vars(self).items() if name != "_hooks"}
+
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         twin._hold(self)
         twin._key = new_key()
-        vars(twin).update(vars(self), _pinned=False)
+        vars(twin).update(self._attributes(), _pinned=False)
         if self._pinned:
             twin._claim()
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = copy.copy(self)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        vars(twin).update(copy.deepcopy(self._attributes(), memo))
         return twin
 
     def __getstate__(self) -> tuple[Any, ...]:
         order = self._layout.order
-        return self.numpy().transpose(order), order, self.device, vars(self)
+        return self.numpy().transpose(order), order, self.device, self._attributes()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         values, order, device, attributes = state

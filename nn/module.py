@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ..engine.autodiff.tape import no_grad
+from ..engine.conversion import as_dtype
+from ..engine.device import DeviceLike, get_device
+from ..engine.ops.hooks import Handle, with_handle
 from ..engine.state import fitted
 from ..engine.tensor import Parameter, Tensor
+from ..kernels.dtypes import FLOATS
+from .hooks import Hooks, call_with_hooks
+
+# The modules whose `train` is under way, since a child may refer back to its parent.
+_switching: ContextVar[tuple[Module, ...]] = ContextVar("switching", default=())
 
 
 class IncompatibleKeys(NamedTuple):
@@ -45,21 +55,28 @@ class Module:
 
     Parameters and modules are found in attributes, and in lists, tuples and dicts there. Any other
     tensor is a buffer. Members go in the order of their sorted names.
+
+    A module that defines `bprop(self, *inputs, out, dout)` replaces its whole backward: that method
+    returns a gradient for each input, and the module's parameters get none.
     """
 
     training = True
     name: str | None = None
     _transient: frozenset[str] = frozenset()  # buffers that are kept out of the state
+    _hooks: Hooks | None = None
 
     def __init__(self, name: str | None = None) -> None:
         if name is not None:
             self.name = name
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What the module computes. Call the module itself, so that its hooks run."""
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        if self._hooks is None and not hasattr(self, "bprop"):
+            return self.forward(*args, **kwargs)
+        return call_with_hooks(self, self._hooks or Hooks(), args, kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         replaced = vars(self).get(name)
@@ -74,6 +91,29 @@ class Module:
         """Sets a tensor that is not trained. With `persistent=False` it is not saved either."""
         setattr(self, name, tensor)
         self._transient = self._transient - {name} if persistent else self._transient | {name}
+
+    # Hooks
+
+    def _register(self, kind: str, hook: Callable[..., Any]) -> Handle:
+        handle, hooks = Handle(hook), self._hooks or Hooks()
+        self._hooks = hooks._replace(**{kind: with_handle(getattr(hooks, kind), handle)})
+        return handle
+
+    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> Handle:
+        """Calls `hook(module, inputs)` before `forward`. A result replaces the inputs."""
+        return self._register("before", hook)
+
+    def register_forward_hook(self, hook: Callable[..., Any]) -> Handle:
+        """Calls `hook(module, inputs, outputs)` after `forward`. A result replaces the outputs."""
+        return self._register("after", hook)
+
+    def register_backward_hook(self, hook: Callable[..., Any]) -> Handle:
+        """Calls `hook(module, grads_of_inputs, grads_of_outputs)` in backward, once for each call.
+
+        Both are tuples, with None where there is no gradient. A result replaces this call's share
+        of the inputs' gradients.
+        """
+        return self._register("backward", hook)
 
     # Members
 
@@ -104,14 +144,17 @@ class Module:
     def named_parameters(
         self, prefix: str | None = None, recursive: bool = True
     ) -> list[tuple[str, Parameter]]:
+        """The parameters with their keys, each once."""
         return self._named(prefix, recursive, lambda x: isinstance(x, Parameter))
 
     def named_buffers(
         self, prefix: str | None = None, recursive: bool = True
     ) -> list[tuple[str, Tensor]]:
+        """The tensors that are not parameters, with their keys."""
         return self._named(prefix, recursive, lambda x: not isinstance(x, Parameter | Module))
 
     def named_children(self) -> list[tuple[str, Module]]:
+        """The modules directly below this one, with their keys."""
         return self._named(None, False, lambda x: isinstance(x, Module))
 
     def named_modules(self, prefix: str | None = None) -> list[tuple[str, Module]]:
@@ -119,15 +162,19 @@ class Module:
         return [(prefix or "", self), *self._named(prefix, True, lambda x: isinstance(x, Module))]
 
     def parameters(self, recursive: bool = True) -> list[Parameter]:
+        """The parameters, each once. With `recursive=False`, only this module's own."""
         return [member for _, member in self.named_parameters(None, recursive)]
 
     def buffers(self, recursive: bool = True) -> list[Tensor]:
+        """The tensors that are not parameters."""
         return [member for _, member in self.named_buffers(None, recursive)]
 
     def children(self) -> list[Module]:
+        """The modules directly below this one."""
         return [member for _, member in self.named_children()]
 
     def modules(self) -> list[Module]:
+        """This module and all those below it."""
         return [member for _, member in self.named_modules()]
 
     def apply(self, fn: Callable[[Module], Any]) -> Self:
@@ -138,12 +185,41 @@ class Module:
 
     def train(self, mode: bool = True) -> Self:
         """Puts this module and those below it in training mode, or out of it."""
-        for module in self.modules():
-            module.training = mode
+        self.training = mode
+        above: tuple[Module, ...] = (*_switching.get(), self)
+        token = _switching.set(above)
+        try:
+            for child in self.children():
+                if not any(child is module for module in above):
+                    child.train(mode)
+        finally:
+            _switching.reset(token)
         return self
 
     def eval(self) -> Self:
-        return self.train(False)
+        """The same as `train(False)`."""
+        self.train(False)
+        return self
+
+    def to(self, device: DeviceLike) -> Self:
+        """Moves the parameters, their gradients and the buffers. Make optimizers afterwards."""
+        device = get_device(device)
+        return self._convert(lambda x: x if x.device is device else x.to(device))
+
+    def astype(self, dtype: Any) -> Self:
+        """Casts the float parameters, their gradients and the float buffers to a float dtype."""
+        dtype = as_dtype(dtype)
+        if dtype not in FLOATS:
+            raise TypeError(f"{type(self).__name__}.astype: needs a float dtype, got {dtype}")
+        return self._convert(lambda x: x.astype(dtype) if x.dtype in FLOATS - {dtype} else x)
+
+    @no_grad()
+    def _convert(self, convert: Callable[[Tensor], Tensor]) -> Self:
+        """The tensors stay the same objects, so they stay tied and attached."""
+        for x in [*self.parameters(), *self.buffers()]:
+            x._hold(convert(x))
+            x.grad = None if x.grad is None else convert(x.grad)
+        return self
 
     # State
 

@@ -12,7 +12,8 @@ from typing import Any, Self
 
 from ...kernels.dtypes import FLOATS
 from ..ops import alias, as_tensor
-from ..ops.creation import ones_like
+from ..ops.creation import ones_like, zeros_like
+from ..ops.hooks import as_gradient
 from ..ops.views import broadcast_to, check_broadcasts
 from ..tensor import Tensor
 from .tape import Tape
@@ -33,7 +34,14 @@ def tensor_list(op: str, tensors: Any) -> list[Tensor]:
 def seeds(op: str, y: Any, dy: Any) -> tuple[list[Tensor], list[Tensor]]:
     """The outputs, and their gradients in the same shapes: ones unless they are given."""
     ys = [] if y is None else tensor_list(op, y)
-    given = [None] * len(ys) if dy is None else [dy] if isinstance(y, Tensor) else list(dy)
+    if dy is None:
+        given = [None] * len(ys)
+    elif isinstance(dy, list | tuple) and (
+        not isinstance(y, Tensor) or any(isinstance(grad, Tensor) for grad in dy)
+    ):
+        given = list(dy)
+    else:
+        given = [dy]
     if len(given) != len(ys):
         raise ValueError(f"{op}: got {len(ys)} outputs and {len(given)} gradients for them")
     dys = []
@@ -44,29 +52,30 @@ def seeds(op: str, y: Any, dy: Any) -> tuple[list[Tensor], list[Tensor]]:
     return ys, dys
 
 
-def _deliver(
-    reference: weakref.ref[Tensor], callbacks: list[Callback], grad: Tensor | None
-) -> None:
+def _deliver(reference: weakref.ref[Tensor], callbacks: list[Callback], grad: Tensor) -> None:
     tensor = reference()
-    if tensor is None or grad is None:
+    if tensor is None:
         return
     grad = alias(grad)  # one gradient may go to several tensors
     for callback in callbacks:
-        grad = callback(tensor, grad)
-        if grad is None:
+        result = callback(tensor, grad)
+        if result is None:
             return
-        grad = as_tensor(grad, tensor.dtype, tensor.device)
+        grad = alias(as_gradient("a callback", result, grad, grad.device))
     tensor.grad = grad if tensor.grad is None else tensor.grad + grad
 
 
 class GradManager:
     """Records what is computed from the attached tensors, and differentiates it.
 
-    gm = GradManager().attach(model.parameters())
-    with gm:
-        loss = F.cross_entropy(model(x), labels)
-        gm.backward(loss)
-    optimizer.step().clear_grad()
+        gm = GradManager().attach(model.parameters())
+        with gm:
+            loss = F.cross_entropy(model(x), labels)
+            gm.backward(loss)
+        optimizer.step().clear_grad()
+
+    A manager also records another's backward, which gives higher orders. Managers joined as
+    `with gm1 | gm2:` record together and do not.
     """
 
     def __init__(self) -> None:
@@ -82,6 +91,8 @@ class GradManager:
         is complete, and what the last one returns is added to `.grad`.
         """
         chain = [] if callbacks is None else [callbacks] if callable(callbacks) else list(callbacks)
+        if not all(map(callable, chain)):
+            raise TypeError(f"attach: callbacks must be functions of (tensor, grad), got {chain}")
         listed = tensor_list("attach", tensors)
         for x in listed:
             if x.dtype not in FLOATS:
@@ -91,6 +102,8 @@ class GradManager:
             if known is None or known[0]() is not x:
                 self._attached[id(x)] = weakref.ref(x), []
                 self._watch(x)
+            elif self._tape and x._key not in self._tape.tracked:
+                self._watch(x)  # it was frozen when the recording began, or was overwritten since
             self._attached[id(x)][1].extend(chain)
         return self
 
@@ -108,12 +121,15 @@ class GradManager:
 
     def record(self) -> AbstractContextManager[GradManager]:
         """Starts recording now. `with gm:` and `with gm.record():` also end it."""
+        self._start(group=None)
+        return _Recording(self)
+
+    def _start(self, group: object) -> None:
         if self._tape:
             raise RuntimeError("this GradManager is already recording")
-        self._tape = Tape()
+        self._tape = Tape(group)
         for x in self.attached_tensors():
             self._watch(x)
-        return _Recording(self)
 
     def release(self) -> None:
         """Ends the recording, if there is one, and frees what it saved."""
@@ -139,6 +155,41 @@ class GradManager:
                 stacklevel=2,
             )
 
+    def grad(self, ys: Tensors, xs: Tensors, dys: Any = None) -> Any:
+        """The gradients of `ys` with respect to `xs`: a tensor for a tensor, or else a list.
+
+        They are recorded, so a loss may be made of them. `.grad` is left alone and the recording
+        goes on. Each of `xs` is attached, or was computed from what is.
+
+            with gm:
+                gm.attach(x)
+                slope = gm.grad(critic(x), x)
+                gm.backward((slope**2).mean())
+        """
+        if not self._tape:
+            raise RuntimeError("grad needs a recording: call it inside `with gm:`, before backward")
+        sources = tensor_list("grad", xs)
+        for x in sources:
+            if x._key not in self._tape.tracked:
+                raise ValueError(
+                    f"grad: the {x.dtype} tensor of shape {x.shape} in xs is not being recorded: "
+                    "attach it before it is used"
+                )
+        found = self._tape.gradients(*seeds("grad", ys, dys), sources)
+        if sources and all(grad is None for grad in found):
+            warnings.warn(
+                "grad reached none of xs, and gives zeros: were they attached before their use?",
+                stacklevel=2,
+            )
+        grads = [
+            zeros_like(x) if grad is None else alias(grad)
+            for x, grad in zip(sources, found, strict=True)
+        ]
+        return grads[0] if isinstance(xs, Tensor) else grads
+
+    def __or__(self, other: GradManager | JoinedManagers) -> JoinedManagers:
+        return JoinedManagers([self]).__or__(other)
+
     def __enter__(self) -> Self:
         self.record()
         return self
@@ -150,14 +201,82 @@ class GradManager:
         self.release()
 
 
+class JoinedManagers:
+    """`gm1 | gm2`: managers that record together, and do not see each other's backward."""
+
+    def __init__(self, managers: Iterable[GradManager]) -> None:
+        self._managers = list(dict.fromkeys(managers))
+
+    def __or__(self, other: GradManager | JoinedManagers) -> JoinedManagers:
+        if isinstance(other, JoinedManagers):
+            return JoinedManagers(self._managers + other._managers)
+        if isinstance(other, GradManager):
+            return JoinedManagers([*self._managers, other])
+        return NotImplemented
+
+    def record(self) -> AbstractContextManager[JoinedManagers]:
+        """Starts all the recordings, or none if one is under way."""
+        if any(manager._tape for manager in self._managers):
+            raise RuntimeError("one of the joined GradManagers is already recording")
+        group = object()
+        for manager in self._managers:
+            manager._start(group)
+        return _Recording(self)
+
+    def release(self) -> None:
+        """Ends the recordings that are left."""
+        for manager in self._managers:
+            manager.release()
+
+    def __enter__(self) -> Self:
+        self.record()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
 @dataclass
 class _Recording:
     """A recording that has begun, as a context that ends it."""
 
-    manager: GradManager
+    owner: Any
 
-    def __enter__(self) -> GradManager:
-        return self.manager
+    def __enter__(self) -> Any:
+        return self.owner
 
     def __exit__(self, *exception: object) -> None:
-        self.manager.release()
+        self.owner.release()
+
+
+class Grad:
+    """One recording, which starts when it is made and ends when it is called or left.
+
+        grad = Grad().wrt(x)
+        grad(F.cos(x), F.ones_like(x))  # fills in x.grad
+
+    Gradients are delivered as a `GradManager` delivers them.
+    """
+
+    def __init__(self) -> None:
+        self._manager = GradManager()
+        self._manager.record()
+
+    def wrt(self, *xs: Tensor, callback: Callback | None = None) -> Self:
+        """Asks for the gradients of these tensors. `callback(tensor, grad)` gets each one."""
+        if not self._manager._tape:
+            raise RuntimeError("this Grad has ended: make a new one")
+        self._manager.attach(xs, callback)
+        return self
+
+    def __call__(self, ys: Tensors, dys: Any = None) -> None:
+        """Runs backward from `ys`, whose gradients are `dys`."""
+        if not self._manager._tape:
+            raise RuntimeError("this Grad has ended: make a new one")
+        self._manager.backward(ys, dys)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._manager.release()

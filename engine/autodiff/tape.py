@@ -6,13 +6,15 @@ memory goes when it closes, and a thread's tapes are nothing to another thread.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...kernels.dtypes import FLOATS
 from ..dispatch import Call, Op, observers
 from ..ops import alias, astype
+from ..ops.hooks import Handle, as_gradient, hooks_of
 from ..tensor import Tensor
 
 Deliver = Callable[[Tensor], None]
@@ -23,21 +25,31 @@ class Node(NamedTuple):
     call: Call
     input_keys: list[int | None]  # None where the input is not tracked
     output_keys: list[int]
+    always: bool = False  # whether its rule runs even if no gradient reaches it
+
+
+class Watch(NamedTuple):
+    """Stands just before a value's first use. Walking back, its gradient is complete there."""
+
+    key: int
+    deliver: Deliver
 
 
 class Tape:
-    """Records from its creation until it is closed."""
+    """Records from its creation until it is closed.
 
-    def __init__(self) -> None:
+    Every tape records the others' backward, which gives higher orders, unless they share a `group`.
+    """
+
+    def __init__(self, group: object = None) -> None:
         self.tracked: set[int] = set()
         self.pauses = 0
         self.closed = False
+        self._group = group or object()
         self._leaves: set[int] = set()
-        self._unused: set[int] = set()
-        self._watchers: dict[int, Deliver] = {}
-        # A bare key stands just before the first use of a watched value. Walking back, that is
-        # where its gradient is complete.
-        self._entries: list[Node | int] = []
+        self._unused: dict[int, Watch] = {}
+        self._hooks: dict[int, list[Handle]] = {}
+        self._entries: list[Node | Watch] = []
         observers.tapes = (*_open_tapes(), self)
 
     def tracks(self, x: Tensor) -> bool:
@@ -47,14 +59,18 @@ class Tape:
         return x._key in self._leaves
 
     def watch(self, x: Tensor, deliver: Deliver) -> None:
-        """Tracks `x` from now on. `deliver` gets its gradient, unless nothing reaches it."""
-        if x._key in self.tracked:
-            x._key = alias(x)._key  # earlier uses keep the old key, and so do not count
-        else:
+        """Tracks `x`. `deliver` gets the gradient of its uses from now on, if there is one."""
+        if x._key not in self.tracked:
+            self.tracked.add(x._key)
             self._leaves.add(x._key)
-        self.tracked.add(x._key)
-        self._unused.add(x._key)
-        self._watchers[x._key] = deliver
+            self.add_hooks(x._key, x._hooks)
+        self._unused[x._key] = Watch(x._key, deliver)
+
+    def add_hooks(self, key: int, handles: Sequence[Handle]) -> None:
+        if handles and key in self.tracked:
+            self._hooks.setdefault(key, []).extend(handles)
+
+    # Recording
 
     def record(self, op: Op, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         if self.pauses:
@@ -68,70 +84,138 @@ class Tape:
         if not results:
             return
         tracked.update(results)
-        self._mark_first_uses(keys)
         values = [*inputs, *outputs]
         kept = [x._layout if isinstance(x, Tensor) else x for x in values]
         for i in op.saves(wanted):
             if isinstance(values[i], Tensor):
                 kept[i] = values[i]._snapshot()
         call = Call(kept[: len(inputs)], kept[len(inputs) :], wanted)
-        self._entries.append(Node(op, call, keys, [y._key for y in outputs]))
+        self._add(Node(op, call, keys, [y._key for y in outputs]))
+
+    def record_identity(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """Records that each output is its input's value, with a rule that every walk runs."""
+        if self.pauses:
+            return
+        wanted = [self.tracks(x) for x in inputs]
+        self.tracked.update(y._key for y, want in zip(outputs, wanted, strict=True) if want)
+        layouts = [x._layout for x in inputs]
+        keys = [x._key if self.tracks(x) else None for x in inputs]
+        self._add(Node(op, Call(layouts, layouts, wanted), keys, [y._key for y in outputs], True))
+
+    def record_barrier(self, op: Op, inputs: Iterable[int], outputs: Collection[int]) -> None:
+        """Records that some keys depend on others through `op`, whose rule is to raise."""
+        keys: list[int | None] = [key for key in inputs if key in self.tracked]
+        if keys and outputs and not self.pauses:
+            self.tracked.update(outputs)
+            self._add(Node(op, Call([], [], [True] * len(keys)), keys, list(outputs)))
+
+    def _add(self, node: Node) -> None:
+        self._mark_first_uses(node.input_keys)
+        self._entries.append(node)
 
     def _mark_first_uses(self, keys: Iterable[int | None]) -> None:
         for key in keys:
             if key in self._unused:
-                self._unused.remove(key)
-                self._entries.append(key)
+                self._entries.append(self._unused.pop(key))
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         self.closed = True
         self.pauses += 1
         observers.tapes = _open_tapes()
 
     def close(self) -> None:
-        self.stop()
-        self.tracked, self._entries, self._watchers = set(), [], {}
+        self._stop()
+        self.tracked, self._entries, self._unused, self._hooks = set(), [], {}, {}
+
+    # Walking back
 
     def backward(self, ys: Sequence[Tensor], dys: Sequence[Tensor]) -> bool:
-        """Delivers the gradients and closes the tape. Returns whether any was delivered."""
-        self.stop()
+        """Delivers the gradients and closes the tape. Returns whether it had anything to do."""
+        self._stop()
         try:
+            self._mark_first_uses(y._key for y in ys)
+            return self._walk(self._entries, ys, dys)
+        finally:
+            self.close()
+
+    def gradients(
+        self, ys: Sequence[Tensor], dys: Sequence[Tensor], xs: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        """The gradients of `xs`, or None where there is no path. The tape records on meanwhile."""
+        found: dict[int, Tensor] = {}
+        watches = {x._key: Watch(x._key, partial(found.__setitem__, x._key)) for x in xs}
+        entries: list[Node | Watch] = [watches[key] for key in watches if key in self._leaves]
+        downstream = set(watches)
+        for node in self._entries:
+            if isinstance(node, Watch):
+                continue
+            keys = [key if key in downstream else None for key in node.input_keys]
+            wanted = [key is not None for key in keys]
+            if True in wanted:
+                downstream.update(node.output_keys)
+            if True in wanted or node.always:
+                call = Call(node.call.inputs, node.call.outputs, wanted)
+                entries.append(node._replace(call=call, input_keys=keys))
+            entries += [watches[key] for key in node.output_keys if key in watches]
+        self._walk(entries, ys, dys)
+        return [found.get(x._key) for x in xs]
+
+    def _walk(
+        self, entries: list[Node | Watch], ys: Sequence[Tensor], dys: Sequence[Tensor]
+    ) -> bool:
+        with paused(t for t in observers.tapes if t._group is self._group and t is not self):
             grads: dict[int, Tensor] = {}
             for y, dy in zip(ys, dys, strict=True):
                 _accumulate(grads, y._key, dy)
-            self._mark_first_uses(grads)
-            reached = False
-            while self._entries:  # popping frees each saved value once it has been used
-                entry = self._entries.pop()
+            hooks, reached = dict(self._hooks), False
+            while entries:  # popping frees each saved value once it has been used
+                entry = entries.pop()
                 if isinstance(entry, Node):
+                    for key in entry.output_keys if hooks else ():
+                        _run_hooks(hooks, grads, key)
                     _pull_back(entry, grads)
-                elif entry in grads:
-                    reached = True
-                    self._watchers[entry](
-                        grads.pop(entry) if entry in self._leaves else grads[entry]
-                    )
+                elif (key := entry.key) in grads:
+                    reached, leaf = True, key in self._leaves
+                    # A hook waits for the whole gradient, which uses before `watch` add to.
+                    if key in hooks and (leaf or not _is_used(key, entries)):
+                        _run_hooks(hooks, grads, key)
+                    entry.deliver(grads.pop(key) if leaf else grads[key])
             return reached
-        finally:
-            self.close()
 
 
 def _open_tapes() -> tuple[Tape, ...]:
     return tuple(tape for tape in observers.tapes if not tape.closed)
 
 
+def _is_used(key: int, entries: Iterable[Node | Watch]) -> bool:
+    return any(isinstance(entry, Node) and key in entry.input_keys for entry in entries)
+
+
 def _accumulate(grads: dict[int, Tensor], key: int, grad: Tensor) -> None:
     grads[key] = grads[key] + grad if key in grads else grad
+
+
+def _run_hooks(hooks: dict[int, list[Handle]], grads: dict[int, Tensor], key: int) -> None:
+    for hook in hooks_of(hooks.pop(key, ())) if key in grads else ():
+        grad = grads[key]
+        result = hook(alias(grad))  # other keys may hold this very object
+        if result is not None:
+            grads[key] = as_gradient("a tensor's hook", result, grad, grad.device)
 
 
 def _pull_back(node: Node, grads: dict[int, Tensor]) -> None:
     """Turns the gradients of a node's outputs into those of its inputs."""
     dys = [grads.pop(key, None) for key in node.output_keys]
-    if all(dy is None for dy in dys):
+    if all(dy is None for dy in dys) and not node.always:
         return
     dxs = node.op.backward(node.call, *dys)
     for key, x, dx in zip(node.input_keys, node.call.inputs, dxs, strict=False):
         if key is not None and dx is not None:
             _accumulate(grads, key, dx if dx.dtype == x.dtype else astype(dx, x.dtype))
+
+
+def is_recording() -> bool:
+    return any(not tape.pauses for tape in observers.tapes)
 
 
 @contextmanager
@@ -144,3 +228,13 @@ def paused(tapes: Iterable[Tape]) -> Iterator[None]:
     finally:
         for tape in tapes:
             tape.pauses -= 1
+
+
+@contextmanager
+def no_grad() -> Iterator[None]:
+    """A context, or with `@no_grad()` a function, that the recordings under way do not see.
+
+    A recording that starts inside it works as usual.
+    """
+    with paused(observers.tapes):
+        yield
