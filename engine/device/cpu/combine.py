@@ -21,7 +21,7 @@ def _in_array(w: Writer, value: Value) -> Array:
     return w.copy(value)
 
 
-def dot(w: Writer, op: Op, routine: str = "tg_dot") -> None:
+def dot(w: Writer, op: Op, routine: str) -> None:
     """Calls the runtime's register-blocked product, which adds to its accumulator in place."""
     (a, b, total), (result,) = op.operands, op.results
     if result.element != "f32":

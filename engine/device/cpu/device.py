@@ -7,16 +7,19 @@ import os
 import struct
 import time
 from collections.abc import Callable
+from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from ....kernels.plan import Buffer, Plan
+from ....kernels.plan import Buffer, Launch, Plan
 from ....kernels.target import Target
 from ..base import Device, Run, Storage
 from ..compiler import Specialization
 from . import native
+from .checks import Watch, checked_code, open_scopes
 
 # Freed blocks are kept for reuse up to this many bytes: fresh pages cost a fault each.
 _SPARE_BYTES = 1 << 30
@@ -72,22 +75,48 @@ class CpuDevice(Device):
         return float(end - start)
 
     def load(self, plan: Plan, part: range) -> Run:
-        """Encodes the launches for `tg_run`, so that all of them take one native call."""
-        code: list[int] = []
-        for launch in plan.launches[part.start : part.stop]:
-            kernel = Specialization(launch)
-            code += [native.kernel_address(kernel.name, kernel.key, kernel.ttir), *launch.grid]
-            code.append(len(kernel.parameters))
-            for parameter in kernel.parameters:
-                value = parameter.value
-                if isinstance(value, Buffer):
-                    code += [value.slot, value.offset]
-                else:
-                    code += [-1, native.parameter_bits(value)]
-        program = struct.pack(f"{len(code) + 1}q", *code, 0)
-        is_float = [
-            slot is not None and slot.by_value and slot.dtype.kind == "f" for slot in plan.slots
-        ]
-        pack = struct.Struct("".join("d" if flag else "q" for flag in is_float)).pack
-        run: Callable[[bytes, bytes], None] = native.runtime().tg_run
-        return lambda values: run(program, pack(*values))
+        """Compiles for the present mode now, and for the other if it is ever needed."""
+        launches = [(x, Specialization(x)) for x in plan.launches[part.start : part.stop]]
+        plain = cache(lambda: _load_plain(plan, launches))
+        watched = cache(lambda: _load_checked(plan, part, launches))
+        watched() if open_scopes else plain()
+        return lambda values: (watched() if open_scopes else plain())(values)
+
+
+def _operands(kernel: Specialization) -> list[tuple[int, int]]:
+    """For each parameter a slot, or -1 for none, and a number to add to what the slot holds."""
+    values = [parameter.value for parameter in kernel.parameters]
+    return [
+        (x.slot, x.offset) if isinstance(x, Buffer) else (-1, native.parameter_bits(x))
+        for x in values
+    ]
+
+
+def _slot_format(plan: Plan) -> struct.Struct:
+    floats = [x is not None and x.by_value and x.dtype.kind == "f" for x in plan.slots]
+    return struct.Struct("".join("d" if is_float else "q" for is_float in floats))
+
+
+def _load_plain(plan: Plan, launches: list[tuple[Launch, Specialization]]) -> Run:
+    """Encodes the launches for `tg_run`, so that all of them take one native call."""
+    code: list[int] = []
+    for launch, kernel in launches:
+        code += [native.kernel_address(kernel.name, kernel.key, kernel.ttir), *launch.grid]
+        code += [len(kernel.parameters), *chain.from_iterable(_operands(kernel))]
+    program, pack = struct.pack(f"{len(code) + 1}q", *code, 0), _slot_format(plan).pack
+    run: Callable[[bytes, bytes], None] = native.runtime().tg_run
+    return lambda values: run(program, pack(*values))
+
+
+def _load_checked(plan: Plan, part: range, launches: list[tuple[Launch, Specialization]]) -> Run:
+    codes = [checked_code(kernel, kernel.key, kernel.ttir) for _, kernel in launches]
+    pack = _slot_format(plan).pack
+
+    def run(values: list[Any]) -> None:
+        watch, slots = Watch.of(plan, part), [*memoryview(pack(*values)).cast("q"), 0]
+        for (launch, kernel), code in zip(launches, codes, strict=True):
+            watch.run(launch, kernel, code, [slots[i] + extra for i, extra in _operands(kernel)])
+        if part.stop == len(plan.launches):
+            watch.finish()
+
+    return run

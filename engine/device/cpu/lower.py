@@ -36,18 +36,18 @@ void kernel(const int64_t *parameters, const int32_t *grid, int64_t first, int64
 """
 
 
-def lower(ttir: str) -> str:
-    """C source for a kernel, to follow prelude.h."""
-    return Lowering().function(parse(ttir))
-
-
 class Lowering:
     """Walks a function's ops and writes its control flow."""
 
-    def __init__(self, memory: Callable[[Writer, Runs], Memory] = Memory) -> None:
-        self.w = w = Writer()
+    writer_type: type[Writer] = Writer
+    memory_type: type[Memory] = Memory
+    headers: tuple[str, ...] = ("prelude.h",)
+    flags: tuple[str, ...] = ("-lm",)
+
+    def __init__(self) -> None:
+        self.w = w = self.writer_type()
         self.runs = Runs(w)
-        self.memory = memory(w, self.runs)
+        self.memory = self.memory_type(w, self.runs)
         self.blocks: dict[str, Block] = {}
         self.handlers: dict[str, Callable[[Op], None]] = {
             "tt.load": self.memory.load,
@@ -56,7 +56,7 @@ class Lowering:
             "tt.atomic_cas": self.memory.atomic,
             "gpu.barrier": self.memory.barrier,
             "ttg.barrier": self.memory.barrier,
-            "tt.dot": lambda op: combine.dot(w, op),
+            "tt.dot": self.dot,
             "tt.reduce": lambda op: combine.reduce(w, op, self.block),
             "tt.scan": lambda op: combine.scan(w, op, self.block),
             "tt.get_program_id": lambda op: self.bind(op.results[0], f"id[{op.integer('axis')}]"),
@@ -71,6 +71,10 @@ class Lowering:
             "cf.br": self.jump,
             "cf.cond_br": self.jump,
         }
+
+    def source(self, ttir: str) -> str:
+        """The C for a kernel."""
+        return "".join(f'#include "{name}"\n' for name in self.headers) + self.function(parse(ttir))
 
     def function(self, function: Op) -> str:
         entry, *others = function.regions[0]
@@ -100,6 +104,9 @@ class Lowering:
                 return op.operands
             self.handlers.get(op.name, self.w.define)(op)
         return []
+
+    def dot(self, op: Op) -> None:
+        combine.dot(self.w, op, "tg_dot")
 
     def bind(self, scalar: Value, expression: str) -> None:
         self.w.kept[scalar] = Array(self.w.variable(c_type(scalar.element), expression), ())

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from . import build
 from .elementwise import LoweringError
-from .lower import lower
+from .lower import Lowering
 
 _lock = threading.RLock()
 _runtime: ctypes.CDLL | None = None
@@ -29,29 +29,30 @@ def thread_count() -> int:
 
 
 def runtime() -> ctypes.CDLL:
-    """The thread pool and the dot. Kernels find them among the process's global symbols."""
+    """The thread pool, the dot and the checks. Kernels find them among the global symbols."""
     global _runtime
     with _lock:
         if _runtime is None:
-            source = '#include "pool.c"\n#include "dot.c"\n'
+            source = '#include "pool.c"\n#include "dot.c"\n#include "check.c"\n'
             flags = ("-O3", "-ffp-contract=fast", "-pthread")
             library = build.load(
                 build.build("runtime", "", lambda: source, flags), ctypes.RTLD_GLOBAL
             )
             library.tg_start(thread_count())
-            library.tg_run.restype = library.tg_launch.restype = None
+            library.tg_run.restype = library.tg_launch.restype = library.tg_check.restype = None
             _runtime = library
         return _runtime
 
 
-def kernel_address(name: str, key: str, ttir: Callable[[], str]) -> int:
+def kernel_address(
+    name: str, key: str, ttir: Callable[[], str], lowering: type[Lowering] = Lowering
+) -> int:
     """Where a kernel's C function is, built or loaded if need be."""
+    key = f"{lowering.__name__} {key}"
     if key not in _kernels:
         runtime()
         try:
-            path = build.build(
-                name, key, lambda: '#include "prelude.h"\n' + lower(ttir()), ("-lm",)
-            )
+            path = build.build(name, key, lambda: lowering().source(ttir()), lowering.flags)
         except LoweringError as error:
             raise LoweringError(f"{name}: {error}") from None
         _kernels[key] = ctypes.cast(build.load(path).kernel, ctypes.c_void_p).value or 0

@@ -160,11 +160,11 @@ class Writer:
         for scope in self._scopes if index else ():
             if (value, index) in scope:
                 return scope[value, index]
-        name = self.variable(c_type(value.element), self._compute(value, index))
+        name = self.variable(c_type(value.element), self.compute(value, index))
         self._scopes[-1][value, index] = name
         return name
 
-    def _compute(self, value: Value, index: Index) -> str:
+    def compute(self, value: Value, index: Index) -> str:
         op = value.op
         assert op
         match op.name:
