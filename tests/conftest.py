@@ -1,7 +1,12 @@
+from contextlib import nullcontext
+
 import hypothesis
 import pytest
 
 import tilegrad
+from tilegrad.testing import checked
+
+from .devices import default_device
 
 
 def pytest_addoption(parser):
@@ -26,9 +31,20 @@ def seeded():
     tilegrad.random.seed(0)
 
 
-@pytest.fixture(params=["cpu"])
+@pytest.fixture
+def gpu():
+    """A GPU as the default device: a real one if there is one, and else a simulated one."""
+    with default_device("gpu0" if tilegrad.is_cuda_available() else "sim:sm_90") as device:
+        yield device
+
+
+@pytest.fixture(params=["cpu", "checked", "gpu"])
 def each_device(request):
-    before = tilegrad.get_default_device()
-    tilegrad.set_default_device(request.param)
-    yield tilegrad.get_default_device()
-    tilegrad.set_default_device(before)
+    if request.param == "gpu":
+        yield request.getfixturevalue("gpu")
+    else:
+        with (
+            default_device("cpu") as cpu,
+            checked() if request.param == "checked" else nullcontext(),
+        ):
+            yield cpu

@@ -2,13 +2,29 @@
 
 import os
 import re
+import threading
 
+from ...kernels.target import CHIPS
 from .base import Device
 
 DeviceLike = Device | str | None
 
+SIMULATED_GPUS = 2  # of each chip
+_SIMULATED = re.compile(r"sim:(\w+)(?::(\d+))?")
+
+_opening = threading.RLock()
 _devices: dict[str, Device] = {}
 _default: Device | None = None
+
+
+def _asked() -> str:
+    return os.environ.get("TILEGRAD_DEVICE", "").strip()
+
+
+def _simulated_chip() -> str | None:
+    """The chip that "gpu0" and "gpu1" stand for, if `TILEGRAD_DEVICE` names a simulated one."""
+    found = _SIMULATED.fullmatch(_asked())
+    return found[1] if found else None
 
 
 def get_device_count(device_type: str) -> int:
@@ -17,6 +33,8 @@ def get_device_count(device_type: str) -> int:
         raise ValueError(f"get_device_count: the type must be gpu, cpu or xpu, not {device_type!r}")
     if device_type == "cpu":
         return 1
+    if _simulated_chip():
+        return SIMULATED_GPUS
     import torch
 
     gpus = torch.cuda.device_count() if torch.version.hip is None else 0
@@ -34,20 +52,43 @@ def get_device(device: DeviceLike = None) -> Device:
         return device
     if device is None:
         return _default or get_default_device()
+    if found := _SIMULATED.fullmatch(str(device)):
+        return _simulated(found[1], int(found[2] or 0))
     found = re.fullmatch(r"(cpu|gpu|cuda|xpu):?(\d*|x)", str(device))
     if not found:
-        raise ValueError(f"unknown device {device!r}: use cpu, gpu0, cuda:0 or xpux")
+        raise ValueError(f"unknown device {device!r}: use cpu, gpu0, cuda:0, xpux or sim:sm_90")
     kind, index = found[1], int(found[2].strip("x") or 0)
     if kind == "xpu" and found[2] in ("", "x"):
         return _best_device()
     if kind == "xpu":
         kind = "gpu" if is_cuda_available() else "cpu"
     name = f"{'cpu' if kind == 'cpu' else 'gpu'}{index}"
-    if name not in _devices:
-        if index >= (count := get_device_count(kind)):
-            there = f"{count or 'no'} {name[:3].upper()}{'s' * (count > 1)}"
-            raise ValueError(f"there is no device {device}: this machine has {there}")
-        _devices.setdefault(name, _open(kind, index))
+    if kind != "cpu" and (chip := _simulated_chip()):
+        return _simulated(chip, index)
+    with _opening:
+        if name not in _devices:
+            if index >= (count := get_device_count(kind)):
+                there = f"{count or 'no'} {name[:3].upper()}{'s' * (count > 1)}"
+                raise ValueError(f"there is no device {device}: this machine has {there}")
+            _devices[name] = _open(kind, index)
+    return _devices[name]
+
+
+def _simulated(chip: str, index: int) -> Device:
+    if chip not in CHIPS:
+        raise ValueError(f"cannot simulate {chip}: the chips are {', '.join(CHIPS)}")
+    if index >= SIMULATED_GPUS:
+        raise ValueError(f"there is no GPU {index}: {SIMULATED_GPUS} are simulated")
+    name = f"sim:{chip}:{index}" if index else f"sim:{chip}"
+    with _opening:
+        if name not in _devices:
+            from .sim import driver
+
+            driver.library()  # before torch, which may load the real one
+            from .sim.device import SimulatedDevice
+
+            aliases = (f"gpu{index}", f"cuda:{index}") if chip == _simulated_chip() else ()
+            _devices[name] = SimulatedDevice(chip, (name, *aliases))
     return _devices[name]
 
 
@@ -63,7 +104,7 @@ def _open(kind: str, index: int) -> Device:
 
 
 def _best_device() -> Device:
-    asked = os.environ.get("TILEGRAD_DEVICE", "").strip()
+    asked = _asked()
     try:
         return get_device("xpu0" if asked in ("", "xpu", "xpux", "xpu:x", "xpu:") else asked)
     except ValueError as error:

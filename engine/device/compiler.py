@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import math
-import tempfile
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,7 @@ from typing import Any
 import triton
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
@@ -114,8 +116,11 @@ class Specialization:
         )
         return _generic_text(backend.make_ttir(module, {}, options, target.arch), context)
 
-    def compile(self, arch: int) -> Any:
-        """Triton's `CompiledKernel` for this architecture. It needs no GPU."""
+    def binary(self, arch: int) -> Binary:
+        """Compiles the kernel for this architecture, which needs no GPU."""
+        return Binary(self._compile(arch).metadata_group)
+
+    def _compile(self, arch: int) -> Any:
         return triton.compile(self._source(), GPUTarget("cuda", arch, 32), dict(self.options))
 
     def load(self, arch: int) -> tuple[Callable[..., None], tuple[Any, ...]]:
@@ -123,7 +128,7 @@ class Specialization:
 
         Returns `run` and `handles`, for `run(*grid, stream, *handles, *parameters)`.
         """
-        compiled = self.compile(arch)
+        compiled = self._compile(arch)
         # The launcher is built from this signature. With no tuples or constants in it, a launch
         # passes only what the GPU receives.
         flat = {f"p{i}": parameter.type for i, parameter in enumerate(self.parameters)}
@@ -142,13 +147,49 @@ def pruned_configs(tuner: Any, arguments: dict[str, Any], keywords: dict[str, An
         tuner.nargs = None
 
 
-def generic_ttir(compiled: Any) -> str:
-    """The TTIR that a `CompiledKernel` was made from, in MLIR's generic form."""
-    _, context = _backend(compiled.metadata.target)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.ttir")
-        path.write_text(compiled.asm["ttir"])
-        return _generic_text(ir.parse_mlir_module(str(path), context), context)
+class Binary:
+    """A compiled kernel, by the files that Triton's cache holds for it."""
+
+    def __init__(self, files: dict[str, str]) -> None:
+        self._files = {Path(name).suffix: Path(path) for name, path in files.items()}
+        self.metadata: dict[str, Any] = json.loads(self._files[".json"].read_text())
+        self.name: str = self.metadata["name"]
+        self.key: str = self.metadata["hash"]
+        self.arch: int = self.metadata["target"]["arch"]
+
+    def ttir(self) -> str:
+        """The TTIR that it was made from, in MLIR's generic form."""
+        _, context = _backend(GPUTarget("cuda", self.arch, 32))
+        return _generic_text(ir.parse_mlir_module(str(self._files[".ttir"]), context), context)
+
+    def resource_usage(self) -> str:
+        return self._read_with(triton.knobs.nvidia.cuobjdump.path, "-res-usage")
+
+    def sass(self) -> str:
+        return self._read_with(triton.knobs.nvidia.nvdisasm.path, "-c")
+
+    def _read_with(self, *command: str) -> str:
+        return subprocess.check_output([*command, self._files[".cubin"]], text=True)
+
+
+def use_driver(folder: Path, cache: Path, on_load: Callable[[int, Binary], None]) -> None:
+    """Makes Triton link against the libcuda in `folder`, and report each function it loads."""
+    # A knob is also written to the environment, from where a child on a real GPU would take it.
+    propagate, triton.knobs.propagate_env = triton.knobs.propagate_env, False
+    triton.knobs.nvidia.libcuda_path, triton.knobs.cache.dir = str(folder), str(cache)
+    triton.knobs.propagate_env = propagate
+    triton.knobs.runtime.kernel_load_end_hook.add(
+        lambda module, function, name, files, key: on_load(function, Binary(files))
+    )
+
+
+def activate_driver(api: Any) -> None:
+    """Gives Triton a CUDA driver that asks `api`, not torch, for the device and the stream."""
+    driver = CudaDriver()
+    driver.get_current_device = api.cuda.current_device
+    driver.get_current_stream = api._C._cuda_getCurrentRawStream
+    driver.get_device_capability = api.cuda.get_device_capability
+    triton.runtime.driver.set_active(driver)
 
 
 def _type_name(dtype: DType) -> str:

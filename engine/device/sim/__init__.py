@@ -1,0 +1,1 @@
+"""A simulated GPU: the CUDA device on stand-ins for the driver and for `torch.cuda`."""

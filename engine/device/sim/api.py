@@ -1,0 +1,183 @@
+"""Stand-ins for the few names of torch that the CUDA device uses, laid out as torch has them."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from . import driver
+from .memory import ADDRESS_BITS, Block
+from .streams import Queue, Task, drain_device, run_until
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.device = 0
+        self.streams: dict[int, Stream] = {}
+
+
+_current = _Current()
+
+
+def _number(device: Any) -> int:
+    number = getattr(device, "index", device)
+    return _current.device if number is None else int(number)
+
+
+def current_device() -> int:
+    return _current.device
+
+
+def set_device(device: Any) -> None:
+    _current.device = _number(device)
+    driver.library().cuCtxSetCurrent(ctypes.c_ssize_t(_current.device + 1))
+
+
+@contextmanager
+def device(device: Any) -> Iterator[None]:
+    before = _current.device
+    set_device(device)
+    try:
+        yield
+    finally:
+        set_device(before)
+
+
+def get_device_properties(device: Any = None) -> Any:
+    chip = driver.chips[_number(device)]
+    return SimpleNamespace(
+        name="simulated GPU",
+        major=chip.arch // 10,
+        minor=chip.arch % 10,
+        multi_processor_count=chip.multiprocessors,
+        shared_memory_per_block_optin=chip.shared_bytes,
+    )
+
+
+def get_device_capability(device: Any = None) -> tuple[int, int]:
+    return divmod(driver.chips[_number(device)].arch, 10)
+
+
+def synchronize(device: Any = None) -> None:
+    drain_device(_number(device))
+
+
+class Stream:
+    def __init__(self, device: Any = None) -> None:
+        self._queue = Queue(_number(device))
+
+    @property
+    def cuda_stream(self) -> int:
+        return self._queue.handle
+
+    def wait_event(self, event: Event) -> None:
+        self._queue.add(after=event._task)
+
+    def wait_stream(self, stream: Stream) -> None:
+        self._queue.add(after=stream._queue.add())
+
+    def synchronize(self) -> None:
+        self._queue.drain()
+
+
+def current_stream(device: Any = None) -> Stream:
+    number = _number(device)
+    if number not in _current.streams:
+        _current.streams[number] = default = object.__new__(Stream)
+        default._queue = driver.default_queues[number]
+    return _current.streams[number]
+
+
+def _raw_stream(device: int) -> int:
+    return current_stream(device)._queue.handle
+
+
+@contextmanager
+def stream(stream: Stream) -> Iterator[None]:
+    number = stream._queue.device
+    before, _current.streams[number] = current_stream(number), stream
+    try:
+        with device(number):
+            yield
+    finally:
+        _current.streams[number] = before
+
+
+class Event:
+    def __init__(self, enable_timing: bool = False) -> None:
+        self._timed = enable_timing
+        self._task: Task | None = None
+
+    def record(self, stream: Stream | None = None) -> None:
+        self._task = (stream or current_stream())._queue.add()
+
+    def synchronize(self) -> None:
+        if self._task:
+            run_until(self._task)
+
+    def elapsed_time(self, end_event: Event) -> float:
+        """The host's milliseconds, which say nothing of a GPU's."""
+        start, end = (x._timed and x._task and x._task.ended for x in (self, end_event))
+        if not start or not end:
+            raise RuntimeError("both events must have timing enabled, and must have completed")
+        return (end - start) * 1000
+
+
+class Tensor:
+    """Bytes on the host, or in a block of a device."""
+
+    def __init__(self, data: np.ndarray, block: Block | None = None, pinned: bool = False) -> None:
+        self._data, self._block, self._pinned = data, block, pinned
+
+    def data_ptr(self) -> int:
+        tag = self._block.queue.device + 1 if self._block else 0
+        return int(self._data.ctypes.data | tag << ADDRESS_BITS) if self._data.size else 0
+
+    def numpy(self) -> np.ndarray:
+        if self._block:
+            raise TypeError("can't convert a cuda tensor to numpy: the host cannot read it")
+        return self._data
+
+    def __getitem__(self, indices: slice) -> Tensor:
+        return Tensor(self._data[indices], self._block, self._pinned)
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        """Goes on the current stream. Pinned memory is read or written only when its turn comes."""
+        target, source = self._data, other._data
+        blocks = [x._block for x in (self, other) if x._block]
+        if target.shape != source.shape or len({x.queue.device for x in blocks}) != 1:
+            raise RuntimeError("the simulated copy needs equal sizes, and one GPU")
+        queue = current_stream(blocks[0].queue.device)._queue
+        queue.add(lambda: np.copyto(target, source))
+        if len(blocks) == 1 and not (non_blocking and (self._pinned or other._pinned)):
+            queue.drain()
+        return self
+
+
+def empty(size: int, *, dtype: Any, device: Any, pin_memory: bool = False) -> Tensor:
+    if str(device) == "cpu":
+        return Tensor(np.empty(size, np.uint8), pinned=pin_memory)
+    block = Block(current_stream(device)._queue, size)
+    return Tensor(block.bytes[:size], block)
+
+
+def from_numpy(ndarray: np.ndarray) -> Tensor:
+    return Tensor(ndarray)
+
+
+cuda = SimpleNamespace(
+    **{
+        x.__name__: x
+        for x in (
+            *(current_device, set_device, device, get_device_properties, get_device_capability),
+            *(synchronize, Stream, current_stream, stream, Event),
+        )
+    }
+)
+_C = SimpleNamespace(_cuda_getDevice=current_device, _cuda_getCurrentRawStream=_raw_stream)

@@ -1,0 +1,52 @@
+"""`tilegrad check`."""
+
+import json
+
+from ..devices import run_python
+
+SCRIPT = """
+import sys, numpy as np, triton, triton.language as tl, tilegrad
+
+@triton.jit
+def double(x, out, n):
+    i = tl.arange(0, 1024)
+    tl.store(out + i, 2 * tl.load(x + i, i < n), i < 512)
+
+if __name__ == "__main__":
+    x = tilegrad.Tensor(np.ones(512), device="gpu0")
+    (y,) = tilegrad.launch(double, 1, x, tilegrad.Out(512), int(sys.argv[2]))
+    a = tilegrad.Tensor(np.ones((64, 64)), "float16")
+    print(sys.argv[1], y.numpy().sum(), (a @ a).numpy()[0, 0], end="")
+"""
+
+
+def check(tmp_path, *args):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    command = "-m", "tilegrad", "check", "--arch", "sm_90", "--json", tmp_path / "script.py"
+    done = run_python(*command, *args)
+    return done, {x.pop("name"): x for x in json.loads(done.stdout.splitlines()[-1])["kernels"]}
+
+
+def test_it_lists_what_each_kernel_compiles_to(tmp_path):
+    done, kernels = check(tmp_path, "--json", 512)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("--json 1024.0 64.0\n")
+    assert all(text in done.stdout for text in ("simulated", "occupancy", "HGMMA", "100%"))
+    assert 0 < kernels["double"].pop("registers") < kernels["matmul"]["registers"]
+    plain = {"spill_bytes": 0, "shared_bytes": 0, "tensor_cores": False, "widest_load_bits": 128}
+    assert kernels["double"] == plain
+    assert kernels["matmul"]["tensor_cores"] is True
+    assert kernels["matmul"]["shared_bytes"] > 0
+
+
+def test_a_fault_fails_it(tmp_path):
+    done, kernels = check(tmp_path, "-x", 513)
+    assert done.returncode == 1
+    assert "KernelFault: double: program 0 reads element 512 of x" in done.stderr
+    assert "script.py:7" in done.stderr
+    assert kernels["double"]["widest_load_bits"] == 32
+
+
+def test_a_missing_script_is_one_line():
+    done = run_python("-m", "tilegrad", "check", "absent.py")
+    assert (done.returncode, done.stderr) == (1, "tilegrad: error: absent.py does not exist\n")

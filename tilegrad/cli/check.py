@@ -1,0 +1,69 @@
+"""`tilegrad check`: runs a script on a simulated GPU in checked mode, and lists its kernels."""
+
+import argparse
+import json
+import os
+import sys
+from typing import Any
+
+from ..engine.device import get_default_device, set_default_device
+from ..engine.device.cpu.checks import checked
+from ..engine.device.report import KernelReport, report
+from ..engine.device.sim import driver
+from ..engine.tensor import Tensor
+from ..kernels.target import CHIPS
+from . import script
+from .errors import blaming_the_input
+
+_JSON_KEYS = (
+    "name",
+    "registers",
+    "spill_bytes",
+    "shared_bytes",
+    "tensor_cores",
+    "widest_load_bits",
+)
+_ROW = "{:<28}{:>10}{:>13}{:>14}{:>11}{:>14}{:>13}"
+
+
+def add_parser(commands: Any) -> None:
+    summary = "run a script on a simulated GPU, check its kernels, and list what they compile to"
+    parser = commands.add_parser("check", help=summary, description=summary)
+    parser.add_argument("--arch", choices=list(CHIPS), default="sm_90", help="default: sm_90")
+    parser.add_argument("--json", action="store_true", help="end the output with a line of JSON")
+    script.add_arguments(parser)
+    parser.set_defaults(run=run)
+
+
+def _table(reports: list[KernelReport]) -> str:
+    heads = "registers", "spill bytes", "shared bytes", "occupancy", "tensor cores", "widest load"
+    rows = [_ROW.format("kernel", *heads)]
+    for x in reports:
+        cores = ",".join(x.tensor_core_instructions) or "-"
+        load = f"{x.widest_load_bits} bits" if x.widest_load_bits else "-"
+        sizes = x.registers, x.spill_bytes, x.shared_bytes
+        rows.append(_ROW.format(x.name, *sizes, f"{x.occupancy:.0%}", cores, load))
+    return "\n".join(rows)
+
+
+def run(args: argparse.Namespace) -> int:
+    script.check_exists(args.script)
+    os.environ["TILEGRAD_DEVICE"] = f"sim:{args.arch}"  # so that "gpu0" means it too
+    with blaming_the_input():
+        set_default_device()
+    device = get_default_device()
+    with checked():
+        status = script.run_script(args.script, args.args)
+    try:
+        Tensor(0, device=device).item()  # a bad index is reported by the next read
+    except IndexError as error:
+        print(f"IndexError: {error}", file=sys.stderr)
+        status = status or 1
+    binaries = {function.binary.key: function.binary for function in driver.functions.values()}
+    reports = sorted(map(report, binaries.values()), key=lambda x: x.name)
+    print(f"\n{_table(reports)}")
+    verdict = "the script failed" if status else "no fault found"
+    print(f"{len(reports)} kernels compiled for {device.describe()}: {verdict}")
+    if args.json:
+        print(json.dumps({"kernels": [{k: getattr(x, k) for k in _JSON_KEYS} for x in reports]}))
+    return status

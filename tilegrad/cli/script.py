@@ -1,0 +1,39 @@
+"""Runs a user's script as `python SCRIPT ARGS` would."""
+
+import argparse
+import runpy
+import sys
+import traceback
+from pathlib import Path
+
+from .errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("script", type=Path, metavar="SCRIPT", help="a Python file")
+    parser.add_argument("args", nargs=argparse.REMAINDER, metavar="ARGS", help="its arguments")
+
+
+def check_exists(script: Path) -> None:
+    if not script.is_file():
+        raise UserError(f"{script} {'is not a file' if script.exists() else 'does not exist'}")
+
+
+def run_script(script: Path, args: list[str]) -> int:
+    """Returns the script's exit status. An exception is printed from the script's own frame on."""
+    sys.argv = [str(script), *args]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return 1
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != str(script):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 1
+    return 0

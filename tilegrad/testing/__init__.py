@@ -1,0 +1,23 @@
+"""Tools for testing kernels and gradients, which tilegrad's own tests use too.
+
+The strategies need Hypothesis, and import it when they are first used.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from ..engine.device.base import KernelFault
+from ..engine.device.cpu.checks import checked
+from .gradients import check_grads
+
+if TYPE_CHECKING:
+    from .strategies import LAYOUTS, arrays, shapes, sizes
+
+__all__ = ["LAYOUTS", "KernelFault", "arrays", "check_grads", "checked", "shapes", "sizes"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import strategies
+
+    return getattr(strategies, name)
