@@ -1,6 +1,7 @@
 """tilegrad trains small networks on NVIDIA GPUs, with every op a handwritten Triton kernel."""
 
 from . import amp, autodiff, functional, models, nn, optim, random
+from .checkpoint import load, save
 from .engine.device import (
     get_allocated_memory,
     get_default_device,
@@ -35,12 +36,14 @@ __all__ = [
     "get_max_allocated_memory",
     "is_cuda_available",
     "launch",
+    "load",
     "models",
     "nn",
     "optim",
     "profile",
     "random",
     "reset_max_memory_stats",
+    "save",
     "set_default_device",
     "set_matmul_precision",
     "synchronize",

@@ -1,0 +1,84 @@
+"""`save` and `load`."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ..atomic import replacing
+from ..engine.device import DeviceLike, get_device
+from .container import is_safetensors, pack, unpack
+from .pickles import read_pickle
+from .tree import flatten, unflatten
+
+__all__ = ["load", "save"]
+
+File = str | os.PathLike[str] | BinaryIO
+Location = DeviceLike | Mapping[str, DeviceLike] | Callable[[str], DeviceLike]
+
+# How PyTorch's files start: as a zip archive, or before version 1.6 with this pickled number.
+_ZIP, _OLD_TORCH = b"PK\x03\x04", b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+
+
+def save(obj: Any, f: File) -> None:
+    """Saves nested dicts, lists and tuples of tensors, arrays and plain values, as safetensors.
+
+        save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epoch": 3}, path)
+
+    `f` is a path or a binary file. A file at that path stays whole until the new one is on disk.
+    """
+    data = pack(*flatten(obj))
+    if isinstance(f, str | os.PathLike):
+        with replacing(Path(f).expanduser()) as file:
+            file.write(data)
+    else:
+        f.write(data)
+
+
+def load(f: File, map_location: Location = None) -> Any:
+    """Reads what `save` wrote, a plain safetensors file, or PyTorch's or MegEngine's weights.
+
+    What was saved as a tensor comes back on the default device, or on `map_location`: a device, or
+    a dict or function from the saved device's name to one. Other programs' files give NumPy arrays.
+    No code in a file is run, and a damaged file raises `ValueError`.
+    """
+    if isinstance(f, str | os.PathLike):
+        name, data = os.fspath(f), Path(f).expanduser().read_bytes()
+    else:
+        name, data = getattr(f, "name", "the file"), f.read()
+    if not isinstance(data, bytes):
+        raise TypeError('load: the file must be opened with "rb"')
+    try:
+        if not is_safetensors(data):
+            return _read_foreign(data)
+        tree, arrays = unpack(data)
+    except ValueError as error:
+        raise ValueError(f"cannot load {name}: {error}") from None
+
+    def place(saved: str) -> DeviceLike:
+        if isinstance(map_location, Mapping):
+            return map_location.get(saved)
+        return get_device(map_location(saved) if callable(map_location) else map_location)
+
+    if tree is None:
+        return arrays
+    try:
+        return unflatten(tree, arrays, place)
+    except (LookupError, RecursionError) as error:
+        raise ValueError(
+            f"cannot load {name}: its contents are listed wrongly: {error!r}"
+        ) from None
+
+
+def _read_foreign(data: bytes) -> Any:
+    if data.startswith(_ZIP) or _OLD_TORCH in data[:32]:
+        from ..engine.device.pth import read_pth  # it imports torch
+
+        return read_pth(data)
+    if data.startswith(b"\x80"):
+        return read_pickle(data)
+    if len(data) < 9:
+        raise ValueError(f"it is truncated: it has {len(data)} bytes")
+    raise ValueError(
+        f"it is not safetensors, a .pth file or a pickle: it starts with {data[:24]!r}"
+    )
