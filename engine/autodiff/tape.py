@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -154,7 +155,7 @@ class Tape:
             if True in wanted:
                 downstream.update(node.output_keys)
             if True in wanted or node.always:
-                call = Call(node.call.inputs, node.call.outputs, wanted)
+                call = replace(node.call, wanted=wanted)
                 entries.append(node._replace(call=call, input_keys=keys))
             entries += [watches[key] for key in node.output_keys if key in watches]
         self._walk(entries, ys, dys)

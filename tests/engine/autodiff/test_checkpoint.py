@@ -111,3 +111,18 @@ def test_a_function_that_changes_its_mind_raises():
     x, ends = vector(), iter([3, 2])
     with GradManager().attach(x) as gm, pytest.raises(RuntimeError, match="must compute the same"):
         gm.backward(checkpoint(lambda x: x[: next(ends)], x))
+
+
+@pytest.mark.parametrize("call", [directly, checkpoint])
+def test_backward_keeps_the_autocast_of_its_forward(call):
+    x, seen = vector(), []
+
+    def f(x):
+        seen.append(F.exp(x.astype("float16")).dtype)
+        return F.exp(x)
+
+    with GradManager().attach(x) as gm:
+        with tilegrad.amp.autocast():
+            y = call(f, x)
+        assert_close(gm.grad(y, x), np.exp(X))
+    assert seen == [np.float32] * (2 if call is checkpoint else 1)
