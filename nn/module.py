@@ -117,8 +117,11 @@ class Module:
 
     # Members
 
+    def _attributes(self) -> list[tuple[str, Any]]:
+        return sorted(vars(self).items(), key=_by_name)
+
     def _own(self) -> Iterator[tuple[str, Any]]:
-        for name, value in sorted(vars(self).items(), key=_by_name):
+        for name, value in self._attributes():
             yield from _members(name, value)
 
     def _walk(

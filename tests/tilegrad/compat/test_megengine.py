@@ -1,0 +1,143 @@
+"""Where a MegEngine program gets other shapes, defaults and spellings than tilegrad's."""
+
+import copy
+import importlib
+
+import numpy as np
+import pytest
+
+import tilegrad
+import tilegrad.compat
+from tests.engine.autodiff.values import X, assert_close, every, vector
+from tilegrad import Parameter, Tensor, nn
+
+IMAGES = np.random.default_rng(0).normal(size=(2, 4, 5, 5)).astype(np.float32)
+
+
+@pytest.fixture
+def mge():
+    return importlib.import_module("megengine")
+
+
+def test_layers_have_megengines_shapes_and_tilegrads_numbers(mge):
+    def network(M):
+        return M.Sequential(M.Conv2d(4, 4, 3, groups=2), M.BatchNorm2d(4))
+
+    theirs, ours = network(mge.module), network(nn)
+    assert {key: x.shape for key, x in theirs.state_dict().items()} == {
+        "0.bias": (1, 4, 1, 1),
+        "0.weight": (2, 2, 2, 3, 3),
+        **{f"1.{name}": (1, 4, 1, 1) for name in ("bias", "running_mean", "running_var", "weight")},
+    }
+    assert all(isinstance(layer, mge.module.Module) for layer in theirs.modules())
+    ours.load_state_dict(theirs.state_dict())
+    for net, optim in ((theirs, mge.optimizer), (ours, tilegrad.optim)):
+        with mge.autodiff.GradManager().register(net.parameters()) as gm:
+            gm.backward(net(Tensor(IMAGES)), IMAGES[:, :, :3, :3])
+        optim.SGD(net.parameters(), 0.1).step()
+    for key, x in copy.deepcopy(theirs).state_dict(keep_var=True).items():
+        assert_close(x, ours.state_dict()[key].reshape(x.shape))
+    assert_close(theirs.eval()(Tensor(IMAGES)), ours.eval()(Tensor(IMAGES)).numpy())
+
+
+def test_parameters_serve_as_a_generator_and_may_be_replaced(mge):
+    layer = mge.module.Linear(3, 3)
+    layer.bias.requires_grad = False
+    parameters = layer.parameters()
+    assert next(parameters) is layer.bias and next(parameters) is layer.weight
+    assert [p.shape for p in layer.parameters(requires_grad=True)] == [(3, 3)]
+    layer.bias = vector()
+    assert [name for name, _ in layer.named_buffers()] == ["bias"]
+
+
+def test_arange_is_float32(mge):
+    assert mge.functional.arange(3).dtype == np.float32
+    assert mge.functional.arange(3, dtype="int32").dtype == np.int32
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3,), 0), ((3, 3), 1), ((3, 3, 1), 0)])
+def test_the_default_axis_of_softmax(mge, shape, axis):
+    x = np.resize(IMAGES, shape)
+    expected = np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+    assert_close(mge.functional.softmax(Tensor(x)), expected)
+    assert_close(mge.module.Softmax()(Tensor(x)), expected)
+
+
+def test_adaptive_pooling_has_windows_of_one_size(mge):
+    windows = np.lib.stride_tricks.sliding_window_view(IMAGES, (3, 3), (2, 3))[:, :, :, ::2]
+    assert_close(mge.module.AdaptiveAvgPool2d((3, 2))(Tensor(IMAGES)), windows.mean((4, 5)))
+    assert_close(mge.module.AdaptiveMaxPool2d((3, 2))(Tensor(IMAGES)), windows.max((4, 5)))
+    with pytest.raises(ValueError, match="cannot pool the shape"):
+        mge.functional.adaptive_avg_pool2d(Tensor(IMAGES), 6)
+
+
+def test_pad_takes_the_leading_axes(monkeypatch):
+    functional = tilegrad.functional
+    monkeypatch.setattr(functional, "pad", lambda src, *arguments: arguments, raising=False)
+    monkeypatch.setattr(functional, "__all__", [*functional.__all__, "pad"])
+    from megengine.module import Pad
+
+    assert Pad([(1, 2)])(Tensor(IMAGES[0])) == (((1, 2), (0, 0), (0, 0)), "constant", 0.0)
+
+
+def test_older_spellings(mge):
+    from megengine.core import tensor
+    from megengine.core.autodiff.grad import Grad
+    from megengine.core.tensor.function import Function
+    from megengine.core.tensor.utils import isscalar
+
+    x, seen = tensor(X), []
+    Grad("name").wrt(x, callback=seen.append)(x * x)
+    Grad().wrt(x, callback=lambda _, grad: seen.append(grad))(x._broadcast((2, 3)))
+    assert_close(seen[0], 2 * X)
+    assert_close(seen[1], every(2))
+    assert Function is tilegrad.autodiff.Function
+    assert isscalar(x[0]) and isscalar(x.shape[0]) and not isscalar(x)
+    logits = Tensor([[0.0, 0.0, 0.0]])
+    assert_close(mge.functional.cross_entropy_with_softmax(logits, Tensor([1])), np.log(3))
+
+
+def test_an_optimizer_records_within_its_scope(mge):
+    w = Parameter(X)
+    optimizer = mge.optimizer.SGD([w], lr=0.25)
+    assert isinstance(optimizer, mge.optimizer.Optimizer)
+    with pytest.raises(RuntimeError, match="backward needs a recording"):
+        optimizer.backward(w * w)
+    for _ in range(2):
+        optimizer.zero_grad()
+        with optimizer.record():
+            optimizer.backward(w * w)
+        optimizer.step()
+    assert_close(w, X / 4)
+
+
+def test_in_generation_0_an_optimizer_always_records(mge):
+    tilegrad.compat.install(megengine="0.x")
+    a, b, held = Parameter(X), Parameter(X), []
+    optimizers = [mge.optimizer.SGD([w], lr=0.25) for w in (a, b)]
+    for _ in range(3):
+        loss = a * a + b * b
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+            (grad,) = optimizer.backward(loss)
+            optimizer.step()
+        held.append(tilegrad.get_allocated_memory())
+    assert grad is b.grad and held[1] == held[2]
+    assert_close(a, X / 8)
+    assert_close(b, X / 8)
+
+
+def test_assert_tensor_close(mge):
+    close = mge.test.assertTensorClose
+    close(Tensor([1e6, 0.0]), [1e6 + 0.5, 1e-7])
+    close([np.nan, np.inf], [np.nan, np.inf], allow_special_values=True)
+    for a, b in [([1.0], [1.00001]), ([1.0], [[1.0]]), ([np.nan], [np.nan]), ([np.inf], [1.0])]:
+        with pytest.raises(AssertionError):
+            close(a, b)
+
+
+def test_a_model_with_pretrained_weights_builds_without_them(mge):
+    build = mge.hub.pretrained("weights.pkl")(lambda width: width)
+    assert build(width=3) == 3
+    with pytest.raises(NotImplementedError, match=r"download weights\.pkl"):
+        build(pretrained=True)
