@@ -1,6 +1,6 @@
 """tilegrad trains small networks on NVIDIA GPUs, with every op a handwritten Triton kernel."""
 
-from . import amp, autodiff, functional, models, nn, optim, random
+from . import amp, autodiff, data, functional, models, nn, optim, random
 from .checkpoint import load, save
 from .engine.device import (
     get_allocated_memory,
@@ -28,6 +28,7 @@ __all__ = [
     "Tensor",
     "amp",
     "autodiff",
+    "data",
     "from_dlpack",
     "functional",
     "get_allocated_memory",

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tilegrad import random
+from tilegrad import Parameter, Tensor, random
 
 
 def assert_even(counts):
@@ -104,3 +104,17 @@ def test_a_state_resumes_the_stream():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError, OverflowError, KeyError), match=message):
         call()
+
+
+def test_shuffle_moves_whole_rows_in_place():
+    rows = np.arange(60.0).reshape(20, 3)
+    for x in (Tensor(rows), Parameter(rows)):
+        before = x.detach()
+        random.shuffle(x)
+        assert sorted(x.tolist()) == before.tolist() == rows.tolist() != x.tolist()
+
+
+def test_every_device_draws_the_same_numbers(each_device):
+    here, cpu = draws(random.RNG(3)), draws(random.RNG(3, "cpu"))
+    for ours, theirs in zip(here, cpu, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5)

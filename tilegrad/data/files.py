@@ -9,15 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .cifar import CIFAR10_FOLDER, CIFAR10_TEST, CIFAR10_TRAIN, read_cifar
 from .idx import read_idx
 
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
-_IDX_NAMES = (
+IDX_NAMES = (
     "train-images-idx3-ubyte",
     "train-labels-idx1-ubyte",
     "t10k-images-idx3-ubyte",
     "t10k-labels-idx1-ubyte",
 )
+
+
+Named = tuple[str, np.ndarray]  # an array, and what to call it in a message
 
 
 class Split(NamedTuple):
@@ -36,14 +40,16 @@ def read_digits() -> tuple[Split, Split]:
 
 
 def read_splits(path: Path) -> tuple[Split, Split]:
-    """The training and the test set, from a folder of IDX files or from an .npz."""
+    """The training and the test set, from a folder of IDX or CIFAR-10 files, or an .npz."""
     path = path.expanduser()
     try:
         if not path.exists():
             raise ValueError(f"{path} does not exist")
         named = _read_folder(path) if path.is_dir() else _read_npz(path)
     except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror or error}") from None
+        raise ValueError(
+            f"cannot read {error.filename or path}: {error.strerror or error}"
+        ) from None
     (x_train, y_train), (x_test, y_test) = _checked(*named[:2]), _checked(*named[2:])
     if x_train.shape[1:] != x_test.shape[1:]:
         raise ValueError(
@@ -69,35 +75,53 @@ def read_splits(path: Path) -> tuple[Split, Split]:
     return Split(x_train, train), Split(x_test, test)
 
 
-def _read_folder(folder: Path) -> list[tuple[str, np.ndarray]]:
-    arrays = []
-    for name in _IDX_NAMES:
-        # Mirrors differ in a prefix, in "test" for "t10k", and in a dot for a dash.
-        pattern = name.replace("t10k", "(t10k|test)").replace("-", "[-._]")
-        files = sorted(
-            p
-            for p in folder.iterdir()
-            if re.fullmatch(rf"([^.].*[-_])?{pattern}(\.gz)?", p.name, re.I)
-        )
-        files = [p / p.name if p.is_dir() else p for p in files]  # as some archives unpack
-        if not files:
-            raise ValueError(f"{folder} has no {name} or {name}.gz")
-        if len({p.name.removesuffix(".gz")[: -len(name)] for p in files}) > 1:
-            raise ValueError(
-                f"{folder} holds several data sets: {', '.join(p.name for p in files)}"
-            )
-        array = read_idx(files[0])
-        if (array.ndim == 1) != ("labels" in name):
-            holds = "labels" if array.ndim == 1 else "images"
-            raise ValueError(f"{files[0]} is mislabelled: it holds {holds}, of shape {array.shape}")
-        arrays.append((str(files[0]), array))
-    return arrays
+def find_idx(folder: Path, name: str) -> Path | None:
+    """The IDX file with this name, or with one of the names that mirrors give it."""
+    # Mirrors differ in a prefix, in "test" for "t10k", and in a dot for a dash.
+    pattern = name.replace("t10k", "(t10k|test)").replace("-", "[-._]")
+    found = {
+        path: match[1]
+        for path in sorted(folder.iterdir())
+        if (match := re.fullmatch(rf"([^.].*[-_])?{pattern}(\.gz)?", path.name, re.I))
+    }
+    if len(set(found.values())) > 1:
+        raise ValueError(f"{folder} holds several data sets: {', '.join(p.name for p in found)}")
+    return next((p / p.name if p.is_dir() else p for p in found), None)  # as some archives unpack
 
 
-def _read_npz(path: Path) -> list[tuple[str, np.ndarray]]:
+def _read_named_idx(folder: Path, name: str) -> Named:
+    if (path := find_idx(folder, name)) is None:
+        raise ValueError(f"{folder} has no {name} or {name}.gz")
+    array = read_idx(path)
+    if (array.ndim == 1) != ("labels" in name):
+        holds = "labels" if array.ndim == 1 else "images"
+        raise ValueError(f"{path} is mislabelled: it holds {holds}, of shape {array.shape}")
+    return str(path), array
+
+
+def read_idx_pair(folder: Path, images: str, labels: str) -> Split:
+    return _checked(_read_named_idx(folder, images), _read_named_idx(folder, labels))
+
+
+def _read_folder(folder: Path) -> list[Named]:
+    inner = folder / CIFAR10_FOLDER if (folder / CIFAR10_FOLDER).is_dir() else folder
+    if any((inner / name).exists() for name in CIFAR10_TRAIN + CIFAR10_TEST):
+        return [
+            (f"{names[0] if len(names) == 1 else 'data_batch_*.bin'} of {inner}", array)
+            for names in (CIFAR10_TRAIN, CIFAR10_TEST)
+            for array in read_cifar(inner, names)
+        ]
+    if (folder / "data_batch_1").exists() or (folder / "cifar-10-batches-py").exists():
+        raise ValueError(f"{folder} holds CIFAR-10's Python version: use its binary version")
+    return [_read_named_idx(folder, name) for name in IDX_NAMES]
+
+
+def _read_npz(path: Path) -> list[Named]:
     with path.open("rb") as file:
         if file.read(2) != b"PK":
-            raise ValueError(f"{path} is not an .npz file. For IDX files, name their folder")
+            raise ValueError(
+                f"{path} is not an .npz file. For IDX or CIFAR-10 files, name their folder"
+            )
     try:
         with np.load(path, allow_pickle=False) as archive:
             keys = {key.lower(): key for key in archive.files}
@@ -115,7 +139,7 @@ def _read_npz(path: Path) -> list[tuple[str, np.ndarray]]:
     return arrays
 
 
-def _checked(samples: tuple[str, np.ndarray], labels: tuple[str, np.ndarray]) -> Split:
+def _checked(samples: Named, labels: Named) -> Split:
     (x_name, x), (y_name, y) = samples, labels
     if x.dtype.kind not in "biuf":
         raise ValueError(f"{x_name} must hold numbers, not {x.dtype}")

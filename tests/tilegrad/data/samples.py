@@ -32,3 +32,16 @@ def write_idx(folder, arrays, zipped=False):
         data = gzip.compress(idx_bytes(array)) if zipped else idx_bytes(array)
         (folder / (IDX_NAMES[key] + ".gz" * zipped)).write_bytes(data)
     return folder
+
+
+def cifar_bytes(x, *labels):
+    return np.column_stack([*labels, x.reshape(len(x), -1)]).tobytes()
+
+
+def write_cifar10(root, arrays):
+    (folder := root / "cifar-10-batches-bin").mkdir(parents=True)
+    parts = zip(np.split(arrays["x_train"], 5), np.split(arrays["y_train"], 5), strict=True)
+    for number, part in enumerate(parts, 1):
+        (folder / f"data_batch_{number}.bin").write_bytes(cifar_bytes(*part))
+    (folder / "test_batch.bin").write_bytes(cifar_bytes(arrays["x_test"], arrays["y_test"]))
+    return folder

@@ -9,7 +9,7 @@ import pytest
 from tilegrad.cli import main
 from tilegrad.data.files import read_digits, read_splits
 
-from .samples import IDX_NAMES, idx_bytes, images, write_idx
+from .samples import IDX_NAMES, idx_bytes, images, write_cifar10, write_idx
 
 
 @pytest.fixture
@@ -155,3 +155,31 @@ def test_a_path_that_holds_no_data_set(tmp_path, refused):
     refused(write_idx(tmp_path, images()) / IDX_NAMES["x_train"], "name their folder")
     (tmp_path / ("other-" + IDX_NAMES["x_train"])).touch()
     refused(tmp_path, "holds several data sets")
+
+
+def test_cifar10s_folder_or_the_one_above(tmp_path):
+    arrays = images((3, 32, 32))
+    for path in (write_cifar10(tmp_path, arrays), tmp_path):
+        for part, split in zip(("train", "test"), read_splits(path), strict=True):
+            np.testing.assert_equal(tuple(split), (arrays[f"x_{part}"], arrays[f"y_{part}"]))
+
+
+@pytest.mark.parametrize("name", ["data_batch_1.bin", "data_batch_4.bin", "test_batch.bin"])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (None, "has no"),
+        (lambda data: b"", "is truncated"),
+        (lambda data: data[:-1], "is truncated"),
+        (lambda data: b"\x0a" + data[1:], "is mislabelled: record 0 has the label 10"),
+    ],
+)
+def test_a_bad_cifar10_file_is_named(tmp_path, refused, name, spoil, message):
+    path = write_cifar10(tmp_path, images((3, 32, 32))) / name
+    path.write_bytes(spoil(path.read_bytes())) if spoil else path.unlink()
+    refused(tmp_path, f"{name}.*{message}" if spoil else f"{message} {name}")
+
+
+def test_cifar10s_other_version_is_named(tmp_path, refused):
+    (tmp_path / "cifar-10-batches-py").mkdir()
+    refused(tmp_path, "use its binary version")

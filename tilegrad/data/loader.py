@@ -1,0 +1,115 @@
+"""`DataLoader`, which prepares batches on the host."""
+
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from ..engine.state import check_keys
+from .arguments import at_least
+from .collator import Collator
+from .position import Position
+from .sampler import Sampler, SequentialSampler
+from .transform import Transform, as_transform
+from .workers import prefetched
+
+Task = tuple[list[int], list[int]]  # a batch's seed, and its indices
+
+
+@contextmanager
+def _seeded(seed: list[int]) -> Iterator[None]:
+    """Seeds NumPy's and Python's global generators for a while."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    np.random.seed(seed)
+    random.seed(str(seed))
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+class DataLoader:
+    """Gives batches of NumPy arrays: the sampler's samples, transformed and then collated.
+
+        loader = DataLoader(dataset, RandomSampler(dataset, 128), ToMode("CHW"), num_workers=2)
+        for images, labels in loader:
+            loss = F.cross_entropy(model(Tensor(images)), Tensor(labels))
+
+    With `num_workers`, that many processes each prepare a batch ahead, and must not use tensors.
+    Their exceptions are raised here, as is `TimeoutError` after `timeout` seconds (0 for never).
+
+    `np.random` and `random` are seeded for each batch, from `tilegrad.random` as it stood when the
+    loader was made. So random transforms give the same batches with any number of workers.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        sampler: Sampler | None = None,
+        transform: Transform | None = None,
+        collator: Collator | None = None,
+        num_workers: int = 0,
+        timeout: float = 0,
+    ) -> None:
+        if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+            raise TypeError(
+                f"DataLoader: the data needs __getitem__ and __len__, got {type(dataset).__name__}"
+            )
+        if sampler is not None and not isinstance(sampler, Iterable):
+            raise TypeError(
+                f"DataLoader: needs a sampler, such as RandomSampler(dataset, batch_size), "
+                f"got {sampler!r:.60}"
+            )
+        if not timeout >= 0:
+            raise ValueError(f"DataLoader: timeout cannot be negative, got {timeout}")
+        self.dataset, self.timeout = dataset, timeout
+        self.sampler = SequentialSampler(dataset) if sampler is None else sampler
+        self.transform = None if transform is None else as_transform(transform)
+        self.collator = Collator() if collator is None else collator
+        self.num_workers = at_least(0, self, "num_workers", num_workers)
+        self._position = Position()
+        self._sampler_at_start: dict[str, Any] = {}
+
+    def __len__(self) -> int:
+        """The number of batches in a pass."""
+        return len(self.sampler)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        this_pass, first = self._position.begin()
+        self._sampler_at_start = self._sampler_state()
+        rank = getattr(getattr(self.sampler, "sampler", self.sampler), "rank", 0)
+        seed = [*divmod(self._position.seed % 2**64, 2**32), rank, this_pass]
+        numbered = islice(enumerate(self.sampler), first, None)
+        tasks = (([*seed, number], indices) for number, indices in numbered)
+        if self.num_workers:
+            batches = prefetched(self._batch, tasks, self.num_workers, self.timeout)
+        else:  # not `map`, for which a data set's StopIteration would quietly end the pass
+            batches = (self._batch(task) for task in tasks)
+        return self._position.follow(this_pass, batches)
+
+    def _batch(self, task: Task) -> Any:
+        seed, indices = task
+        with _seeded(seed):
+            samples: Any = [self.dataset[i] for i in indices]
+            if self.transform is not None:
+                samples = self.transform.apply_batch(samples)
+            return self.collator.apply(samples)
+
+    def _sampler_state(self) -> dict[str, Any]:
+        return self.sampler.state_dict() if isinstance(self.sampler, Sampler) else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader is, between passes or in the middle of one."""
+        sampler = self._sampler_at_start if self._position.under_way else self._sampler_state()
+        return {**self._position.state_dict(), "sampler": sampler}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next loop go on with the batch that would have come after `state_dict`."""
+        check_keys("a DataLoader's", state, *self._position.state_dict(), "sampler")
+        if state["sampler"]:
+            self.sampler.load_state_dict(state["sampler"])
+        self._position.load_state_dict(state)
