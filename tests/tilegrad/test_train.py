@@ -1,10 +1,29 @@
-"""`tilegrad train`."""
+"""`tilegrad train`. What it says of bad data files is tested in data/test_files.py."""
 
 import json
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
+from tilegrad import Tensor, load, models, save
 from tilegrad.cli import main
+from tilegrad.cli.train import loop
+from tilegrad.cli.train.trainer import Trainer
+from tilegrad.data.files import read_digits
+
+from .data.samples import images, write_cifar10, write_idx
+from .test_checkpoint import described
+
+SHORT = ("--epochs", 3)  # of five steps each, on the digits
+
+
+def status(*args):
+    return main(["train", *map(str, args)])
 
 
 @pytest.fixture
@@ -12,11 +31,186 @@ def train(capsys):
     """Runs the command, and returns its line of JSON."""
 
     def run(*args):
-        assert main(["train", "--json", *map(str, args)]) == 0
+        assert status("--json", *args) == 0
         return json.loads(capsys.readouterr().out.splitlines()[-1])
 
     return run
 
 
+@pytest.fixture
+def refused(capsys):
+    def check(message, *args):
+        assert status(*args) == 1
+        assert re.fullmatch(f"tilegrad: error: .*{message}.*\n", capsys.readouterr().err)
+
+    return check
+
+
+def contents(folder):
+    checkpoint = described(load(folder / "checkpoint.safetensors"))
+    return checkpoint, (folder / "metrics.jsonl").read_text()
+
+
+def at_step(monkeypatch, number, action):
+    """Makes `action` happen in the middle of a step: after the update, before the schedule."""
+    update = Trainer._update
+
+    def interrupted(trainer, batch):
+        update(trainer, batch)
+        if trainer.steps + 1 == number:
+            monkeypatch.setattr(Trainer, "_update", update)
+            action()
+
+    monkeypatch.setattr(Trainer, "_update", interrupted)
+
+
 def test_the_plain_command_learns_the_digits(train):
     assert train()["test_accuracy"] >= 0.97
+
+
+@pytest.mark.parametrize("amp", [["--amp"], ["--amp", "bfloat16"]])
+def test_mixed_precision_follows_float32(train, amp):
+    full, mixed = train(*SHORT)["loss"], train(*SHORT, *amp)["loss"]
+    assert mixed != full
+    assert mixed == pytest.approx(full, rel=0.01)
+
+
+def test_the_seed_decides_the_result(train):
+    assert train(*SHORT)["loss"] == train(*SHORT)["loss"] != train(*SHORT, "--seed", 1)["loss"]
+
+
+def test_each_kind_of_data_is_learnt(train, tmp_path):
+    table = {key: x * 1e6 if key[0] == "x" else x for key, x in images((64,)).items()}
+    np.savez(tmp_path / "table.npz", **table)
+    cifar = write_cifar10(tmp_path / "cifar", images((3, 32, 32)))
+    for path in (write_idx(tmp_path, images()), cifar, tmp_path / "table.npz"):
+        assert train("--data", path, "--epochs", 40)["test_accuracy"] == 1
+
+
+def test_out_holds_the_weights_the_metrics_and_a_plot(train, tmp_path):
+    result = train(*SHORT, "--out", out := tmp_path / "new" / "run")
+    assert {p.name for p in out.iterdir()} == {
+        "checkpoint.safetensors",
+        "metrics.jsonl",
+        "curves.png",
+    }
+    records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    assert [(record["epoch"], record["step"]) for record in records] == [(1, 5), (2, 10), (3, 15)]
+    assert records[-1].items() <= result.items()
+    assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+    checkpoint, model, (x, labels) = (
+        load(out / "checkpoint.safetensors"),
+        models.mlp((64,)),
+        read_digits()[1],
+    )
+    model.load_state_dict(checkpoint["model"])
+    mean, scale = (checkpoint["preprocessing"][name] for name in ("mean", "scale"))
+    guesses = model(Tensor((x - mean) * scale)).numpy().argmax(1)
+    assert (guesses == labels).mean() == result["test_accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("options", "step", "number"),
+    [
+        (SHORT, 7, signal.SIGINT),
+        (SHORT, 10, signal.SIGTERM),  # the last of an epoch
+        (SHORT, 15, signal.SIGINT),  # the last of all
+        ((*SHORT, "--amp"), 3, signal.SIGINT),
+        (("--model", "cnn", "--epochs", 2), 14, signal.SIGINT),
+    ],
+)
+def test_a_stopped_run_resumes_to_the_same_bits(
+    train, tmp_path, monkeypatch, capsys, options, step, number
+):
+    train(*options, "--out", tmp_path / "whole")
+    handler, out = signal.getsignal(number), tmp_path / "cut"
+    at_step(monkeypatch, step, lambda: signal.raise_signal(number))
+    assert status(*options, "--out", out) == 128 + number
+    assert f"tilegrad train --resume {out}\n" in capsys.readouterr().err
+    assert load(out / "checkpoint.safetensors")["step"] == step
+    assert signal.getsignal(number) is handler
+    train("--resume", out)
+    assert contents(out) == contents(tmp_path / "whole")
+
+
+def test_a_killed_run_resumes_to_the_same_bits(train, tmp_path):
+    options = [*map(str, SHORT), "--out", str(out := tmp_path / "cut")]
+    code = f"""import pytest, signal
+from tests.tilegrad.test_train import at_step, status
+at_step(pytest.MonkeyPatch(), 13, lambda: signal.raise_signal(signal.SIGKILL))
+status(*{options})"""
+    child = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2])
+    assert child.returncode == -signal.SIGKILL
+    assert load(out / "checkpoint.safetensors")["step"] == 10
+    train(*options, "--resume")
+    train(*SHORT, "--out", tmp_path / "whole")
+    assert contents(out) == contents(tmp_path / "whole")
+
+
+def test_a_second_ctrl_c_leaves_the_last_timed_save(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "_SECONDS_BETWEEN_SAVES", 0)
+    at_step(monkeypatch, 4, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    assert status(*SHORT, "--out", tmp_path) == 130
+    assert load(tmp_path / "checkpoint.safetensors")["step"] == 3
+
+
+def test_a_finished_run_can_be_shown_or_made_longer(train, refused, tmp_path):
+    first = train(*SHORT, "--out", out := tmp_path / "run")
+    before = contents(out)
+    assert train("--resume", out)["loss"] == first["loss"]
+    longer = train("--resume", out, "--epochs", 5, "--out", tmp_path / "longer")
+    assert (longer["step"], contents(out)) == (25, before)
+    assert longer["loss"] < first["loss"]
+    refused("--epochs must be 3 or more", "--resume", out, "--epochs", 2)
+
+
+def test_a_run_is_never_overwritten_or_changed(train, refused, tmp_path):
+    train(*SHORT, "--out", out := tmp_path / "run")
+    before = contents(out)
+    refused("already holds a run: add --resume", "--out", out)
+    refused("started with --model mlp", "--resume", out, "--model", "cnn")
+    refused("started with --batch-size 256", "--resume", out, "--batch-size", 8)
+    refused("started without --amp", "--resume", out, "--amp")
+    refused("is not the data", "--resume", out, "--data", write_idx(tmp_path, images()))
+    assert contents(out) == before
+
+
+def test_the_data_may_move(train, refused, tmp_path):
+    (old := tmp_path / "old").mkdir()
+    train(*SHORT, "--data", write_idx(old, images()), "--out", out := tmp_path / "run")
+    new = old.rename(tmp_path / "new")
+    refused("old does not exist", "--resume", out)
+    assert train("--resume", out, "--data", new, "--epochs", 4)["epoch"] == 4
+
+
+def test_a_bad_folder_is_named(refused, tmp_path):
+    refused("needs the run's folder", "--resume")
+    refused("no run to resume", "--resume", tmp_path)
+    save({"weight": 1}, checkpoint := tmp_path / "checkpoint.safetensors")
+    refused("was not written by tilegrad train", "--resume", tmp_path)
+    refused("was not written by tilegrad train", "--out", tmp_path)
+    checkpoint.write_bytes(checkpoint.read_bytes()[:-1])
+    refused("checkpoint.safetensors: it is truncated", "--resume", tmp_path)
+    refused("cannot write .*checkpoint.safetensors", "--out", checkpoint)
+
+
+def test_a_run_that_blows_up_says_so_and_keeps_its_last_good_save(refused, tmp_path):
+    refused("the loss is nan in epoch 1: try an --lr below", "--lr", 1e30, "--out", tmp_path)
+    weights = load(tmp_path / "checkpoint.safetensors")["model"]
+    assert all(np.isfinite(x).all() for x in weights.values())
+
+
+def test_what_does_not_fit_is_named(refused, tmp_path):
+    np.savez(tmp_path / "table.npz", **images((5,)))
+    refused("cnn needs images", "--model", "cnn", "--data", tmp_path / "table.npz")
+    refused("unknown device 'tpu'", "--device", "tpu")
+
+
+@pytest.mark.parametrize(
+    "args", [("--epochs", 0), ("--lr", "nan"), ("--amp", "int8"), ("--out", "")]
+)
+def test_a_bad_option_is_named(capsys, args):
+    with pytest.raises(SystemExit, match="2"):
+        status(*args)
+    assert f"argument {args[0]}: " in capsys.readouterr().err

@@ -1,0 +1,115 @@
+"""The loop over epochs, with its progress bar, its saves, and a safe way out on Ctrl-C."""
+
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+from ...engine.device.cpu.build import BuildError
+from ..errors import blaming_the_input
+from .folder import RunFolder
+from .trainer import Trainer
+
+# The most work that a crash can lose, within a long epoch.
+_SECONDS_BETWEEN_SAVES = 60
+
+
+class Stopped(Exception):
+    """A signal has ended the run, which is saved."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
+@contextmanager
+def _noting_signals(signals: tuple[int, ...]) -> Iterator[list[int]]:
+    """Lists a first signal instead of acting on it, since a step must not be cut in two."""
+    noted: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        if noted:
+            raise KeyboardInterrupt
+        noted.append(number)
+
+    before = {number: signal.signal(number, note) for number in signals}
+    try:
+        yield noted
+    except BuildError:
+        if noted:  # Ctrl-C has also reached the C compiler
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def describe(trainer: Trainer) -> str:
+    """The last finished epoch, in a line."""
+    record = trainer.history[-1]
+    measures = [
+        f"{name.replace('_', ' ')} {value:{'.2%' if name.endswith('accuracy') else '.4f'}}"
+        for name, value in record.items()
+        if name not in ("epoch", "step")
+    ]
+    return f"epoch {record['epoch']}/{trainer.settings.epochs}: {', '.join(measures)}"
+
+
+def _epoch(trainer: Trainer) -> Generator[None, None, None]:
+    """Trains to the end of the present epoch, and pauses after each step."""
+    batches, size = trainer.task.batches, trainer.task.batch_size
+    # Off a terminal, the bar shows only in epochs that are long enough to need one.
+    quiet: dict[str, Any] = {} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}
+    with tqdm(
+        desc=f"epoch {len(trainer.history) + 1}/{trainer.settings.epochs}",
+        initial=trainer.steps_in_epoch * size,
+        total=len(batches) * size,
+        unit=" samples",
+        leave=False,
+        **quiet,
+    ) as bar:
+        for batch in batches:
+            with blaming_the_input():
+                trainer.step(batch)
+            if trainer.steps % 16 == 1:  # reading a value waits for the device
+                bar.set_postfix_str(f"loss {trainer.mean_loss():.4f}", refresh=False)
+            bar.update(size)
+            yield
+
+
+def fit(trainer: Trainer, folder: RunFolder | None) -> None:
+    """Trains to the end. With a folder, SIGINT and SIGTERM save the run and raise `Stopped`."""
+    with _noting_signals((signal.SIGINT, signal.SIGTERM) if folder else ()) as signals:
+        drawn = time.monotonic()
+
+        def pause(must_save: bool) -> None:
+            nonlocal drawn
+            due = bool(signals) or time.monotonic() - drawn > _SECONDS_BETWEEN_SAVES
+            if folder and (must_save or due):
+                folder.save(trainer)
+            if folder and due:
+                folder.draw(trainer.history)
+                drawn = time.monotonic()
+                if signals:
+                    raise Stopped(
+                        signals[0],
+                        f"stopped and saved at step {trainer.steps:,} of {trainer.total_steps:,}. "
+                        f"To go on: tilegrad train --resume {shlex.quote(str(folder.path))}",
+                    )
+
+        pause(must_save=True)  # a folder that cannot be written should fail now
+        while len(trainer.history) < trainer.settings.epochs:
+            with closing(_epoch(trainer)) as steps:
+                for _ in steps:
+                    # The first test compiles kernels, which is where a Ctrl-C cannot wait.
+                    pause(must_save=trainer.steps == len(trainer.task.batches))
+            trainer.end_epoch()
+            print(describe(trainer), flush=True)
+            pause(must_save=True)
+        if folder:
+            folder.draw(trainer.history)

@@ -1,0 +1,28 @@
+"""What the trainer needs to know of a kind of problem."""
+
+from typing import Any, Protocol
+
+from ...data import DeviceLoader
+from ...engine.tensor import Tensor
+from ...nn import Module
+
+
+class Task(Protocol):
+    """A data set with its loss and its measures. It is made from the run's `Settings`."""
+
+    summary: str  # the data, in a line for people
+    fingerprint: str  # differs if the data does
+    batches: DeviceLoader  # one pass is an epoch
+    batch_size: int
+
+    def network(self) -> Module:
+        """A new network that fits the data."""
+
+    def loss(self, model: Module, batch: tuple[Tensor, ...]) -> Tensor:
+        """The mean loss of one of `batches`."""
+
+    def evaluate(self, model: Module) -> dict[str, float]:
+        """Measures on the test set, by name. One that ends in "accuracy" shows as a percentage."""
+
+    def preprocessing(self) -> dict[str, Any]:
+        """What someone who uses the saved weights needs, to prepare inputs in the same way."""

@@ -1,0 +1,113 @@
+"""A run's whole state, and the step that moves it on."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from ... import functional as F
+from ... import random
+from ...amp import GradScaler, autocast
+from ...autodiff import GradManager
+from ...engine.tensor import Tensor
+from ...models import WORKLOADS
+from ...optim import LambdaLR
+from ..errors import UserError
+from .settings import Settings
+from .task import Task
+
+
+class Trainer:
+    """Between two steps, `state_dict` holds all that decides the bits of the result."""
+
+    def __init__(self, task: Task, settings: Settings) -> None:
+        self.task, self.settings = task, settings
+        self.total_steps = settings.epochs * len(task.batches)
+        self.history: list[dict[str, float]] = []  # the metrics of each finished epoch
+        self.model = task.network()
+        parameters = self.model.parameters()
+        self._gm = GradManager().attach(parameters)
+        self._optimizer = WORKLOADS[settings.model].optimizer(parameters, lr=settings.lr)
+        self._schedule = LambdaLR(self._optimizer, self._share_of_peak_rate)
+        self._precision = autocast(bool(settings.amp), settings.amp or "float16")
+        # bfloat16 has float32's range, and so needs no scaling.
+        self._scaler = GradScaler(2.0**12) if settings.amp == "float16" else None
+        self._loss_sum = F.zeros(())  # over this epoch
+        self._loss_sum._claim()
+
+    @property
+    def steps(self) -> int:
+        return self._schedule.current_epoch
+
+    @property
+    def steps_in_epoch(self) -> int:
+        return self.steps - len(self.history) * len(self.task.batches)
+
+    def _share_of_peak_rate(self, step: int) -> float:
+        """A short linear rise, then half a cosine down to zero."""
+        rise = min(1, (step + 1) / (0.03 * self.total_steps))
+        return rise * (1 + math.cos(math.pi * step / self.total_steps)) / 2
+
+    def step(self, batch: tuple[Tensor, ...]) -> None:
+        self._update(batch)
+        self._schedule.step()
+
+    def _update(self, batch: tuple[Tensor, ...]) -> None:
+        """The device's part of a step. It reads nothing back."""
+        with self._gm, self._precision:
+            loss = self.task.loss(self.model, batch)
+            if self._scaler:
+                self._scaler.backward(self._gm, loss)
+            else:
+                self._gm.backward(loss)
+        self._optimizer.step().clear_grad()
+        self._loss_sum += loss
+
+    def mean_loss(self) -> float:
+        """The mean over this epoch so far. Raises if it is not finite."""
+        loss = self._loss_sum.item() / max(self.steps_in_epoch, 1)
+        if not math.isfinite(loss):
+            raise UserError(
+                f"the loss is {loss} in epoch {len(self.history) + 1}: "
+                f"try an --lr below {self.settings.lr:g}"
+            )
+        return float(loss)
+
+    def end_epoch(self) -> None:
+        record = {"epoch": len(self.history) + 1, "step": self.steps, "loss": self.mean_loss()}
+        with self._precision:
+            record |= self.task.evaluate(self.model.eval())
+        self.model.train()
+        self.history.append(record)
+        self._loss_sum.set_value(0.0)
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {"model": self.model, "optimizer": self._optimizer, "schedule": self._schedule}
+        return (
+            parts
+            | {"batches": self.task.batches}
+            | ({"scaler": self._scaler} if self._scaler else {})
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts().items()} | {
+            "settings": asdict(self.settings),
+            "fingerprint": self.task.fingerprint,
+            "preprocessing": self.task.preprocessing(),
+            "history": self.history,
+            "step": self.steps,
+            "loss_sum": self._loss_sum.numpy(),
+            "random": random.get_state(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["fingerprint"] != self.task.fingerprint:
+            data = self.settings.data or "the built-in data"
+            raise UserError(f"{data} is not the data that the run was started on")
+        if state["step"] > self.total_steps:
+            begun = -(-state["step"] // len(self.task.batches))
+            raise UserError(f"--epochs must be {begun} or more, as the run has come that far")
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
+        self.history = state["history"]
+        self._loss_sum.set_value(state["loss_sum"])
+        random.set_state(state["random"])
