@@ -27,6 +27,8 @@ class Policy:
 
     def cast(self, op: Op, inputs: tuple[Operand, ...]) -> tuple[Operand, ...]:
         name = op.name
+        if name == "mul" and inputs[0] is inputs[1]:  # as x ** 2 and square_loss are computed
+            name = "pow"
         if name not in LOW_PRECISION and name not in HIGH_PRECISION:
             return inputs
         dtype = self.low if name in LOW_PRECISION else self.high

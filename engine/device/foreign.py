@@ -9,6 +9,8 @@ from ...kernels.dtypes import TRITON_TYPES, bfloat16, int64
 from ...kernels.layout import Layout
 from .base import Device, Storage
 
+HOST, CUDA = 1, 2  # DLPack's device types
+
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in TRITON_TYPES}
 
 
@@ -19,7 +21,7 @@ def as_torch(array: Any) -> Any:
 
 def to_host(array: Any) -> np.ndarray:
     """The values of anything that speaks DLPack. They may still be in its memory."""
-    if not isinstance(array, torch.Tensor) and array.__dlpack_device__()[0] == 1:
+    if not isinstance(array, torch.Tensor) and array.__dlpack_device__()[0] == HOST:
         try:
             return np.from_dlpack(array)  # torch cannot take negative strides
         except (BufferError, RuntimeError):
@@ -45,7 +47,11 @@ def copy_in(tensor: Any, device: Device) -> tuple[Storage, Layout] | None:
 
 def copy_out(storage: Storage, offset: int, layout: Layout) -> Any:
     """A torch tensor with row-major data in memory of its own, which no device will reuse."""
-    source = storage.memory[offset : offset + layout.nbytes]
+    if isinstance(storage.memory, torch.Tensor):
+        source = storage.memory[offset : offset + layout.nbytes]
+    else:  # no other library can reach a simulated GPU, so its tensors leave through the host
+        source = torch.empty(layout.nbytes, dtype=torch.uint8, device="cpu")
+        storage.device.download(storage, offset, source.numpy())
     out = torch.empty(layout.shape, dtype=getattr(torch, layout.dtype.name), device=source.device)
     if layout.size:
         out.view(-1).view(torch.uint8).copy_(source)
@@ -54,5 +60,7 @@ def copy_out(storage: Storage, offset: int, layout: Layout) -> Any:
 
 def dlpack_place(storage: Storage) -> tuple[int, int]:
     """DLPack's device type and number for this memory."""
+    if not isinstance(storage.memory, torch.Tensor):
+        return HOST, 0
     kind, index = storage.memory.__dlpack_device__()
     return int(kind), index

@@ -10,8 +10,6 @@ from ..device import DeviceLike, get_device
 from ..dispatch import Op, apply
 from ..tensor import Tensor, wrap
 
-_CUDA = 2  # DLPack's number for the device type
-
 
 class RowMajor(Op):
     def plan(self, plan: Plan, x: Buffer) -> Buffer:
@@ -56,9 +54,10 @@ def from_dlpack(x: Any, *, device: DeviceLike = None, copy: bool | None = None) 
         return Tensor(x, device=device)
     if not hasattr(x, "__dlpack__"):
         raise TypeError(f"from_dlpack: needs an array with __dlpack__, got {type(x).__name__}")
-    kind, index = (1, 0) if isinstance(x, np.ndarray) else x.__dlpack_device__()
-    own = f"gpu{index}" if kind == _CUDA else "cpu"
+    kind, index = (foreign.HOST, 0) if isinstance(x, np.ndarray) else x.__dlpack_device__()
+    own = f"gpu{index}" if kind == foreign.CUDA else "cpu"
     target = get_device(device or own)
-    if kind == _CUDA and target == own and (copied := foreign.copy_in(foreign.as_torch(x), target)):
+    stays = kind == foreign.CUDA and target == own
+    if stays and (copied := foreign.copy_in(foreign.as_torch(x), target)):
         return apply(_ROW_MAJOR, wrap(copied[0], 0, copied[1]))
     return Tensor(x, device=target)

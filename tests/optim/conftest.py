@@ -4,6 +4,15 @@ from unittest import mock
 import pytest
 
 import tilegrad
+from tilegrad.testing import checked
+
+from ..devices import default_device
+
+
+@pytest.fixture
+def checked_cpu():
+    with default_device("cpu"), checked():
+        yield
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ from tilegrad.optim import clip_grad_norm, clip_grad_value
 
 from .test_rules import shapes
 
+pytestmark = pytest.mark.usefixtures("checked_cpu")
+
 
 def having(*grads):
     params = [Parameter(np.zeros(grad.shape), grad.dtype) for grad in grads]

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 import tilegrad
 from tilegrad import Parameter, Tensor, optim
 
+pytestmark = pytest.mark.usefixtures("checked_cpu")
+
 RULES = [
     ("SGD", {"lr": 0.1}),
     ("SGD", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}),
@@ -58,6 +60,11 @@ def follow(name, settings, shapes, steps, seed=0, skipped=0.0):
 @given(st.lists(shapes, min_size=1, max_size=4), st.integers(0, 1000))
 def test_steps_match_pytorch(name, settings, shapes, seed):
     follow(name, settings, shapes, 5, seed, skipped=0.2)
+
+
+@pytest.mark.parametrize(("name", "settings"), [RULES[i] for i in (2, 6, 7, 9)])
+def test_steps_match_pytorch_on_a_gpu(gpu, name, settings):
+    follow(name, settings, [(3, 700), (5,)], 3)
 
 
 def test_adam_stays_with_pytorch_for_many_steps():

@@ -48,6 +48,17 @@ def test_a_bad_step_is_as_if_it_had_not_been(kind, bad, no_reads):
     assert scaler.scale_factor == 4
 
 
+def test_every_device_skips_clips_and_steps(each_device):
+    p, scaler = Parameter(np.zeros(1600)), GradScaler()
+    optimizer = optim.Adam([p], lr=1, eps=1)
+    for slope in (math.inf, 5):
+        backward(scaler, [p], [slope])
+        optim.clip_grad_norm([p], 40)
+        optimizer.step().clear_grad()
+    np.testing.assert_allclose(p.numpy(), -0.5, rtol=1e-6)
+    assert scaler.scale_factor == 8
+
+
 def test_the_scale_grows_and_backs_off():
     p, scaler, scales = Parameter([1.0]), GradScaler(8, 4, 0.5, growth_interval=2), []
     for slope in (1, math.inf, 1, 1, 1, 1):

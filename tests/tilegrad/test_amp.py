@@ -9,7 +9,7 @@ import pytest
 import tilegrad.functional as F
 from tilegrad import Parameter, Tensor, nn, random
 from tilegrad.amp import autocast
-from tilegrad.autodiff import GradManager
+from tilegrad.autodiff import GradManager, checkpoint
 
 
 def product_dtype():
@@ -25,6 +25,7 @@ def product_dtype():
         (lambda x: F.conv2d(x.reshape(1, 1, 2, 2), F.ones((1, 1, 1, 1))), "float32", "float16"),
         (lambda x: F.cross_entropy(x, Tensor([0, 1])), "float16", "float32"),
         (lambda x: x**3, "float16", "float32"),
+        (lambda x: F.square_loss(x * 300, x), "float16", "float32"),
         *((f, "float16", "float32") for f in (F.softmax, F.sum, F.prod, F.exp, F.log, F.rsqrt)),
         (F.relu, "float16", "float16"),
         (F.relu, "float32", "float32"),
@@ -67,6 +68,20 @@ def test_backward_uses_its_forwards_dtypes(forward):
             with backward():
                 gm.backward(y)
         assert (w.grad.dtype, w.grad.item()) == ("float32", 1 if forward is autocast else fine)
+
+
+def test_a_checkpoint_runs_again_in_its_own_precision():
+    w, dtypes = Parameter([[2.0]]), []
+
+    def f(x):
+        dtypes.append((y := x @ w).dtype)
+        return y
+
+    with GradManager().attach(w) as gm:
+        with autocast():
+            y = checkpoint(f, Tensor([[3.0]]))
+        gm.backward(y)
+    assert (dtypes, w.grad.item()) == (["float16", "float16"], 3)
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [("float16", 11), ("bfloat16", 8)])

@@ -9,7 +9,6 @@ import torch
 
 from tilegrad import Parameter, Tensor, from_dlpack
 from tilegrad.engine.device import foreign, get_device
-from tilegrad.engine.ops.exchange import dlpack_device, to_dlpack
 from tilegrad.engine.tensor import wrap
 
 VALUES = np.arange(24).reshape(2, 3, 4) % 7
@@ -23,21 +22,10 @@ class OnlyDLPack:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
-class Exported:
-    def __init__(self, tensor):
-        self.tensor = tensor
-
-    def __dlpack__(self, **kwargs):
-        return to_dlpack(self.tensor, **kwargs)
-
-    def __dlpack_device__(self):
-        return dlpack_device(self.tensor)
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype_goes_to_torch_and_back(dtype):
     x = Tensor(VALUES, dtype)
-    theirs = torch.from_dlpack(Exported(x))
+    theirs = torch.from_dlpack(x)
     assert theirs.dtype == getattr(torch, dtype)
     assert theirs.tolist() == x.tolist()
     for source in (theirs, OnlyDLPack(theirs)):
@@ -48,15 +36,15 @@ def test_every_dtype_goes_to_torch_and_back(dtype):
 @pytest.mark.parametrize("index", [np.s_[1], np.s_[:, ::-1, 1::2], np.s_[1, 2, 3], np.s_[:, :0]])
 def test_views_are_exported_and_imported(index):
     array = VALUES.astype(np.float32)
-    exported = np.from_dlpack(Exported(Tensor(array, device="cpu")[index]))
+    exported = np.from_dlpack(Tensor(array, device="cpu")[index])
     np.testing.assert_array_equal(exported, array[index], strict=True)
     imported = from_dlpack(OnlyDLPack(np.asarray(array[index])))
     np.testing.assert_array_equal(imported.numpy(), array[index], strict=True)
 
 
-def test_neither_side_sees_the_others_writes():
+def test_neither_side_sees_the_others_writes(each_device):
     ours = Parameter([1.0, 2.0])
-    theirs = torch.from_dlpack(Exported(ours))
+    theirs = torch.from_dlpack(ours)
     back = from_dlpack(theirs)
     theirs += 10
     ours += 100
@@ -64,7 +52,7 @@ def test_neither_side_sees_the_others_writes():
 
 
 def test_an_export_outlives_its_tensor():
-    theirs = torch.from_dlpack(Exported(Tensor([1.0, 2.0])))
+    theirs = torch.from_dlpack(Tensor([1.0, 2.0]))
     gc.collect()
     others = [Tensor([7.0, 7.0]) for _ in range(8)]
     assert theirs.tolist() == [1, 2] != others[0].tolist()
@@ -72,7 +60,7 @@ def test_an_export_outlives_its_tensor():
 
 def test_sharing_is_refused():
     with pytest.raises(BufferError, match="copy=False"):
-        to_dlpack(Tensor([1.0]), copy=False)
+        Tensor([1.0]).__dlpack__(copy=False)
     with pytest.raises(BufferError, match="copy=False"):
         from_dlpack(np.ones(2), copy=False)
     with pytest.raises(TypeError, match="__dlpack__, got list"):

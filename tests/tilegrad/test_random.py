@@ -51,7 +51,7 @@ def test_randint_takes_pytorchs_forms():
 
 
 @given(st.integers(0, 3000))
-def test_a_permutation_holds_each_number_once(n):
+def test_a_permutation_holds_each_number_once(each_device, n):
     assert sorted(random.permutation(n).tolist()) == list(range(n))
 
 

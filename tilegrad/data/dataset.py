@@ -71,9 +71,12 @@ class ConcatDataset(Dataset):
         return self._starts[-1]
 
 
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tilegrad", "datasets")
+
+
 def _folder(root: Root, dataset: Dataset) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tilegrad", "datasets")
-    return (cache / type(dataset).__name__ if root is None else Path(root)).expanduser()
+    return (_cache() / type(dataset).__name__ if root is None else Path(root)).expanduser()
 
 
 def _absent(folder: Path, name: str) -> FileNotFoundError:

@@ -48,7 +48,7 @@ def server(tmp_path, monkeypatch):
         server.url = f"http://127.0.0.1:{server.server_port}/"
         server.folder.mkdir()
         monkeypatch.setenv("no_proxy", "*")
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+        monkeypatch.setattr("tilegrad.data.dataset._cache", lambda: tmp_path / "cache")
         for dataset in (MNIST, FashionMNIST, CIFAR10, CIFAR100):
             monkeypatch.setattr(dataset, "_url", server.url + dataset._url.rpartition("/")[2])
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -85,7 +85,7 @@ def test_idx_files_are_downloaded_once(server, monkeypatch, tmp_path, kind):
         np.testing.assert_array_equal(x, arrays[f"x_{part}"][..., None], strict=True)
         np.testing.assert_array_equal(y, arrays[f"y_{part}"].astype(np.int32), strict=True)
     assert len(server.requests) == 4
-    assert len(list((tmp_path / "cache/tilegrad/datasets" / kind.__name__).iterdir())) == 4
+    assert len(list((tmp_path / "cache" / kind.__name__).iterdir())) == 4
 
 
 def test_files_that_are_there_are_used(server, tmp_path):
