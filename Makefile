@@ -12,7 +12,7 @@ test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 test-full: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --full $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup --full $(ARGS)
 
 # Triton's private API moves, so the device tests also run at both ends of the supported range.
 test-tritons: $(VENV)/triton-3.6 $(VENV)/triton-3.9

@@ -2,10 +2,12 @@ from contextlib import nullcontext
 
 import hypothesis
 import pytest
+import torch
 
 import tilegrad
 from tilegrad.testing import checked
 
+from .census import Census
 from .devices import default_device
 
 
@@ -14,6 +16,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(Census(config))
+    torch.set_num_threads(1)  # the references are small, and the cores are busy compiling
+    config.addinivalue_line("markers", "full: runs only in make test-full")
     full = config.getoption("--full")
     hypothesis.settings.register_profile(
         "tilegrad",
@@ -21,9 +26,18 @@ def pytest_configure(config):
         derandomize=not full,
         deadline=None,  # a first example compiles
         database=None,
+        # Each step of shrinking may compile, so only the full run can afford it.
+        phases=list(hypothesis.Phase)
+        if full
+        else [hypothesis.Phase.explicit, hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     hypothesis.settings.load_profile("tilegrad")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
 @pytest.fixture(autouse=True)

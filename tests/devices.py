@@ -4,13 +4,30 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 import tilegrad
+from tilegrad.engine.device.cpu.device import CpuDevice
+from tilegrad.kernels.target import CHIPS, Target
 
 ROOT = Path(__file__).parent.parent
+
+# Whose plans the CPU runs. The last two bring large tiles and 64-bit indices to small problems.
+TARGETS = {
+    "cpu": Target(0, 2, 0),
+    **CHIPS,
+    "small": replace(CHIPS["sm_90"], multiprocessors=1),
+    "wide": replace(CHIPS["sm_89"], narrow_index_limit=0),
+}
+
+
+@cache
+def planning_for(target):
+    return CpuDevice(TARGETS[target])
 
 
 @contextmanager

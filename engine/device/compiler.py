@@ -169,7 +169,9 @@ class Binary:
         return self._read_with(triton.knobs.nvidia.nvdisasm.path, "-c")
 
     def _read_with(self, *command: str) -> str:
-        return subprocess.check_output([*command, self._files[".cubin"]], text=True)
+        return subprocess.check_output(
+            [*command, self._files[".cubin"]], text=True, stderr=subprocess.PIPE
+        )
 
 
 def use_driver(folder: Path, cache: Path, on_load: Callable[[int, Binary], None]) -> None:

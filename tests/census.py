@@ -1,0 +1,145 @@
+"""Counts what the whole run compiled, and fails it if a kernel or a planner's branch was missed.
+
+Each worker notes every op that it plans. At the end it plans them again under coverage.py, which
+takes little time since planners are pure.
+"""
+
+import importlib
+import json
+import pkgutil
+import tempfile
+from pathlib import Path
+
+import coverage
+import pytest
+from triton.runtime import JITFunction
+
+import tilegrad
+from tilegrad import kernels
+from tilegrad.engine import dispatch
+from tilegrad.engine.device import compiler
+from tilegrad.engine.device.cpu import native
+from tilegrad.kernels.plan import Const, Plan, leaves
+
+# Compiling is most of the time that `make test` takes from a cold cache.
+MOST_SPECIALISATIONS = 1750
+
+MODULES = [
+    importlib.import_module(f"{kernels.__name__}.{found.name}")
+    for found in pkgutil.iter_modules(kernels.__path__)
+]
+KERNELS = {
+    f"{module.__name__}.{name}": x
+    for module in MODULES
+    for name, x in vars(module).items()
+    if isinstance(x, JITFunction) and x.fn.__module__ == module.__name__
+}
+PLANNERS = sorted({str(Path(x.fn.__code__.co_filename).resolve()) for x in KERNELS.values()})
+
+
+def functions_in(function, found):
+    """Adds a function, and those that its source names."""
+    name = f"{function.fn.__module__}.{function.__name__}"
+    if name not in found:
+        found.add(name)
+        names, scope = function.fn.__code__.co_names, function.fn.__globals__
+        scopes = [
+            scope,
+            *(vars(scope[x]) for x in names if any(scope.get(x) is m for m in MODULES)),
+        ]
+        for x in (scope.get(name) for scope in scopes for name in names):
+            if isinstance(x, JITFunction):
+                functions_in(x, found)
+
+
+def new_coverage():
+    measured = coverage.Coverage(None, branch=True, include=PLANNERS, config_file=False)
+    measured.exclude("@triton.jit")
+    measured.set_option("run:disable_warnings", ["no-data-collected"])
+    return measured
+
+
+class Census:
+    def __init__(self, config):
+        self.config, self.planned, self.missed = config, {}, []
+        self.found = {"compiled": set(), "functions": set(), "arcs": set()}
+        patch = pytest.MonkeyPatch()
+        self.spy(patch, dispatch.LoadedPlan, "__init__", self.note_plan)
+        self.spy(patch, compiler.Specialization, "_compile", lambda x, arch: self.note(x.key, arch))
+        self.spy(patch, native, "kernel_address", lambda _, key, __, *rest: self.note(key, rest))
+
+    @staticmethod
+    def spy(patch, owner, name, note):
+        real = getattr(owner, name)
+
+        def noting(*args):
+            result = real(*args)
+            note(*args)
+            return result
+
+        patch.setattr(owner, name, noting)
+
+    def note(self, *facts):
+        self.found["compiled"].add(str(facts))
+
+    def note_plan(self, loaded, op, *_):
+        self.planned[op, tuple(loaded.plan.inputs), loaded.plan.target] = None
+
+    def plan_again(self):
+        measured, launches = new_coverage(), []
+        with measured.collect():
+            for op, inputs, target in self.planned:
+                op.plan(plan := Plan(target, inputs), *inputs)
+                launches += plan.launches
+        data = measured.get_data()
+        self.found["arcs"] |= {(f, *arc) for f in data.measured_files() for arc in data.arcs(f)}
+        for launch in launches:
+            for x in leaves((launch.kernel, *launch.args.values())):
+                if isinstance(x := x.value if isinstance(x, Const) else x, JITFunction):
+                    functions_in(x, self.found["functions"])
+
+    def missed_branches(self):
+        measured = new_coverage()
+        arcs = {
+            file: [arc[1:] for arc in self.found["arcs"] if arc[0] == file] for file in PLANNERS
+        }
+        measured.get_data().add_arcs(arcs)
+        with tempfile.NamedTemporaryFile("r") as out:
+            measured.json_report(outfile=out.name)
+            files = json.load(out)["files"]
+        for file, report in files.items():
+            for name, found in report["functions"].items():
+                if name and (missed := found["missing_lines"] or found["missing_branches"]):
+                    yield f"{file}: {name} never reaches {missed}"
+
+    @property
+    def saw_every_test(self):
+        option = self.config.option
+        whole = self.config.args_source != pytest.Config.ArgsSource.ARGS
+        return whole and not (option.keyword or option.markexpr or option.lf or option.collectonly)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node):
+        for name, items in getattr(node, "workeroutput", {}).get("census", {}).items():
+            self.found[name].update(items)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session):
+        if self.saw_every_test:
+            self.plan_again()
+        if hasattr(self.config, "workeroutput"):
+            self.config.workeroutput["census"] = self.found
+        elif self.saw_every_test and not session.exitstatus:
+            self.missed = [f"{name} never ran" for name in KERNELS.keys() - self.found["functions"]]
+            self.missed += self.missed_branches()
+            counted = not (self.config.getoption("--full") or tilegrad.is_cuda_available())
+            if counted and len(self.found["compiled"]) > MOST_SPECIALISATIONS:
+                self.missed.append(
+                    f"more than {MOST_SPECIALISATIONS} specialisations were compiled"
+                )
+            session.exitstatus = int(bool(self.missed))
+
+    def pytest_terminal_summary(self, terminalreporter):
+        terminalreporter.line(f"{len(self.found['compiled'])} kernel specialisations")
+        for line in sorted(self.missed):
+            terminalreporter.line(f"FAILED census: {line}", red=True)

@@ -1,0 +1,56 @@
+"""The reference workloads in PyTorch, with the same keys."""
+
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+
+def perceptron(*widths):
+    layers = [x for pair in pairwise(widths) for x in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(nn.Flatten(), *layers[:-1])
+
+
+def conv_norm(inputs, outputs, size, stride=1):
+    return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
+
+
+def cnn():
+    stages = [(*conv_norm(*pair, 3), nn.ReLU(), nn.MaxPool2d(2)) for pair in [(1, 32), (32, 64)]]
+    return nn.Sequential(*(nn.Sequential(*x) for x in stages), perceptron(3136, 128, 10))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = 1 if inputs == outputs else 2
+        first, second = conv_norm(inputs, outputs, 3, stride), conv_norm(outputs, outputs, 3)
+        self.body = nn.Sequential(*first, nn.ReLU(), *second)
+        self.shortcut = nn.Sequential(*conv_norm(inputs, outputs, 1, 2) if stride == 2 else ())
+
+    def forward(self, x):
+        return torch.relu(self.body(x) + self.shortcut(x))
+
+
+class ResNet20(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(*conv_norm(3, 16, 3), nn.ReLU())
+        widths = 16, 16, 16, 16, 32, 32, 32, 64, 64, 64
+        self.blocks = nn.Sequential(*(Block(*pair) for pair in pairwise(widths)))
+        self.head = nn.Linear(64, 10)
+
+    def forward(self, x):
+        return self.head(self.blocks(self.stem(x)).mean((2, 3)))
+
+
+def momentum_sgd(parameters, lr):
+    return torch.optim.SGD(parameters, lr, momentum=0.9)
+
+
+TWINS = {
+    "xor": (lambda: perceptron(2, 14, 14, 2), momentum_sgd),
+    "mlp": (lambda: perceptron(784, 256, 128, 100, 10), torch.optim.AdamW),
+    "cnn": (cnn, momentum_sgd),
+    "resnet": (ResNet20, momentum_sgd),
+}

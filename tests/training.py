@@ -1,0 +1,36 @@
+"""Trains a reference workload on random batches."""
+
+import numpy as np
+
+import tilegrad
+import tilegrad.functional as F
+from tilegrad import Tensor
+from tilegrad.autodiff import GradManager
+from tilegrad.models import WORKLOADS
+
+
+class Training:
+    def __init__(self, name, batch_size=None, lr=None):
+        self.workload = workload = WORKLOADS[name]
+        self.batch_size = batch_size or workload.batch_size
+        tilegrad.random.seed(0)
+        self.model = workload.network()
+        self.optimizer = workload.optimizer(self.model.parameters(), lr=lr or workload.lr)
+        self.gm = GradManager().attach(self.model.parameters())
+
+    def batch(self, number):
+        rng = np.random.default_rng(number)
+        x = rng.normal(size=(self.batch_size, *self.workload.shape)).astype(np.float32)
+        return x, rng.integers(0, self.workload.classes, self.batch_size)
+
+    def step(self, x, labels):
+        with self.gm:
+            loss = F.cross_entropy(self.model(x), labels)
+            self.gm.backward(loss)
+        self.optimizer.step().clear_grad()
+        return loss
+
+    def losses(self, steps):
+        """Reads them only at the end, so that a GPU's queue fills."""
+        losses = [self.step(*map(Tensor, self.batch(number))) for number in range(steps)]
+        return [loss.item() for loss in losses]
