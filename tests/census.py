@@ -8,6 +8,7 @@ import importlib
 import json
 import pkgutil
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import coverage
@@ -62,7 +63,7 @@ def new_coverage():
 class Census:
     def __init__(self, config):
         self.config, self.planned, self.missed = config, {}, []
-        self.found = {"compiled": set(), "functions": set(), "arcs": set()}
+        self.found = {"kernels": set(), "builds": set(), "functions": set(), "arcs": set()}
         patch = pytest.MonkeyPatch()
         self.spy(patch, dispatch.LoadedPlan, "__init__", self.note_plan)
         self.spy(patch, compiler.Specialization, "_compile", lambda x, arch: self.note(x.key, arch))
@@ -80,10 +81,12 @@ class Census:
         patch.setattr(owner, name, noting)
 
     def note(self, *facts):
-        self.found["compiled"].add(str(facts))
+        self.found["builds"].add(str(facts))
 
     def note_plan(self, loaded, op, *_):
         self.planned[op, tuple(loaded.plan.inputs), loaded.plan.target] = None
+        for kernel in map(compiler.Specialization, loaded.plan.launches):
+            self.found["kernels"].add((kernel.name, kernel.key))
 
     def plan_again(self):
         measured, launches = new_coverage(), []
@@ -133,13 +136,16 @@ class Census:
             self.missed = [f"{name} never ran" for name in KERNELS.keys() - self.found["functions"]]
             self.missed += self.missed_branches()
             counted = not (self.config.getoption("--full") or tilegrad.is_cuda_available())
-            if counted and len(self.found["compiled"]) > MOST_SPECIALISATIONS:
+            if counted and len(self.found["kernels"]) > MOST_SPECIALISATIONS:
                 self.missed.append(
                     f"more than {MOST_SPECIALISATIONS} specialisations were compiled"
                 )
             session.exitstatus = int(bool(self.missed))
 
     def pytest_terminal_summary(self, terminalreporter):
-        terminalreporter.line(f"{len(self.found['compiled'])} kernel specialisations")
+        counts = Counter(name for name, _ in self.found["kernels"])
+        most = ", ".join(f"{name} {count}" for name, count in counts.most_common(8))
+        builds = f"in {len(self.found['builds'])} builds"  # plain, checked, or for some chip
+        terminalreporter.line(f"{counts.total()} kernel specialisations ({most}) {builds}")
         for line in sorted(self.missed):
             terminalreporter.line(f"FAILED census: {line}", red=True)

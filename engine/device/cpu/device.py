@@ -21,12 +21,12 @@ from ..compiler import Specialization
 from . import native
 from .checks import Watch, checked_code, open_scopes
 
-# Freed blocks are kept for reuse up to this many bytes: fresh pages cost a fault each.
-_SPARE_BYTES = 1 << 30
-
 
 class CpuDevice(Device):
     """Runs each launch at once, on all cores."""
+
+    # Freed blocks are kept for reuse up to this many bytes: fresh pages cost a fault each.
+    _most_spare = 1 << 30
 
     def __init__(self, target: Target | None = None) -> None:
         # Plans follow the machine's cores, not the threads in use, which then cannot change a sum.
@@ -50,9 +50,9 @@ class CpuDevice(Device):
 
     def release(self, memory: Any, nbytes: int) -> None:
         self.allocated -= nbytes
-        if self._spare_bytes + nbytes > _SPARE_BYTES or len(self._spare) > 1024:
+        if self._spare_bytes + nbytes > self._most_spare or len(self._spare) > 1024:
             self._spare, self._spare_bytes = {}, 0
-        if nbytes <= _SPARE_BYTES:
+        if nbytes <= self._most_spare:
             self._spare.setdefault(nbytes, []).append(memory)
             self._spare_bytes += nbytes
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict, deque
 
 import numpy as np
@@ -54,7 +55,4 @@ class Block:
     def __init__(self, queue: Queue, nbytes: int) -> None:
         self.queue = queue
         self.bytes = _take(queue, -(-nbytes // _ALIGNMENT) * _ALIGNMENT)
-
-    def __del__(self) -> None:
-        if hasattr(self, "bytes"):  # the allocation may have failed
-            _freed.append((self.queue, self.bytes))
+        weakref.finalize(self, _freed.append, (queue, self.bytes)).atexit = False
