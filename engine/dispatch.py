@@ -189,6 +189,15 @@ def apply(op: Op, *inputs: Operand, device: Device | None = None) -> Any:
     return outputs[0] if loaded.single else tuple(outputs)
 
 
+def outside(action: Callable[..., None], *tensors: Tensor) -> None:
+    """Calls `action(*storages)`, for work on memory that is not a kernel's, such as transport.
+
+    Each tensor must fill a storage of its own, which the action may overwrite. A static trace
+    calls the action again in every replay, so it must be repeatable, and must apply no op.
+    """
+    action(*(x._storage for x in tensors))
+
+
 def _run_timed(loaded: LoadedPlan, op: Op, values: list[Any]) -> None:
     device = loaded.device
     for kernel, run in loaded.each_launch:
