@@ -68,6 +68,17 @@ def _tensors(nest: Any) -> list[Tensor]:
     return [x for x in leaves(nest) if isinstance(x, Tensor)]
 
 
+def _as_output(y: Any) -> Any:
+    if isinstance(y, Tensor):
+        return y.detach()
+    if _tensors(getattr(y, "__dict__", None)):
+        raise TypeError(
+            f"checkpoint: no gradient would reach the tensors in a {type(y).__name__}: "
+            "f must return them bare, or in tuples, lists or dicts"
+        )
+    return y
+
+
 @dataclass(eq=False)
 class _Recompute(Op):
     f: Callable[..., Any]
@@ -113,7 +124,7 @@ def checkpoint(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with no_grad(), closing(_Reader()) as reader:
         result = f(*args, **kwargs)
         reader.record(Op(), _tensors((arguments, result)), [])
-        result = map_leaves(lambda y: y.detach() if isinstance(y, Tensor) else y, result)
+        result = map_leaves(_as_output, result)
     reads = list(reader.reads.values())
     inputs = list({r.value._key: r.value for r in reads if is_recorded(r.value)}.values())
     op = _Recompute(f, arguments, [r for r in reads if r.tensor() is not None], inputs)

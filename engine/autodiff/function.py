@@ -110,7 +110,8 @@ def _run(
     finally:
         for name, value in list(vars(state).items()):
             if name != "saved_tensors" and (name not in before or before[name] is not value):
-                vars(function)[name], vars(state)[name] = value, snapshots(value)
+                # Never the object itself, or setting it again would pass for no change.
+                vars(function)[name], vars(state)[name] = snapshots(value), snapshots(value)
 
 
 class _Trail(Tape):

@@ -110,3 +110,13 @@ def test_sequential_by_position_name_and_slice():
     assert_close(net(vector()), (X * X + X + 1) * X + X + 1)
     with pytest.raises(TypeError, match="takes modules one by one, got list"):
         nn.Sequential([first])
+
+
+def test_to_moves_parameters_gradients_and_buffers(gpu):
+    leaf = Leaf()
+    leaf.weight.grad = vector()
+    tensors = [*leaf.parameters(), *leaf.buffers()]
+    assert leaf.to("cpu") is leaf
+    assert all(x.device == "cpu" for x in [*tensors, leaf.weight.grad])
+    assert_close(leaf.to(gpu).weight.grad, X)
+    assert all(x.device is gpu for x in [*tensors, leaf.weight.grad])

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -105,6 +107,12 @@ def test_a_second_derivative():
     with GradManager().attach(x) as gm:
         gm.backward(gm.grad(checkpoint(lambda: x * x * x), x))
     assert_close(x.grad, 6 * X)
+
+
+def test_tensors_hidden_in_an_object_are_refused():
+    x = vector()
+    with GradManager().attach(x), pytest.raises(TypeError, match="tensors in a SimpleNamespace"):
+        checkpoint(lambda: SimpleNamespace(y=x * x))
 
 
 def test_a_function_that_changes_its_mind_raises():

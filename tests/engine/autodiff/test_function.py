@@ -105,6 +105,17 @@ def test_saved_values_are_safe_from_later_writes():
     assert_close(gradients(f)[0], 2 * np.exp(X) + X)
 
 
+def test_an_instance_called_again_on_a_tensor_that_keeps_changing():
+    def f(x):
+        product, factor, total = Product(), vector(), 0.0
+        for _ in range(3):
+            total = total + product(factor, x)
+            factor += 1.0
+        return total
+
+    assert_close(gradients(f)[0], 3 * X + 3)
+
+
 def test_a_rule_may_write_to_its_gradient():
     def backward(_, dy):
         dy *= 5.0

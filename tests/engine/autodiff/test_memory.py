@@ -149,7 +149,7 @@ def test_backward_frees_as_it_goes():
     assert np.diff(held[1:]).tolist() == [-4 * x.size] * 3
 
 
-def test_the_peak_and_its_reset():
+def test_the_peak_and_its_reset(each_device):
     before = tilegrad.get_allocated_memory()
     Tensor(np.ones(1001, np.float32))
     assert tilegrad.get_max_allocated_memory() >= before + 4004

@@ -238,3 +238,10 @@ def test_an_embeddings_gradient_takes_few_launches():
         with tilegrad.profile() as profile:
             gm.backward(y, y)
     assert len(profile.launches) <= 6
+
+
+def test_every_kernel_on_every_device(each_device):
+    data, index = numbered((5, 3)), np.arange(201) % 4 - 1
+    check_read(data, index)
+    check_write(data, index, -numbered((201, 3)))
+    check_read(data, MASK[0])
