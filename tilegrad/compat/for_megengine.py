@@ -110,6 +110,8 @@ class _Members(list[Any]):
 class Module(nn.Module):
     """tilegrad's, but a plain tensor may take a parameter's place, as meta-learning needs."""
 
+    _saves_flat = False  # a norm's tensors have one axis in the state, whatever their shape
+
     def __setattr__(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
@@ -120,6 +122,13 @@ class Module(nn.Module):
     def named_parameters(self, prefix: str | None = None, recursive: bool = True) -> list[Any]:
         return _Members(super().named_parameters(prefix, recursive))
 
+    def state_dict(self, keep_var: bool = False) -> dict[str, Any]:
+        state = super().state_dict(keep_var)
+        for key, _, owner in () if keep_var else self._walk():
+            if key in state and getattr(owner, "_saves_flat", False):
+                state[key] = state[key].reshape(-1)
+        return state
+
 
 def _shape_in_megengine(kind: str, layer: Any, name: str, shape: tuple[int, ...]) -> Any:
     if kind.startswith("Conv") and name == "bias":
@@ -128,7 +137,7 @@ def _shape_in_megengine(kind: str, layer: Any, name: str, shape: tuple[int, ...]
         return layer.groups, -1, *shape[1:]
     if "BatchNorm" in kind or (kind == "PReLU" and shape != (1,)):
         return 1, -1, 1, 1
-    return -1 if kind == "LayerNorm" else None
+    return None
 
 
 def _subclass(base: type, mixin: type, module: str, **members: Any) -> type:
@@ -149,7 +158,9 @@ def _layer(name: str, base: Any) -> Any:
             if shape := _shape_in_megengine(name, self, key, x.shape):
                 setattr(self, key, type(x)(x.reshape(shape)))
 
-    return _subclass(base, Module, "megengine.module", __init__=__init__)
+    return _subclass(
+        base, Module, "megengine.module", __init__=__init__, _saves_flat="Norm" in name
+    )
 
 
 class Softmax(nn.Softmax, Module):

@@ -95,8 +95,11 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             for name in self.listed(module) if module.startswith(library) else ():
                 known.setdefault(name, f"{module}.{name}")
         known = {name: place for name, place in known.items() if place != path}
-        (closest,) = difflib.get_close_matches(parts[-1], known, n=1, cutoff=0)
-        return f"the nearest name that it has is {known[closest]}"
+        for closest in difflib.get_close_matches(parts[-1], known, n=1):
+            return f"the nearest name that it has is {known[closest]}"
+        while not self.listed(path):
+            path = path.rpartition(".")[0]
+        return f"dir({path}) lists the nearest names that it has"
 
 
 class Mirror(ModuleType):

@@ -7,8 +7,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import tilegrad
+from tests.devices import default_device
 from tilegrad import Parameter, Tensor
 from tilegrad.autodiff import GradManager
+from tilegrad.engine.device.cpu.device import CpuDevice
+from tilegrad.kernels.target import Target
 
 SHAPE = (3, 5, 3)
 MASK = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [1, 1, 0, 0, 1]], bool)
@@ -240,8 +243,17 @@ def test_an_embeddings_gradient_takes_few_launches():
     assert len(profile.launches) <= 6
 
 
-def test_every_kernel_on_every_device(each_device):
+def check_every_kernel():
     data, index = numbered((5, 3)), np.arange(201) % 4 - 1
     check_read(data, index)
     check_write(data, index, -numbered((201, 3)))
     check_read(data, MASK[0])
+
+
+def test_every_kernel_on_every_device(each_device):
+    check_every_kernel()
+
+
+def test_every_kernel_with_64_bit_offsets():
+    with default_device(CpuDevice(Target(0, 2, 0, narrow_index_limit=0))):
+        check_every_kernel()

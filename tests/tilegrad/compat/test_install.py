@@ -48,6 +48,7 @@ def test_a_name_that_tilegrad_gains_is_there_too(monkeypatch):
         ("from megengine.core.ops.builtin import Elemwise as E\nE(E.Mode.ADD)", "private"),
         ("with megengine.config(): pass", r"megengine\.config is not supported"),
         ("if megengine.config.flag: pass", r"config\.flag is not supported"),
+        ("M.qqq.qqq()", r"dir\(megengine\.module\) lists"),
         ("import mindspore.nn\nmindspore.nn.Dence(1, 1)", r"it has is mindspore\.nn\.Dense"),
     ],
 )

@@ -24,7 +24,8 @@ def test_layers_have_megengines_shapes_and_tilegrads_numbers(mge):
         return M.Sequential(M.Conv2d(4, 4, 3, groups=2), M.BatchNorm2d(4))
 
     theirs, ours = network(mge.module), network(nn)
-    assert {key: x.shape for key, x in theirs.state_dict().items()} == {
+    assert [x.shape for x in theirs.state_dict().values()][1:] == [(2, 2, 2, 3, 3)] + [(4,)] * 4
+    assert {key: x.shape for key, x in theirs.state_dict(keep_var=True).items()} == {
         "0.bias": (1, 4, 1, 1),
         "0.weight": (2, 2, 2, 3, 3),
         **{f"1.{name}": (1, 4, 1, 1) for name in ("bias", "running_mean", "running_var", "weight")},
