@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..engine.device.base import Device
+from ..engine.ops.copies import as_tensor
 from ..engine.ops.optimizer import update
 from ..engine.tensor import Tensor
+from ..kernels.dtypes import bool_
 from .optimizer import Group, Optimizer
 from .verdict import verdict_on
 
@@ -69,7 +71,8 @@ class FusedOptimizer(Optimizer):
                     self._create_state(group)  # momentum has just been turned on
                 member = [p, *(self._state[p][key] for key in keys)]
                 launches.setdefault((p.device, verdict_on(p)), []).append(member)
-        for (device, skip), members in launches.items():
+        for (device, verdict), members in launches.items():
+            skip = None if verdict is None else as_tensor(verdict, bool_, device)
             update(self._rule, settings[device], skip, members, len(names), self._counts_steps)
 
     def _updates_unless_skipped(self, group: Group) -> None:

@@ -10,12 +10,12 @@ import numpy as np
 
 from ..engine.autodiff.tape import paused
 from ..engine.dispatch import observers
-from ..engine.ops.copies import astype
+from ..engine.ops.copies import as_tensor, astype
 from ..engine.ops.creation import zeros_like
 from ..engine.ops.pointwise import where
 from ..engine.state import check_keys, fitted
 from ..engine.tensor import Parameter, Tensor
-from ..kernels.dtypes import FLOATS
+from ..kernels.dtypes import FLOATS, bool_
 from .verdict import forget_verdicts, verdict_on
 
 Group = dict[str, Any]
@@ -95,7 +95,8 @@ class Optimizer:
             if (skip := verdict_on(p)) is not None
         ]
         self._updates(group)
-        for skip, p, old, old_state in before:
+        for verdict, p, old, old_state in before:
+            skip = as_tensor(verdict, bool_, p.device)
             p.set_value(where(skip, old, p))
             for name, x in self._state.get(p, {}).items():
                 x.set_value(where(skip, old_state.get(name, 0.0), x))

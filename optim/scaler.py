@@ -2,30 +2,25 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import reduce
 from typing import Any, Self
 
 from ..engine.autodiff.manager import GradManager, Tensors, seeds
+from ..engine.dispatch import apply
 from ..engine.ops.copies import as_tensor
 from ..engine.ops.gradients import gradient_norm, map_gradients, with_gradients
-from ..engine.ops.pointwise import maximum, minimum, where
+from ..engine.ops.loss_scale import ADJUST_SCALE, JUDGE_STEP
+from ..engine.ops.pointwise import logical_or
 from ..engine.state import check_keys
 from ..engine.tensor import Tensor
-from ..kernels.dtypes import bool_, float32
+from ..kernels.dtypes import float32
 from ..kernels.gradients import scaled
+from ..kernels.loss_scale import LEAST_SCALE, MOST_SCALE
 from .verdict import forget_verdicts, give_verdict, verdict_on
-
-# Between these, neither the scale nor its inverse can reach 0 or infinity, and then stay there.
-_LEAST_SCALE, _MOST_SCALE = 2.0**-64, 2.0**64
-
-
-def _state(value: Any, like: Tensor | None = None) -> Tensor:
-    tensor = Tensor(value, device=None if like is None else like.device)
-    tensor._claim()
-    return tensor
 
 
 def _checked_scale(scale: float) -> float:
-    if not _LEAST_SCALE <= scale <= _MOST_SCALE:
+    if not LEAST_SCALE <= scale <= MOST_SCALE:
         raise ValueError(f"GradScaler: the scale must be from 2**-64 to 2**64, got {scale}")
     return float(scale)
 
@@ -50,9 +45,11 @@ class GradScaler:
         growth_interval: int = 2000,
     ) -> None:
         self._configure(growth_factor, backoff_factor, growth_interval)
-        self._scale = _state(_checked_scale(init_scale))
-        self._good_steps = _state(0)
-        self._overflowed = _state(False)  # since the last update
+        self._scale = Tensor(_checked_scale(init_scale))
+        self._good_steps = Tensor(0)
+        self._overflowed = Tensor(False)  # since the last update
+        for state in (self._scale, self._good_steps, self._overflowed):
+            state._claim()
         # One verdict for each set of tensors, by the id of its first: a GAN has two at a time.
         self._verdicts: dict[int, Tensor] = {}
         self._still_scaled: set[int] = set()  # ids of tensors whose gradients await `unscale`
@@ -109,35 +106,30 @@ class GradScaler:
         if not owners:
             return self
         self._still_scaled.difference_update(map(id, owners))
-        place = self._scale.device
-        bad = ~(as_tensor(gradient_norm(owners, math.inf), float32, place) < math.inf)
-        self._overflowed |= bad
-        for pending in dict.fromkeys(map(verdict_on, owners)):  # on an earlier share of the sum
-            bad = bad if pending is None else bad | as_tensor(pending, bool_, place)
-        map_gradients(owners, scaled, where(bad, 0.0, 1.0 / self._scale))
-        for first in {x.device: x for x in reversed(owners)}.values():
-            skip = self._verdicts.get(id(first))
-            if skip is None or skip.device is not first.device:
-                skip = self._verdicts[id(first)] = _state(False, first)
-            skip.set_value(bad)
-            for x in owners:
-                if x.device is first.device:
-                    give_verdict(x, skip)
+        device = self._scale.device
+        if (skip := self._verdicts.get(id(owners[0]))) is None:
+            skip = self._verdicts[id(owners[0])] = Tensor(False, device=device)
+            skip._claim()
+        # Verdicts on earlier shares of the same gradients still stand.
+        earlier = [v for v in dict.fromkeys(map(verdict_on, owners)) if v is not None]
+        if any(verdict is not skip for verdict in earlier):
+            skip.set_value(reduce(logical_or, earlier))
+        largest = as_tensor(gradient_norm(owners, math.inf), float32, device)
+        factor = apply(JUDGE_STEP, skip, self._overflowed, self._scale, largest, bool(earlier))
+        map_gradients(owners, scaled, factor)
+        for x in owners:
+            give_verdict(x, skip)
         return self
 
     def update(self, new_scale: float | None = None) -> None:
         """Adjusts the scale by what `unscale` has found since the last update, or sets it."""
         if new_scale is not None:
             self.scale_factor = new_scale
-        elif self.growth_interval:
-            good_steps = where(self._overflowed, 0, self._good_steps + 1)
-            grows = good_steps >= self.growth_interval
-            scale = self._scale * where(
-                self._overflowed, self.backoff_factor, where(grows, self.growth_factor, 1.0)
-            )
-            self._scale.set_value(minimum(maximum(scale, _LEAST_SCALE), _MOST_SCALE))
-            self._good_steps.set_value(where(grows, 0, good_steps))
-        self._overflowed &= False
+        if new_scale is None and self.growth_interval:
+            settings = self.growth_factor, self.backoff_factor, self.growth_interval
+            apply(ADJUST_SCALE, self._scale, self._good_steps, self._overflowed, *settings)
+        else:
+            self._overflowed &= False  # unlike set_value, it uploads nothing
 
     def state_dict(self) -> dict[str, Any]:
         """The scale, the settings and the count of good steps, as plain numbers."""

@@ -28,7 +28,9 @@ def drawn(shapes, seed):
     return [rng.normal(size=shape).astype(np.float32) for shape in [(3,), (2, 2), (1,), *shapes]]
 
 
-@pytest.mark.parametrize("order", [2, 1, 3, 0, math.inf, -math.inf])
+@pytest.mark.parametrize(
+    "order", [2, 1, 3, 0, math.inf, pytest.param(-math.inf, marks=pytest.mark.full)]
+)
 @given(st.lists(shapes, max_size=4), st.integers(0, 1000), st.sampled_from([1e-3, 1.0, 1e6]))
 def test_the_norm_is_limited(order, shapes, seed, limit):
     grads = drawn(shapes, seed)
@@ -61,6 +63,7 @@ def test_any_layout_and_dtype():
     assert square.tolist() == [[1, 2], [4, 10]]
 
 
+@pytest.mark.full
 def test_more_gradients_than_one_launch_takes():
     params = having(*(Tensor([float(n)]) for n in range(66)))
     assert clip_grad_norm(params, 1).item() == pytest.approx(np.linalg.norm(range(66)))

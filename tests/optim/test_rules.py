@@ -91,7 +91,7 @@ def test_a_gradient_may_lie_otherwise_than_its_weight():
         np.testing.assert_allclose(p.numpy(), weight - 2.5 * grad, rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.full)])
 def test_half_precision_weights_have_float32_state(dtype):
     half, full = Parameter([1.0, 2.0], dtype), Parameter([1.0, 2.0])
     optimizer = optim.SGD([half, full], lr=0.5, momentum=0.5)

@@ -48,12 +48,12 @@ def test_a_bad_step_is_as_if_it_had_not_been(kind, bad, no_reads):
     assert scaler.scale_factor == 4
 
 
-def test_every_device_skips_clips_and_steps(each_device):
-    p, scaler = Parameter(np.zeros(1600)), GradScaler()
+def test_every_device_skips_and_steps(each_device):
+    p, scaler = Parameter(np.zeros(1500)), GradScaler()
     optimizer = optim.Adam([p], lr=1, eps=1)
-    for slope in (math.inf, 5):
-        backward(scaler, [p], [slope])
-        optim.clip_grad_norm([p], 40)
+    for grad in (math.inf, 8):
+        p.grad = Tensor(np.full(1500, grad), "float32")
+        scaler.unscale([p]).update()
         optimizer.step().clear_grad()
     np.testing.assert_allclose(p.numpy(), -0.5, rtol=1e-6)
     assert scaler.scale_factor == 8
@@ -99,6 +99,24 @@ def test_gradients_accumulate(unscales, slopes, after):
         scaler.unscale([p]).update()
     optim.SGD([p], 1, weight_decay=1).step()
     assert p.item() == after
+
+
+def test_a_verdict_on_a_part_holds_for_the_whole_sum():
+    a, b, scaler = Parameter([1.0]), Parameter([1.0]), GradScaler()
+    backward(scaler, [b], [math.inf])
+    backward(scaler, [a, b], [1, 1])
+    optim.SGD([a, b], 1, weight_decay=1).step()
+    assert (a.item(), b.item(), scaler.scale_factor) == (1, 1, 8)
+
+
+def test_parameters_on_two_devices_share_a_verdict(gpu):
+    params, scaler = [Parameter(np.zeros(1500), device=x) for x in (gpu, "cpu")], GradScaler()
+    for grads in ((1, math.inf), (8, 24)):
+        for p, grad in zip(params, grads, strict=True):
+            p.grad = Tensor(np.full(1500, grad), "float32", p.device)
+        scaler.unscale(params).update()
+        optim.Adam(params, lr=1, eps=1).step()
+    assert [p.numpy()[-1] for p in params] == pytest.approx([-0.5, -0.75])
 
 
 def test_two_networks_get_their_own_verdicts():

@@ -84,6 +84,7 @@ def test_a_checkpoint_runs_again_in_its_own_precision():
     assert (dtypes, w.grad.item()) == (["float16", "float16"], 3)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("dtype", "bits"), [("float16", 11), ("bfloat16", 8)])
 def test_a_network_keeps_float32_weights_and_nearly_its_gradients(dtype, bits):
     model = nn.Sequential(

@@ -42,7 +42,7 @@ def test_views_are_exported_and_imported(index):
     np.testing.assert_array_equal(imported.numpy(), array[index], strict=True)
 
 
-def test_neither_side_sees_the_others_writes(each_device):
+def test_neither_side_sees_the_others_writes():
     ours = Parameter([1.0, 2.0])
     theirs = torch.from_dlpack(ours)
     back = from_dlpack(theirs)
@@ -51,7 +51,7 @@ def test_neither_side_sees_the_others_writes(each_device):
     assert (ours.tolist(), theirs.tolist(), back.tolist()) == ([101, 102], [11, 12], [1, 2])
 
 
-def test_an_export_outlives_its_tensor():
+def test_an_export_outlives_its_tensor(each_device):
     theirs = torch.from_dlpack(Tensor([1.0, 2.0]))
     gc.collect()
     others = [Tensor([7.0, 7.0]) for _ in range(8)]

@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tilegrad import Tensor, load, models, save
+from tilegrad import Tensor, get_default_device, load, models, save
 from tilegrad.cli import main
 from tilegrad.cli.train import loop
 from tilegrad.cli.train.trainer import Trainer
 from tilegrad.data.files import read_digits
 
+from ..devices import default_device
 from .data.samples import images, write_cifar10, write_idx
 from .test_checkpoint import described
 
@@ -24,6 +25,12 @@ SHORT = ("--epochs", 3)  # of five steps each, on the digits
 
 def status(*args):
     return main(["train", *map(str, args)])
+
+
+@pytest.fixture(autouse=True)
+def default_device_is_restored():
+    with default_device(get_default_device()):
+        yield
 
 
 @pytest.fixture
@@ -68,7 +75,9 @@ def test_the_plain_command_learns_the_digits(train):
     assert train()["test_accuracy"] >= 0.97
 
 
-@pytest.mark.parametrize("amp", [["--amp"], ["--amp", "bfloat16"]])
+@pytest.mark.parametrize(
+    "amp", [["--amp"], pytest.param(["--amp", "bfloat16"], marks=pytest.mark.full)]
+)
 def test_mixed_precision_follows_float32(train, amp):
     full, mixed = train(*SHORT)["loss"], train(*SHORT, *amp)["loss"]
     assert mixed != full
@@ -79,6 +88,7 @@ def test_the_seed_decides_the_result(train):
     assert train(*SHORT)["loss"] == train(*SHORT)["loss"] != train(*SHORT, "--seed", 1)["loss"]
 
 
+@pytest.mark.full
 def test_each_kind_of_data_is_learnt(train, tmp_path):
     table = {key: x * 1e6 if key[0] == "x" else x for key, x in images((64,)).items()}
     np.savez(tmp_path / "table.npz", **table)
@@ -117,7 +127,7 @@ def test_out_holds_the_weights_the_metrics_and_a_plot(train, tmp_path):
         (SHORT, 10, signal.SIGTERM),  # the last of an epoch
         (SHORT, 15, signal.SIGINT),  # the last of all
         ((*SHORT, "--amp"), 3, signal.SIGINT),
-        (("--model", "cnn", "--epochs", 2), 14, signal.SIGINT),
+        pytest.param(("--model", "cnn", "--epochs", 2), 14, signal.SIGINT, marks=pytest.mark.full),
     ],
 )
 def test_a_stopped_run_resumes_to_the_same_bits(
@@ -177,10 +187,13 @@ def test_a_run_is_never_overwritten_or_changed(train, refused, tmp_path):
 
 
 def test_the_data_may_move(train, refused, tmp_path):
-    (old := tmp_path / "old").mkdir()
-    train(*SHORT, "--data", write_idx(old, images()), "--out", out := tmp_path / "run")
-    new = old.rename(tmp_path / "new")
-    refused("old does not exist", "--resume", out)
+    (x_train, y_train), (x_test, y_test) = read_digits()
+    np.savez(
+        old := tmp_path / "old.npz", x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test
+    )
+    train(*SHORT, "--data", old, "--out", out := tmp_path / "run")
+    new = old.rename(tmp_path / "new.npz")
+    refused("old.npz does not exist", "--resume", out)
     assert train("--resume", out, "--data", new, "--epochs", 4)["epoch"] == 4
 
 
@@ -214,3 +227,12 @@ def test_a_bad_option_is_named(capsys, args):
     with pytest.raises(SystemExit, match="2"):
         status(*args)
     assert f"argument {args[0]}: " in capsys.readouterr().err
+
+
+@pytest.mark.full
+def test_a_gpu_follows_the_cpu_and_its_run_resumes_there(gpu, train, tmp_path):
+    on_gpu = train(*SHORT, "--amp", "--device", gpu, "--out", tmp_path)
+    on_cpu = train(*SHORT, "--amp", "--device", "cpu")
+    assert on_gpu["device"] != on_cpu["device"]
+    assert on_gpu["loss"] == pytest.approx(on_cpu["loss"], rel=0.01)
+    assert train("--resume", tmp_path, "--epochs", 4, "--device", "cpu")["loss"] < on_gpu["loss"]

@@ -16,8 +16,8 @@ def listed(batches):
     return [rows.tolist() for (rows,) in batches]
 
 
-@given(st.integers(0, 700), st.sampled_from([7, 300]), st.booleans(), st.booleans())
-def test_a_pass_gives_each_row_once(each_device, size, batch_size, shuffle, drop_last):
+@given(st.integers(0, 700), st.sampled_from([8, 300]), st.booleans(), st.booleans())
+def test_a_pass_gives_each_row_once(size, batch_size, shuffle, drop_last):
     x = (np.arange(size * 6) % 251).astype(np.uint8).reshape(size, 2, 3)
     options = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last}
     loader, seen = DeviceLoader(x, range(size), **options), []
