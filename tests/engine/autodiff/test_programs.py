@@ -111,6 +111,7 @@ def test_a_random_program(program, outputs, seed):
     compare(lambda M, xs: run(M, program, outputs, xs), drawn(seed, SHAPE, SHAPE), 1e-4)
 
 
+@pytest.mark.full
 def test_a_convolutional_network():
     def f(M, xs):
         x, w, bias, scale, shift, head = xs

@@ -62,10 +62,10 @@ def assert_equal(tensor, array):
     np.testing.assert_array_equal(tensor.numpy(), np.asarray(array, tensor.dtype), strict=True)
 
 
-def check_read(data, index, convert=lambda index: index):
+def check_read(data, index):
     x, weights = Tensor(data), numbered(data[index].shape)
     with GradManager().attach(x) as gm:
-        y = x[convert(index)]
+        y = x[index]
         gm.backward(y, weights)
     expected = np.zeros_like(data)
     np.add.at(expected, index, weights)
@@ -73,13 +73,13 @@ def check_read(data, index, convert=lambda index: index):
     assert_equal(x.grad, expected)
 
 
-def check_write(data, index, values, convert=lambda index: index):
+def check_write(data, index, values):
     """Each of `values` is another negative number, which shows where it went."""
     x, v, expected, weights = Tensor(data), Tensor(values), data.copy(), numbered(data.shape)
     expected[index] = values
     with GradManager().attach([x, v]) as gm:
         y = +x
-        y[convert(index)] = v
+        y[index] = v
         gm.backward(y, weights)
     assert_equal(y, expected)
     assert_equal(x, data)
@@ -91,9 +91,26 @@ def check_write(data, index, values, convert=lambda index: index):
 @pytest.mark.parametrize("convert", [lambda index: index, on_device], ids=["host", "device"])
 def test_reading_and_writing(index, convert):
     data = numbered(SHAPE)
-    check_read(data, index, convert)
-    check_write(data, index, -numbered(data[index].shape), convert)
-    check_write(data, index, np.array(-1, np.float32), convert)
+    x = Tensor(data)
+    assert_equal(x[convert(index)], data[index])
+    for value in (-numbered(data[index].shape), 0):
+        x[convert(index)] = data[index] = value
+        assert_equal(x, data)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        *([2, 0, 2], ([[0], [2]], [1, 4, 1]), (1, ALL, [0, 2]), MASK, []),
+        *(pytest.param(index, marks=pytest.mark.full) for index in INDICES),
+    ],
+    ids=str,
+)
+def test_gradients_of_reading_and_writing(index):
+    data = numbered(SHAPE)
+    check_read(data, index)
+    check_write(data, index, -numbered(data[index].shape))
+    check_write(data, index, np.array(-1, np.float32))
 
 
 @given(st.data())
@@ -254,6 +271,7 @@ def test_every_kernel_on_every_device(each_device):
     check_every_kernel()
 
 
+@pytest.mark.full
 def test_every_kernel_with_64_bit_offsets():
     with default_device(CpuDevice(Target(0, 2, 0, narrow_index_limit=0))):
         check_every_kernel()
