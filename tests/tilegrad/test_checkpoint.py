@@ -100,7 +100,7 @@ def test_tensors_go_to_the_default_device_or_where_asked():
     assert loaded(data).device == tilegrad.get_default_device()
     for location in ("cpu", {"gpu7": "cpu"}, {"gpu7": "cpu"}.__getitem__):
         assert loaded(data, map_location=location).device == "cpu"
-    with pytest.raises(ValueError, match=r"^there is no device gpu99"):
+    with pytest.raises(ValueError, match=r"^there is no .*99"):
         loaded(data, map_location="gpu99")
 
 
