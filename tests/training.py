@@ -20,12 +20,15 @@ class Training:
 
     def batch(self, number):
         rng = np.random.default_rng(number)
+        if self.workload.tokens:
+            shape = (2, self.batch_size, *self.workload.shape)
+            return tuple(rng.integers(0, self.workload.classes, shape))
         x = rng.normal(size=(self.batch_size, *self.workload.shape)).astype(np.float32)
         return x, rng.integers(0, self.workload.classes, self.batch_size)
 
     def step(self, x, labels):
         with self.gm:
-            loss = F.cross_entropy(self.model(x), labels)
+            loss = F.cross_entropy(self.model(x), labels, axis=-1)
             self.gm.backward(loss)
         self.optimizer.step().clear_grad()
         return loss

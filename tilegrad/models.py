@@ -10,10 +10,10 @@ from functools import partial
 from itertools import pairwise
 
 from . import functional as F
-from . import nn, optim
-from .engine.tensor import Tensor
+from . import nn, optim, random
+from .engine.tensor import Parameter, Tensor
 
-__all__ = ["WORKLOADS", "Workload", "cnn", "mlp", "resnet", "xor"]
+__all__ = ["WORKLOADS", "Workload", "cnn", "gpt", "mlp", "resnet", "xor"]
 
 Shape = tuple[int, ...]
 
@@ -92,6 +92,47 @@ def resnet(shape: Shape = (3, 32, 32), classes: int = 10) -> nn.Module:
     return _ResNet(shape[0], classes)
 
 
+class _Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.attention = nn.MultiHeadAttention(width, heads)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.norm(x)
+        x = x + self.attention(normed, normed, normed, is_causal=True)[0]
+        return x + self.mlp(x)
+
+
+class _GPT(nn.Module):
+    def __init__(self, context: int, tokens: int, width: int = 128) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(tokens, width)
+        self.positions = Parameter(random.normal(size=(context, width)))
+        self.blocks = nn.Sequential(*(_Block(width, heads=4) for _ in range(4)))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, tokens)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        context = len(self.positions)
+        if tokens.ndim != 2 or tokens.shape[1] > context:
+            raise ValueError(f"gpt needs tokens as (N, L) with L <= {context}, got {tokens.shape}")
+        length = tokens.shape[1]
+        x = self.tokens(tokens) + (self.positions[:length] if length < context else self.positions)
+        return self.head(self.norm(self.blocks(x)))
+
+
+def gpt(shape: Shape = (64,), classes: int = 256) -> nn.Module:
+    """A causal transformer: tokens (N, L) -> the logits of each next token, (N, L, classes).
+
+    `shape` holds the longest L. The loss is `F.cross_entropy(logits, labels, axis=-1)`.
+    """
+    return _GPT(shape[0], classes)
+
+
 @dataclass(frozen=True)
 class Workload:
     """A network with the data shape, batch size and optimizer that it is measured with."""
@@ -102,6 +143,7 @@ class Workload:
     batch_size: int
     optimizer: Callable[..., optim.Optimizer]  # called with the parameters and `lr`
     lr: float
+    tokens: bool = False  # whether a sample is class numbers, with a label for each
 
 
 _MOMENTUM_SGD = partial(optim.SGD, momentum=0.9)
@@ -111,4 +153,5 @@ WORKLOADS = {
     "mlp": Workload(mlp, (784,), 10, 256, optim.AdamW, 0.003),
     "cnn": Workload(cnn, (1, 28, 28), 10, 128, _MOMENTUM_SGD, 0.03),
     "resnet": Workload(resnet, (3, 32, 32), 10, 128, _MOMENTUM_SGD, 0.1),
+    "gpt": Workload(gpt, (64,), 256, 32, optim.AdamW, 0.003, tokens=True),
 }

@@ -1,6 +1,7 @@
 """Reads and checks the arguments that many ops share."""
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -74,3 +75,27 @@ def check_floats(op: str, **operands: Any) -> None:
 def check_images(op: str, x: Any) -> None:
     if x.ndim != 4:
         raise ValueError(f"{op}: the input must have the shape (N, C, H, W), got {x.shape}")
+
+
+def check_integers(op: str, what: str, x: Any) -> None:
+    if x.dtype.kind not in "iu":
+        raise TypeError(f"{op}: {what} must be integers, got {x.dtype}")
+
+
+def check_probability(op: str, what: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{op}: {what} must be from 0 to 1, got {value}")
+
+
+def as_count(op: str, what: str, value: Any, least: int = 0) -> int:
+    values = as_ints(op, what, value)
+    if len(values) != 1 or values[0] < least:
+        raise ValueError(f"{op}: {what} must be an integer of at least {least}, got {value}")
+    return values[0]
+
+
+def as_choice(op: str, what: str, value: Any, choices: Collection[str]) -> str:
+    """One of `choices`, from its name in any letter case."""
+    if not isinstance(value, str) or value.lower() not in choices:
+        raise ValueError(f"{op}: {what} must be one of {', '.join(choices)}, got {value!r}")
+    return value.lower()

@@ -15,13 +15,17 @@ from ..training import Training
 from .torch_models import TWINS
 
 
+def small_batch(name):
+    return 4 if name == "gpt" else 16
+
+
 @pytest.mark.parametrize("name", TWINS)
 def test_ten_steps_follow_pytorch(name):
     """A ReLU that flips in float32 grows into another trajectory, in PyTorch's float32 too.
 
     So the rate is low, and each weight's move is compared after the first step.
     """
-    ours = Training(name, batch_size=16, lr=0.001)
+    ours = Training(name, batch_size=small_batch(name), lr=0.001)
     network, make_optimizer = TWINS[name]
     twin, start = network().double(), ours.model.state_dict()
     twin.load_state_dict(twin.state_dict() | {key: torch.tensor(x) for key, x in start.items()})
@@ -54,7 +58,7 @@ class TorchCalls(TorchDispatchMode):
 @pytest.mark.parametrize("name", TWINS)
 def test_torch_computes_nothing(name):
     with TorchCalls() as calls:
-        assert np.isfinite(Training(name, batch_size=16).losses(2)).all()
+        assert np.isfinite(Training(name, small_batch(name)).losses(2)).all()
         Tensor(np.zeros(100_003 + len(name) + ord(name[0])))  # a size of which none is spare
     assert calls.names <= {"empty", "copy_", "slice", "lift_fresh", "detach"}
 

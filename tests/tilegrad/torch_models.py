@@ -44,6 +44,32 @@ class ResNet20(nn.Module):
         return self.head(self.blocks(self.stem(x)).mean((2, 3)))
 
 
+class GptBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(128)
+        self.attention = nn.MultiheadAttention(128, 4, batch_first=True)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(128), nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128)
+        )
+
+    def forward(self, x):
+        future = torch.ones(64, 64, dtype=torch.bool).triu(1)
+        x = x + self.attention(*[self.norm(x)] * 3, attn_mask=future)[0]
+        return x + self.mlp(x)
+
+
+class Gpt(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(256, 128), nn.Parameter(torch.zeros(64, 128))
+        self.blocks = nn.Sequential(*(GptBlock() for _ in range(4)))
+        self.norm, self.head = nn.LayerNorm(128), nn.Linear(128, 256)
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.blocks(self.tokens(tokens.long()) + self.positions))).mT
+
+
 def momentum_sgd(parameters, lr):
     return torch.optim.SGD(parameters, lr, momentum=0.9)
 
@@ -53,4 +79,5 @@ TWINS = {
     "mlp": (lambda: perceptron(784, 256, 128, 100, 10), torch.optim.AdamW),
     "cnn": (cnn, momentum_sgd),
     "resnet": (ResNet20, momentum_sgd),
+    "gpt": (Gpt, torch.optim.AdamW),
 }

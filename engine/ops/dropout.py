@@ -1,0 +1,45 @@
+"""Dropout. The mask is an op of its own, so that its use fuses with the ops around it."""
+
+from dataclasses import dataclass
+
+from ...kernels import dropout as kernels
+from ...kernels.layout import Ints
+from ...kernels.plan import Buffer, Plan
+from ..dispatch import Op
+from ..tensor import Tensor
+from .arguments import check_floats, check_probability, tensor_argument
+from .pointwise import Pointwise
+from .random import global_rng
+from .views import alias
+
+
+@dataclass(frozen=True)
+class DrawMask(Op):
+    shape: Ints
+    order: Ints
+
+    def plan(self, plan: Plan, seed: Buffer, counter: Buffer, threshold: Buffer) -> Buffer:
+        return kernels.plan_mask(plan, seed, counter, threshold, self.shape, self.order)
+
+
+drop: Pointwise = Pointwise(kernels.dropout, x=lambda grad, keep, boost: drop(grad, keep, boost))
+
+
+def threshold_and_boost(probability: float) -> tuple[int, float]:
+    """What a mask is drawn with, and the factor for the values that it keeps."""
+    probability = float(probability)
+    return round(probability * kernels.RESOLUTION), 1 / (
+        1 - probability
+    ) if probability < 1 else 0.0
+
+
+def dropout(inp: Tensor, drop_prob: float, training: bool = True) -> Tensor:
+    """In training, zeroes each value with this probability and scales the rest by 1 / (1 - p)."""
+    check_probability("dropout", "drop_prob", drop_prob)
+    inp = tensor_argument(inp)
+    if not training or not drop_prob:
+        return alias(inp)
+    check_floats("dropout", inp=inp)
+    threshold, boost = threshold_and_boost(drop_prob)
+    keep = global_rng._draw(DrawMask(inp.shape, inp._layout.order), threshold, device=inp.device)
+    return drop(inp, keep, boost)

@@ -1,0 +1,130 @@
+"""Ops that choose by integers: embeddings, gather, scatter and one-hot codes.
+
+As in indexing, a negative index counts from the end, and one out of range raises `IndexError` at
+the next read of a value.
+"""
+
+from typing import Any
+
+from ...kernels.dtypes import bool_, int32
+from ..dispatch import apply
+from ..tensor import Tensor
+from .arguments import as_axis, as_count, check_integers, tensor_argument
+from .copies import as_tensor, astype
+from .creation import arange, full
+from .pointwise import clip, where
+from .summaries import norm
+from .take import RowNumbers, nonzero, put, take
+from .views import expand_dims, reshape, squeeze
+
+
+def positions(length: int, axis: int, like: Tensor) -> Tensor:
+    """0 to length - 1 along one axis, to broadcast against `like`."""
+    return reshape(arange(length, device=like.device), (length,) + (1,) * (like.ndim - axis - 1))
+
+
+def as_padding_row(op: str, padding_idx: int | None, rows: int) -> int | None:
+    if padding_idx is not None and not -rows <= padding_idx < rows:
+        raise ValueError(f"{op}: padding_idx {padding_idx} is not one of the table's {rows} rows")
+    return None if padding_idx is None else int(padding_idx) % rows
+
+
+def embedding(
+    inp: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float | None = None,
+) -> Tensor:
+    """The rows of a (V, D) table that integers name: (...) -> (..., D).
+
+    The row `padding_idx` gets no gradient. A vector whose `norm_type` norm is above `max_norm` is
+    scaled down to it; the table itself is not changed.
+    """
+    inp, weight = tensor_argument(inp, weight), tensor_argument(weight, inp)
+    check_integers("embedding", "the indices", inp)
+    if weight.ndim != 2:
+        raise ValueError(f"embedding: the weight must have the shape (V, D), got {weight.shape}")
+    padding = as_padding_row("embedding", padding_idx, len(weight))
+    rows = apply(RowNumbers(weight.shape[:1]), inp)
+    vectors = take(weight, rows)
+    if padding is not None:
+        vectors = where(expand_dims(rows == padding, -1), vectors.detach(), vectors)
+    if max_norm is not None:
+        excess = clip(norm(vectors.detach(), norm_type, -1, True) / max_norm, 1.0)
+        vectors = astype(vectors / excess, weight.dtype)
+    return vectors
+
+
+def _element_numbers(op: str, x: Tensor, axis: int, index: Tensor) -> Tensor:
+    check_integers(op, "the index", index)
+    axis = as_axis(op, axis, x.ndim)
+    if index.ndim != x.ndim or any(n > x.shape[a] for a, n in enumerate(index.shape) if a != axis):
+        raise ValueError(
+            f"{op}: an index of shape {index.shape} does not fit the input {x.shape}: it needs as "
+            f"many axes, and may be longer only along axis {axis}"
+        )
+    indices = [index if a == axis else positions(n, a, x) for a, n in enumerate(index.shape)]
+    return apply(RowNumbers(x.shape), *indices)
+
+
+def gather(inp: Tensor, axis: int, index: Tensor) -> Tensor:
+    """Picks along an axis, in the shape of `index`. For axis 1, out[i, j] = inp[i, index[i, j]]."""
+    inp, index = tensor_argument(inp, index), tensor_argument(index, inp)
+    return take(inp, _element_numbers("gather", inp, axis, index), inp.ndim)
+
+
+def scatter(inp: Tensor, axis: int, index: Tensor, source: Any) -> Tensor:
+    """A copy of `inp` with values put in. For axis 1, out[i, index[i, j]] = source[i, j].
+
+    `source` is a number, or at least as large as `index`. Of values for one place, the last wins.
+    """
+    inp, index = tensor_argument(inp, index), tensor_argument(index, inp)
+    numbers = _element_numbers("scatter", inp, axis, index)
+    if isinstance(source, int | float):
+        source = full(index.shape, source, inp.dtype, inp.device)
+    source = as_tensor(source, inp.dtype, inp.device)
+    if source.ndim != index.ndim or any(map(int.__lt__, source.shape, index.shape)):
+        raise ValueError(
+            f"scatter: the source {source.shape} must be at least as large as the index "
+            f"{index.shape}"
+        )
+    source = source if source.shape == index.shape else source[tuple(map(slice, index.shape))]
+    return put(inp, numbers, source, inp.ndim)
+
+
+def indexing_one_hot(src: Tensor, index: Tensor, axis: int = 1, keepdims: bool = False) -> Tensor:
+    """Picks one value along an axis. `index` has the shape of `src` without that axis."""
+    src, index = tensor_argument(src, index), tensor_argument(index, src)
+    check_integers("indexing_one_hot", "the index", index)
+    axis = as_axis("indexing_one_hot", axis, src.ndim)
+    if index.shape != (shape := src.shape[:axis] + src.shape[axis + 1 :]):
+        raise ValueError(
+            f"indexing_one_hot: the input {src.shape} needs an index of shape {shape}, "
+            f"got {index.shape}"
+        )
+    picked = gather(src, axis, expand_dims(index, axis))
+    return picked if keepdims else squeeze(picked, axis)
+
+
+def one_hot(inp: Tensor, num_classes: int) -> Tensor:
+    """int32 rows with a 1 at each label: (...) -> (..., num_classes)."""
+    inp = tensor_argument(inp)
+    check_integers("one_hot", "the labels", inp)
+    classes = as_count("one_hot", "num_classes", num_classes, least=1)
+    labels = expand_dims(apply(RowNumbers((classes,)), inp), -1)
+    return astype(labels == arange(classes, device=inp.device), int32)
+
+
+def cond_take(mask: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The values where a bool mask of the same shape is set, and their flat indices.
+
+    Both are vectors, whose length is read from the device.
+    """
+    mask, x = tensor_argument(mask, x), tensor_argument(x, mask)
+    if mask.dtype != bool_:
+        raise TypeError(f"cond_take: the mask must be bool, got {mask.dtype}")
+    if mask.shape != x.shape:
+        raise ValueError(f"cond_take: the mask must have the shape {x.shape}, got {mask.shape}")
+    rows, places = nonzero(mask)
+    return take(x, rows, x.ndim, places), rows

@@ -1,0 +1,79 @@
+"""Reductions that are made of others: norms, `logsumexp`, `any` and `all`."""
+
+import math
+
+from ...kernels.dtypes import FLOATS, bool_, float32
+from ..dispatch import observers
+from ..tensor import Axes, Tensor
+from .arguments import as_axes, tensor_argument
+from .copies import astype
+from .elementary import isinf
+from .pointwise import abs, clip, exp, log, sqrt, square, where
+from .reduce import max, min, sum
+from .views import squeeze
+
+
+def _truth(x: Tensor) -> Tensor:
+    return x if x.dtype == bool_ else x != 0
+
+
+def any(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether some value is not zero, as bools."""
+    inp = tensor_argument(inp)
+    axes = as_axes("any", axis, inp.ndim)
+    return max(_truth(inp), axes, keepdims) if inp.size else sum(inp, axes, keepdims) != 0
+
+
+def all(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether no value is zero, as bools."""
+    inp = tensor_argument(inp)
+    axes = as_axes("all", axis, inp.ndim)
+    return min(_truth(inp), axes, keepdims) if inp.size else sum(inp, axes, keepdims) == 0
+
+
+def like_input(result: Tensor, inp: Tensor) -> Tensor:
+    """A float32 result in the dtype of a float input. Autocast keeps such results in float32."""
+    narrow = inp.dtype in FLOATS and observers.autocast is None
+    return astype(result, inp.dtype) if narrow else result
+
+
+def logsumexp(inp: Tensor, axis: Axes, keepdims: bool = False) -> Tensor:
+    """log(Σ exp(x)), without its overflow."""
+    inp = tensor_argument(inp)
+    x, axes = astype(inp, float32), as_axes("logsumexp", axis, inp.ndim)
+    peak = (max if x.size else sum)(x.detach(), axes, True)
+    peak = where(isinf(peak), 0.0, peak)
+    result = log(sum(exp(x - peak), axes, True)) + peak
+    return like_input(result if keepdims else squeeze(result, axes), inp)
+
+
+def _norm(x: Tensor, ord: float | None, axes: Axes, keepdims: bool) -> Tensor:
+    ord = 2.0 if ord is None else float(ord)
+    if ord == 0:
+        return sum(astype(x != 0, float32), axes, keepdims)
+    if ord == 1 or math.isinf(ord):
+        return (sum if ord == 1 or not x.size else max if ord > 0 else min)(abs(x), axes, keepdims)
+    total = sum(square(x) if ord == 2 else abs(x) ** ord, axes, keepdims)
+    safe = where(total == 0, 1.0, total)  # a root has no finite slope at 0
+    return where(total == 0, 0.0, sqrt(safe) if ord == 2 else safe ** (1 / ord))
+
+
+def norm(
+    inp: Tensor, ord: float | None = None, axis: Axes = None, keepdims: bool = False
+) -> Tensor:
+    """(Σ |x| ** ord) ** (1 / ord), over all elements by default. Its gradient at 0 is 0.
+
+    `ord` defaults to 2. 0 counts what is not zero, and ±inf give the largest and smallest |x|.
+    """
+    inp = tensor_argument(inp)
+    axes = as_axes("norm", axis, inp.ndim)
+    return like_input(_norm(astype(inp, float32), ord, axes, keepdims), inp)
+
+
+def normalize(
+    inp: Tensor, ord: float | None = None, axis: Axes = None, eps: float = 1e-12
+) -> Tensor:
+    """x / max(norm(x, ord, axis), eps)."""
+    inp = tensor_argument(inp)
+    x, axes = astype(inp, float32), as_axes("normalize", axis, inp.ndim)
+    return like_input(x / clip(_norm(x, ord, axes, True), float(eps)), inp)

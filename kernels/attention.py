@@ -1,0 +1,291 @@
+"""Flash attention: the scores are made a tile at a time, and never stored.
+
+An operand is (pointer, strides, rows, width): a batch of matrices with any strides. `dropout` is
+None, or (two random words, the threshold, the boost).
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from . import scalar
+from .dropout import keeps_weight
+from .dtypes import float32
+from .layout import Ints, merge_axes
+from .matmul import choose_tiling
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .target import cdiv, fit
+from .tiles import block, offset, program, unravel
+
+LARGEST_HEAD = 128
+
+
+@triton.jit
+def locate(x: tl.tuple, batch: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tuple:
+    """The pointers to a tile, and the mask of those that exist."""
+    return x[0] + offset(batch + (row, column), x[1]), (row < x[2]) & (column < x[3])
+
+
+@triton.jit
+def load_heads(x: tl.tuple, batch: tl.tuple, row: tl.tensor, HEAD: tl.constexpr) -> tl.tensor:
+    pointers, inside = locate(x, batch, row[:, None], tl.arange(0, HEAD)[None, :])
+    return tl.load(pointers, inside, other=0)
+
+
+@triton.jit
+def store_heads(x: tl.tuple, batch: tl.tuple, row: tl.tensor, values: tl.tensor) -> None:
+    pointers, inside = locate(x, batch, row[:, None], tl.arange(0, values.shape[1])[None, :])
+    tl.store(pointers, values, inside)
+
+
+@triton.jit
+def masked(
+    scores: tl.tensor,
+    mask: tl.tuple | None,
+    batch: tl.tuple,
+    query: tl.tensor,
+    key: tl.tensor,
+    keys: tl.tensor,
+    CAUSAL: tl.constexpr,
+) -> tl.tensor:
+    """The scores, with -inf where a query may not look."""
+    seen = key < keys
+    if CAUSAL:
+        seen = seen & (key <= query)
+    if mask is not None:
+        pointers, inside = locate(mask, batch, query, key)
+        values = tl.load(pointers, inside, other=0)
+        if values.dtype.is_floating():
+            scores += values.to(tl.float32)
+        else:
+            seen = seen & (values != 0)
+    return tl.where(seen, scores, -float("inf"))
+
+
+@triton.jit
+def dropped(
+    x: tl.tensor, dropout: tl.tuple | None, matrix: tl.tensor, query: tl.tensor, key: tl.tensor
+) -> tl.tensor:
+    if dropout is not None:
+        words, threshold, boost = dropout
+        keep = keeps_weight(tl.load(words), tl.load(words + 1), threshold, matrix, query, key)
+        x = tl.where(keep, x * boost, 0)
+    return x
+
+
+@triton.jit
+def exp_for(x: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """The hardware's approximate exp is exact enough for a result in 16 bits."""
+    return libdevice.exp(x) if like.dtype == tl.float32 else tl.exp(x)
+
+
+@triton.jit
+def attend(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    out: tl.tuple,
+    mask: tl.tuple | None,
+    dropout: tl.tuple | None,
+    statistics: tl.tensor,
+    scale: tl.tensor,
+    batch_sizes: tl.tuple,
+    CAUSAL: tl.constexpr,
+    PRECISION: tl.constexpr,
+    HEAD: tl.constexpr,
+    OWN: tl.constexpr,
+    OTHER: tl.constexpr,
+) -> None:
+    """One program takes a block of queries past the keys, with a running softmax.
+
+    It leaves each query's peak and 1 / total. Joined in a logarithm, a peak of -1e9 from a mask
+    would round the total away.
+    """
+    queries, keys = q[2], k[2]
+    matrix, number = unravel(program(queries), (0, tl.cdiv(queries, OWN)))
+    batch, query = unravel(matrix, batch_sizes), block(number, OWN)
+    q_tile = load_heads(q, batch, query, HEAD)
+    peak = tl.full((OWN,), -float("inf"), tl.float32)
+    total, result = tl.zeros((OWN,), tl.float32), tl.zeros((OWN, HEAD), tl.float32)
+    for start in range(0, tl.minimum(keys, number * OWN + OWN) if CAUSAL else keys, OTHER):
+        key = start + tl.arange(0, OTHER)
+        scores = tl.dot(q_tile, tl.trans(load_heads(k, batch, key, HEAD)), None, PRECISION) * scale
+        scores = masked(scores, mask, batch, query[:, None], key[None, :], keys, CAUSAL)
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        shift = tl.where(higher == -float("inf"), 0, higher)  # all so far may be masked
+        weights, fade = exp_for(scores - shift[:, None], q_tile), exp_for(peak - shift, q_tile)
+        peak, total = higher, total * fade + tl.sum(weights, 1)
+        weights = dropped(weights, dropout, matrix, query[:, None], key[None, :]).to(q_tile.dtype)
+        result = tl.dot(weights, load_heads(v, batch, key, HEAD), result * fade[:, None], PRECISION)
+    share = tl.where(total == 0, 0, scalar.div(1.0, total))  # a query that sees nothing gives 0
+    store_heads(out, batch, query, result * share[:, None])
+    statistics += 2 * matrix * queries + query
+    tl.store(statistics, tl.where(total == 0, 0, peak), query < queries)
+    tl.store(statistics + queries, share, query < queries)
+
+
+@triton.jit
+def load_queries(
+    q: tl.tuple,
+    out: tl.tuple,
+    dout: tl.tuple,
+    statistics: tl.tensor,
+    batch: tl.tuple,
+    query: tl.tensor,
+    HEAD: tl.constexpr,
+) -> tl.tuple:
+    """What backward needs of some queries. The last is Σ weight × its gradient, or out · dout."""
+    peak = tl.load(statistics + query, query < q[2], other=0)
+    share = tl.load(statistics + q[2] + query, query < q[2], other=0)
+    dout_tile = load_heads(dout, batch, query, HEAD)
+    products = load_heads(out, batch, query, HEAD).to(tl.float32) * dout_tile.to(tl.float32)
+    return load_heads(q, batch, query, HEAD), dout_tile, peak, share, tl.sum(products, 1)
+
+
+@triton.jit
+def attend_backward(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    out: tl.tuple,
+    dout: tl.tuple,
+    dq: tl.tuple,
+    dk: tl.tuple,
+    dv: tl.tuple,
+    mask: tl.tuple | None,
+    dropout: tl.tuple | None,
+    statistics: tl.tensor,
+    scale: tl.tensor,
+    batch_sizes: tl.tuple,
+    CAUSAL: tl.constexpr,
+    PRECISION: tl.constexpr,
+    HEAD: tl.constexpr,
+    OWN: tl.constexpr,
+    OTHER: tl.constexpr,
+) -> None:
+    """A program owns a block of keys, for dk and dv, or a block of queries, for dq.
+
+    Both kinds make the weights again. That is the price of having no atomics.
+    """
+    queries, keys = q[2], k[2]
+    key_blocks = tl.cdiv(keys, OWN)
+    matrix, number = unravel(program(queries), (0, key_blocks + tl.cdiv(queries, OWN)))
+    batch = unravel(matrix, batch_sizes)
+    statistics += 2 * matrix * queries
+    if number < key_blocks:
+        own = block(number, OWN)
+        own_k, own_v = load_heads(k, batch, own, HEAD), load_heads(v, batch, own, HEAD)
+        dk_sum, dv_sum = tl.zeros((OWN, HEAD), tl.float32), tl.zeros((OWN, HEAD), tl.float32)
+        for start in range(number * OWN if CAUSAL else 0, queries, OTHER):
+            other = start + tl.arange(0, OTHER)
+            qs, douts, peak, share, mean = load_queries(
+                q, out, dout, statistics, batch, other, HEAD
+            )
+            query, key = other[None, :], own[:, None]
+            scores = tl.dot(own_k, tl.trans(qs), None, PRECISION) * scale
+            scores = masked(scores, mask, batch, query, key, keys, CAUSAL)
+            weights = exp_for(scores - peak[None, :], qs) * share[None, :]
+            kept = dropped(weights, dropout, matrix, query, key)
+            dv_sum = tl.dot(kept.to(qs.dtype), douts, dv_sum, PRECISION)
+            dkept = tl.dot(own_v, tl.trans(douts), None, PRECISION)
+            dscores = kept * dkept - weights * mean[None, :]
+            dk_sum = tl.dot(dscores.to(qs.dtype), qs, dk_sum, PRECISION)
+        store_heads(dk, batch, own, dk_sum * scale)
+        store_heads(dv, batch, own, dv_sum)
+    else:
+        number -= key_blocks
+        own = block(number, OWN)
+        qs, douts, peak, share, mean = load_queries(q, out, dout, statistics, batch, own, HEAD)
+        dq_sum = tl.zeros((OWN, HEAD), tl.float32)
+        for start in range(0, tl.minimum(keys, number * OWN + OWN) if CAUSAL else keys, OTHER):
+            other = start + tl.arange(0, OTHER)
+            ks, vs = load_heads(k, batch, other, HEAD), load_heads(v, batch, other, HEAD)
+            query, key = own[:, None], other[None, :]
+            scores = tl.dot(qs, tl.trans(ks), None, PRECISION) * scale
+            scores = masked(scores, mask, batch, query, key, keys, CAUSAL)
+            weights = exp_for(scores - peak[:, None], qs) * share[:, None]
+            dkept = tl.dot(douts, tl.trans(vs), None, PRECISION)
+            dscores = weights * (dropped(dkept, dropout, matrix, query, key) - mean[:, None])
+            dq_sum = tl.dot(dscores.to(qs.dtype), ks, dq_sum, PRECISION)
+        store_heads(dq, batch, own, dq_sum * scale)
+
+
+# By (bytes of an element, head size): a program's own rows, the rows of a step, and its warps.
+# They are the largest that spill no registers.
+_FORWARD_TILES = {
+    (2, 32): (64, 64, 4),
+    (2, 64): (64, 64, 4),
+    (2, 128): (64, 32, 4),
+    (4, 32): (32, 32, 4),
+    (4, 64): (32, 32, 4),
+    (4, 128): (16, 16, 4),
+}
+_BACKWARD_TILES = {
+    (2, 32): (64, 32, 4),
+    (2, 64): (64, 32, 4),
+    (2, 128): (64, 16, 4),
+    (4, 32): (32, 32, 4),
+    (4, 64): (32, 16, 4),
+    (4, 128): (16, 16, 4),
+}
+
+
+def _launch(
+    plan: Plan, kernel: Any, operands: dict[str, Buffer | None], tf32: bool, **args: Any
+) -> None:
+    given = {name: x for name, x in operands.items() if x}
+    q, v = given["q"], given["v"]
+    batch, queries, keys = q.shape[:-2], q.shape[-2], v.shape[-2]
+    batch_sizes, strides = merge_axes(batch, [x.strides for x in given.values()], range(len(batch)))
+    args |= operands
+    for (name, x), outer in zip(given.items(), strides, strict=True):
+        rows, columns = x.shape[-2:]
+        width = vector_width(x.dtype, columns)
+        args[name] = x, hint_strides(outer + x.strides[-2:], width), rows, Multiple(columns, width)
+
+    head = fit(max(q.shape[-1], v.shape[-1]), (32, 64, LARGEST_HEAD))
+    tiles = _FORWARD_TILES if kernel is attend else _BACKWARD_TILES
+    own, other, warps = tiles[q.dtype.itemsize, head] if plan.target.is_gpu else (32, 32, 4)
+    blocks = cdiv(queries, own) + (0 if kernel is attend else cdiv(keys, own))
+    plan.launch(
+        kernel,
+        math.prod(batch) * blocks,
+        warps=warps,
+        stages=2 if q.dtype.itemsize == 2 else 1,
+        batch_sizes=batch_sizes,
+        PRECISION=choose_tiling(plan.target, q.dtype, tf32, own, other, head).precision,
+        HEAD=head,
+        OWN=own,
+        OTHER=other,
+        **args,
+    )
+
+
+def empty_like(plan: Plan, x: Buffer, shape: Ints) -> Buffer:
+    """With its axes in the order of `x`, so that heads that a view has split merge by a view."""
+    last = x.ndim - 1
+    return plan.empty(shape, x.dtype, [*(a for a in x.layout.order if a != last), last])
+
+
+def plan_attention(
+    plan: Plan, qkv: Sequence[Buffer], mask: Buffer | None, tf32: bool, **settings: Any
+) -> tuple[Buffer, Buffer]:
+    """The output and the statistics. `settings` are `scale`, `dropout` and `CAUSAL`."""
+    q, k, v = qkv
+    out = empty_like(plan, q, q.shape[:-1] + v.shape[-1:])
+    statistics = plan.empty((*q.shape[:-2], 2, q.shape[-2]), float32)
+    operands = {"q": q, "k": k, "v": v, "out": out, "mask": mask}
+    _launch(plan, attend, operands, tf32, statistics=statistics, **settings)
+    return out, statistics
+
+
+def plan_attention_backward(
+    plan: Plan, buffers: Sequence[Buffer | None], tf32: bool, **settings: Any
+) -> None:
+    """Fills the gradients, which are the last three of `buffers`."""
+    names = ("q", "k", "v", "mask", "out", "dout", "dq", "dk", "dv")
+    _launch(plan, attend_backward, dict(zip(names, buffers, strict=True)), tf32, **settings)

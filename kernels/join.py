@@ -1,0 +1,57 @@
+"""Concatenation: several copies in one launch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from .layout import merge_axes
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .target import TILE, cdiv, fit
+from .tiles import block, offset, program, unravel
+
+_PIECES = 8  # in one launch. Each has its own code, so more would compile slowly.
+
+
+@triton.jit
+def copy_pieces(pieces: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    """One program copies a tile of one piece. The pieces' tiles are numbered one after another."""
+    tile = program(pieces[0][0])
+    for i in tl.static_range(len(pieces)):
+        rows, columns, row_sizes, source, target = pieces[i]
+        across = tl.cdiv(columns, COLUMNS)
+        tiles = tl.cdiv(rows, ROWS) * across
+        if (tile >= 0) & (tile < tiles):
+            row = block(tile // across, ROWS)[:, None]
+            column = block(tile % across, COLUMNS)[None, :]
+            where, inside = unravel(row, row_sizes) + (column,), (row < rows) & (column < columns)
+            values = tl.load(source[0] + offset(where, source[1]), inside, other=0)
+            tl.store(target[0] + offset(where, target[1]), values, inside)
+        tile -= tiles
+
+
+def _piece(source: Buffer, target: Buffer) -> tuple[Any, ...]:
+    sizes, strides = merge_axes(target.shape, [source.strides, target.strides], target.layout.order)
+    if len(sizes) == 1:
+        sizes, strides = (1, *sizes), [(0, *s) for s in strides]
+    width = vector_width(target.dtype, sizes[-1])
+    ends = [(x, hint_strides(s, width)) for x, s in zip((source, target), strides, strict=True)]
+    return math.prod(sizes[:-1]), Multiple(sizes[-1], width), sizes[:-1], *ends
+
+
+def plan_concat(plan: Plan, sources: Sequence[Buffer], axis: int, out: Buffer) -> Buffer:
+    """Fills `out` with the sources, one after another along `axis`."""
+    pieces, start = [], 0
+    for source in sources:
+        if source.size:
+            pieces.append(_piece(source, out.slice(axis, range(start, start + source.shape[axis]))))
+        start += source.shape[axis]
+    for first in range(0, len(pieces), _PIECES):
+        group = tuple(pieces[first : first + _PIECES])
+        columns = fit(max(piece[1].value for piece in group), (4, 32, 128, TILE))
+        rows = TILE // columns
+        programs = sum(cdiv(piece[0], rows) * cdiv(piece[1].value, columns) for piece in group)
+        plan.launch(copy_pieces, programs, pieces=group, ROWS=rows, COLUMNS=columns)
+    return out

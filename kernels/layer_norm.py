@@ -1,0 +1,241 @@
+"""Normalisation over the last axes, which layer, RMS, group and instance norm come down to.
+
+An operand is (pointer, strides): a stride for each axis of the rows, then for each of the columns.
+A row is read once for each sum. If it fits one block, the compiler merges those loads.
+"""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from . import scalar
+from .dtypes import float32
+from .layout import merge_axes
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .reduce import plan_sum_parts
+from .target import TILE, cdiv, fit
+from .tiles import block, offset, program, unravel
+
+_LONGEST_BLOCK = 2048
+_SUMMED_COLUMNS = 32  # of one program that sums the parameters' gradients
+
+
+@triton.jit
+def tile_at(row: tl.tensor, column: tl.tensor, shape: tl.tuple) -> tl.tuple:
+    """The coordinates of a tile, and the mask of those that exist."""
+    rows, width, row_sizes, column_sizes = shape
+    return unravel(row, row_sizes) + unravel(column, column_sizes), (row < rows) & (column < width)
+
+
+@triton.jit
+def load_tile(x: tl.tuple, tile: tl.tuple) -> tl.tensor:
+    return tl.load(x[0] + offset(tile[0], x[1]), tile[1], other=0).to(tl.float32)
+
+
+@triton.jit
+def load_parameter(x: tl.tuple, column: tl.tensor, shape: tl.tuple) -> tl.tensor:
+    along = offset(unravel(column, shape[3]), x[1][len(shape[2]) :])
+    return tl.load(x[0] + along, column < shape[1], other=0).to(tl.float32)
+
+
+@triton.jit
+def layer_norm(
+    x: tl.tuple,
+    y: tl.tuple,
+    weight: tl.tuple | None,
+    bias: tl.tuple | None,
+    statistics: tl.tensor,
+    eps: tl.tensor,
+    shape: tl.tuple,
+    CENTER: tl.constexpr,
+    LONG: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program per block of rows. It leaves each row's mean and 1 / deviation."""
+    rows, width = shape[0], shape[1]
+    row, lanes = block(program(rows), ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    mean, spread = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    if CENTER:
+        for first in range(0, width if LONG else 1, BLOCK):
+            mean += tl.sum(load_tile(x, tile_at(row, first + lanes, shape)), 1, keep_dims=True)
+        mean = scalar.div(mean, width.to(tl.float32))
+    for first in range(0, width if LONG else 1, BLOCK):
+        tile = tile_at(row, first + lanes, shape)
+        distance = tl.where(tile[1], load_tile(x, tile) - mean, 0)
+        spread += tl.sum(distance * distance, 1, keep_dims=True)
+    rstd = scalar.rsqrt(scalar.div(spread, width.to(tl.float32)) + eps)
+    for first in range(0, width if LONG else 1, BLOCK):
+        tile = tile_at(row, first + lanes, shape)
+        result = (load_tile(x, tile) - mean) * rstd
+        if weight is not None:
+            result *= load_parameter(weight, first + lanes, shape)
+        if bias is not None:
+            result += load_parameter(bias, first + lanes, shape)
+        tl.store(y[0] + offset(tile[0], y[1]), result, tile[1])
+    tl.store(statistics + row, mean, row < rows)
+    tl.store(statistics + rows + row, rstd, row < rows)
+
+
+@triton.jit
+def load_statistics(statistics: tl.tensor, row: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    place = statistics + row
+    return tl.load(place, row < rows, other=0), tl.load(place + rows, row < rows, other=0)
+
+
+@triton.jit
+def input_gradient_rows(
+    operands: tl.tuple,
+    weight: tl.tuple | None,
+    statistics: tl.tensor,
+    shape: tl.tuple,
+    CENTER: tl.constexpr,
+    LONG: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """(g - mean(g) - unit × mean(g × unit)) / deviation, where g is dy × weight."""
+    x, dy, dx = operands
+    rows, width = shape[0], shape[1]
+    row = block(program(rows), ROWS)[:, None]
+    mean, rstd = load_statistics(statistics, row, rows)
+    share = scalar.div(1.0, width.to(tl.float32))
+    shift, tilt = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    for storing in tl.static_range(2):
+        for first in range(0, width if LONG else 1, BLOCK):
+            column = first + tl.arange(0, BLOCK)[None, :]
+            tile = tile_at(row, column, shape)
+            unit, gradient = (load_tile(x, tile) - mean) * rstd, load_tile(dy, tile)
+            if weight is not None:
+                gradient *= load_parameter(weight, column, shape)
+            if storing:
+                result = (gradient - shift * share - unit * (tilt * share)) * rstd
+                tl.store(dx[0] + offset(tile[0], dx[1]), result, tile[1])
+            else:
+                tilt += tl.sum(gradient * unit, 1, keep_dims=True)
+                if CENTER:
+                    shift += tl.sum(gradient, 1, keep_dims=True)
+
+
+@triton.jit
+def layer_norm_backward(
+    x: tl.tuple,
+    dy: tl.tuple,
+    dx: tl.tuple,
+    weight: tl.tuple | None,
+    statistics: tl.tensor,
+    partial: tl.tensor | None,
+    shape: tl.tuple,
+    chunk: tl.tensor,
+    CENTER: tl.constexpr,
+    LONG: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> None:
+    """The first programs fill rows of dx. Each later one sums a chunk of rows for `partial`.
+
+    That holds each chunk's share of the gradients of the weight and the bias.
+    """
+    rows, width = shape[0], shape[1]
+    number = program(rows) - tl.cdiv(rows, ROWS)
+    if number < 0:
+        input_gradient_rows((x, dy, dx), weight, statistics, shape, CENTER, LONG, ROWS, BLOCK)
+    elif partial is not None:
+        part, column_block = unravel(number, (0, tl.cdiv(width, SIDE)))
+        column = block(column_block, SIDE)[None, :]
+        dweight, dbias = tl.zeros((SIDE, SIDE), tl.float32), tl.zeros((SIDE, SIDE), tl.float32)
+        for start in range(part * chunk, tl.minimum(part * chunk + chunk, rows), SIDE):
+            row = start + tl.arange(0, SIDE)[:, None]
+            mean, rstd = load_statistics(statistics, row, rows)
+            tile = tile_at(row, column, shape)
+            gradient = load_tile(dy, tile)
+            dweight += gradient * ((load_tile(x, tile) - mean) * rstd)
+            dbias += gradient
+        place = partial + 2 * part * width + column
+        tl.store(place, tl.sum(dweight, 0, keep_dims=True), column < width)
+        tl.store(place + width, tl.sum(dbias, 0, keep_dims=True), column < width)
+
+
+def _arguments(axes: int, center: bool, **operands: Buffer | None) -> dict[str, Any]:
+    """What both kernels take. Rows and columns are each numbered in the memory order of x."""
+    given = {name: x for name, x in operands.items() if x}
+    x = given["x"]
+    strides = [y.broadcast(x.shape).strides for y in given.values()]
+    first = x.ndim - axes
+    row_sizes, down = merge_axes(x.shape, strides, [a for a in x.layout.order if a < first])
+    column_sizes, along = merge_axes(x.shape, strides, [a for a in x.layout.order if a >= first])
+    width, vector = math.prod(column_sizes), vector_width(x.dtype, column_sizes[-1])
+    hinted_sizes = (*column_sizes[:-1], Multiple(column_sizes[-1], vector))
+    columns = fit(width, (32, 128, 512, _LONGEST_BLOCK))
+    return {
+        **operands,
+        **{
+            name: (y, hint_strides(down[i] + along[i], vector))
+            for i, (name, y) in enumerate(given.items())
+        },
+        "shape": (math.prod(row_sizes), Multiple(width, vector), row_sizes, hinted_sizes),
+        "CENTER": center,
+        "LONG": width > _LONGEST_BLOCK,
+        "ROWS": max(1, TILE // columns),
+        "BLOCK": columns,
+        "warps": 8 if columns == _LONGEST_BLOCK else 4,
+    }
+
+
+def plan_layer_norm(
+    plan: Plan,
+    x: Buffer,
+    weight: Buffer | None,
+    bias: Buffer | None,
+    eps: Buffer,
+    axes: int,
+    center: bool,
+) -> tuple[Buffer, Buffer]:
+    """Normalises over the last `axes` axes. Returns the output and the statistics."""
+    y = plan.empty(x.shape, x.dtype, x.layout.order)
+    args = _arguments(axes, center, x=x, y=y, weight=weight, bias=bias)
+    rows = args["shape"][0]
+    statistics = plan.empty((2, rows), float32)
+    plan.launch(layer_norm, cdiv(rows, args["ROWS"]), statistics=statistics, eps=eps, **args)
+    return y, statistics
+
+
+def plan_layer_norm_backward(
+    plan: Plan,
+    dy: Buffer,
+    x: Buffer,
+    weight: Buffer | None,
+    statistics: Buffer,
+    axes: int,
+    center: bool,
+    parameters: bool,
+) -> tuple[Buffer, ...]:
+    """The gradient of x and, with `parameters`, those of the weight and the bias."""
+    dx = plan.empty(x.shape, x.dtype, x.layout.order)
+    args = _arguments(axes, center, x=x, dy=dy, dx=dx, weight=weight)
+    first, rows = x.ndim - axes, args["shape"][0]
+    shape, order = x.shape[first:], [a - first for a in x.layout.order if a >= first]
+    across = cdiv(math.prod(shape), _SUMMED_COLUMNS) if parameters else 0
+    chunk = plan.target.split(rows, across, _SUMMED_COLUMNS, least=4 * _SUMMED_COLUMNS)
+    parts = max(1, cdiv(rows, chunk))
+
+    def pairs(count: int) -> Buffer:
+        return plan.empty((count, 2, *shape), float32, [0, 1, *(a + 2 for a in order)])
+
+    partial = pairs(parts) if parameters else None
+    plan.launch(
+        layer_norm_backward,
+        cdiv(rows, args["ROWS"]) + parts * across,
+        statistics=statistics,
+        partial=partial,
+        chunk=chunk,
+        SIDE=_SUMMED_COLUMNS,
+        **args,
+    )
+    if not partial:
+        return (dx,)
+    sums = plan_sum_parts(plan, partial, pairs(1), float32) if parts > 1 else partial
+    return dx, *(sums.view(shape, sums.strides[2:], i * math.prod(shape)) for i in (0, 1))
