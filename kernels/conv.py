@@ -11,6 +11,7 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
+from .depthwise import plan_depthwise, plan_depthwise_weight_gradient
 from .dtypes import TRITON_TYPES, float32
 from .layout import Ints
 from .matmul import choose_tiling
@@ -154,7 +155,7 @@ def convolve_weight_gradient(
 
 def _channels_last(plan: Plan, x: Buffer, groups: int) -> Buffer:
     """An NCHW buffer as (group, n, h, w, channel). It is copied if that would load much better."""
-    if x.strides[1] != 1 and x.shape[1] // groups >= 8:
+    if x.strides[1] != 1 and (x.shape[1] // groups >= 8 or x.shape[1] == groups >= 8):
         x = plan_dense(plan, x, CHANNELS_LAST)
     return _grouped(x, groups)
 
@@ -166,6 +167,15 @@ def _grouped(x: Buffer, groups: int) -> Buffer:
 def _filters(w: Buffer, groups: int) -> Buffer:
     """Weights as (group, filter, r, s, channel)."""
     return w.split_axis(0, groups).permute((0, 1, 3, 4, 2))
+
+
+def _is_depthwise(w: Buffer) -> bool:
+    return w.shape[0] > 1 and w.shape[1] == w.shape[4] == 1
+
+
+def _by_group(x: Buffer, axes: Ints = (1, 2, 3)) -> Buffer:
+    """A five-axis view as depthwise convolution takes it: these axes, and then the groups."""
+    return x.permute((*axes, 0))  # the axes that are left out have size 1
 
 
 def _tap_sizes(rows: int, columns: int, channels: int, factor: int) -> tuple[int, int, Multiple]:
@@ -184,6 +194,10 @@ def _plan_convolve(
     epilogue: Epilogue,
 ) -> None:
     """Takes the five-axis views. `walk` is the first tap's place, the stride and the dilation."""
+    if _is_depthwise(w):
+        views = _by_group(x), _by_group(w, (2, 3)), _by_group(out)
+        plan_depthwise(plan, *views, walk, epilogue.map(_by_group))
+        return
     groups, filters, rows, columns, channels = w.shape
     pixels, terms = math.prod(out.shape[1:4]), rows * columns * channels
     tiling = choose_tiling(plan.target, x.dtype, tf32, pixels, filters, terms, groups)
@@ -269,6 +283,11 @@ def plan_conv_weight_gradient(
     shape = (dy.shape[1], x.shape[1] // groups, *window.size)
     x, dy = _channels_last(plan, x, groups), _channels_last(plan, dy, groups)
     dw = plan.empty(shape, x.dtype, CHANNELS_LAST)
+    out = _filters(dw, groups)
+    if _is_depthwise(out):
+        views = _by_group(x), _by_group(dy), _by_group(out, (2, 3))
+        plan_depthwise_weight_gradient(plan, *views, _walk(window))
+        return dw
     channels, filters = x.shape[4], dy.shape[4]
     pixels, terms = math.prod(dy.shape[1:4]), math.prod(shape[1:])
     tiling = choose_tiling(
@@ -278,7 +297,6 @@ def plan_conv_weight_gradient(
     tiles = groups * tiling.count(terms, filters)
     chunk = plan.target.split(pixels, tiles // 2, tiling.k, least=256)
     parts = max(1, cdiv(pixels, chunk))
-    out = _filters(dw, groups)
     target = (
         out.broadcast((1, *out.shape)) if parts == 1 else plan.empty((parts, *out.shape), float32)
     )

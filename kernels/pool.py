@@ -128,18 +128,27 @@ def unpool(
     tl.store(x + offset((n, h, w, c), x_strides), total, exists)
 
 
+def pixel_tiling(x: Buffer) -> tuple[int, dict[str, Any], int]:
+    """For `pixel_tile` over (n, h, w, c): the programs, its arguments, and the vector width."""
+    *pixels, channels = x.shape
+    width, across = vector_width(x.dtype, channels), fit(channels, (4, 16, 32, 64))
+    arguments = {
+        "channels": Multiple(channels, width),
+        "PIXELS": TILE // across,
+        "CHANNELS": across,
+    }
+    return cdiv(math.prod(pixels), TILE // across) * cdiv(channels, across), arguments, width
+
+
 def _launch(
     plan: Plan, kernel: Any, mode: Any, x: Buffer, y: Buffer, winners: Buffer | None, window: Window
 ) -> None:
     x, y = x.permute(CHANNELS_LAST), y.permute(CHANNELS_LAST)
     winners = winners and winners.permute(CHANNELS_LAST)
-    *pixels, channels = (y if kernel is pool else x).shape
-    width = vector_width(x.dtype, channels)
-    block_channels = fit(channels, (4, 16, 32, 64))
-    block_pixels = TILE // block_channels
+    programs, tile, width = pixel_tiling(y if kernel is pool else x)
     plan.launch(
         kernel,
-        cdiv(math.prod(pixels), block_pixels) * cdiv(channels, block_channels),
+        programs,
         x=x,
         x_strides=hint_strides(x.strides, width),
         y=y,
@@ -149,10 +158,8 @@ def _launch(
         image=x.shape[:3],
         pooled=y.shape[:3],
         window=window[:3],
-        channels=Multiple(channels, width),
         MODE=mode.value,
-        PIXELS=block_pixels,
-        CHANNELS=block_channels,
+        **tile,
     )
 
 

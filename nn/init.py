@@ -2,7 +2,12 @@
 
 import math
 
+from ..engine.autocast import autocast
+from ..engine.dispatch import apply
 from ..engine.ops.creation import full_like
+from ..engine.ops.elementary import erf_inverse
+from ..engine.ops.matmul import Matmul
+from ..engine.ops.pointwise import clip
 from ..engine.ops.random import global_rng
 from ..engine.tensor import Tensor
 
@@ -15,6 +20,8 @@ __all__ = [
     "msra_uniform_",
     "normal_",
     "ones_",
+    "orthogonal_",
+    "trunc_normal_",
     "uniform_",
     "xavier_normal_",
     "xavier_uniform_",
@@ -48,6 +55,38 @@ def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> None:
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> None:
     """Draws from a normal distribution."""
     tensor.set_value(global_rng.normal(mean, std, tensor.shape))
+
+
+def trunc_normal_(
+    tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
+) -> None:
+    """Draws from the part of a normal distribution that lies from the value a to the value b."""
+    if not (std > 0 and a <= b):
+        raise ValueError(f"trunc_normal_: needs std > 0 and a <= b, got {std}, {a} and {b}")
+    scale = std * math.sqrt(2)
+    low, high = (math.erf((end - mean) / scale) for end in (a, b))
+    values = erf_inverse(global_rng.uniform(low, high, tensor.shape)) * scale + mean
+    tensor.set_value(clip(values, float(a), float(b)))
+
+
+@autocast(False)
+def orthogonal_(tensor: Tensor, gain: float = 1.0) -> None:
+    """Draws orthonormal rows, or columns if those are fewer, times `gain`.
+
+    The axes after the first count as one.
+    """
+    if tensor.ndim < 2:
+        raise ValueError(f"orthogonal_: needs two dimensions or more, got the shape {tensor.shape}")
+    rows, columns = len(tensor), math.prod(tensor.shape[1:])
+    few, many = sorted((rows, columns))
+    # Newton and Schulz's iteration takes every singular value below sqrt(3) to 1.
+    x, product = global_rng.normal(0, 1 / (few**0.5 + many**0.5 + 6), (few, many)), Matmul(False)
+    for _ in range(100 if few else 0):
+        step = (x - apply(product, apply(product, x, x.T), x)) * 0.5
+        x += step
+        if float((step * step).sum()) < 1e-8 and float((x * x).sum()) > few - 0.5:
+            break
+    tensor.set_value((x if rows <= columns else x.T).reshape(tensor.shape) * float(gain))
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:

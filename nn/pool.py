@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..engine.ops.pool import avg_pool2d, max_pool2d
+from ..engine.ops.resample import adaptive_avg_pool2d, adaptive_max_pool2d
 from ..engine.tensor import Tensor
 from .module import Module
 
@@ -43,3 +44,26 @@ class AvgPool2d(_Pool):
 
     def forward(self, x: Tensor) -> Tensor:
         return avg_pool2d(x, self.kernel_size, self.stride, self.padding, self.mode)
+
+
+class _AdaptivePool(Module):
+    def __init__(self, oshp: Any, *, name: str | None = None) -> None:
+        super().__init__(name)
+        self.oshp = oshp
+
+    def _settings(self) -> str:
+        return str(self.oshp)
+
+
+class AdaptiveAvgPool2d(_AdaptivePool):
+    """Averages (N, C, H, W) down to (N, C, *oshp)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return adaptive_avg_pool2d(x, self.oshp)
+
+
+class AdaptiveMaxPool2d(_AdaptivePool):
+    """Takes maxima of (N, C, H, W), down to (N, C, *oshp)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return adaptive_max_pool2d(x, self.oshp)

@@ -7,13 +7,14 @@ from typing import Any
 from ...kernels.conv import plan_conv, plan_conv_input_gradient, plan_conv_weight_gradient
 from ...kernels.layout import Ints
 from ...kernels.plan import Buffer, Plan
-from ...kernels.window import Window
+from ...kernels.window import Pair, Window
 from ..dispatch import Call, Gradients, Op, apply
 from ..tensor import Tensor
-from .arguments import as_pair, check_floats, check_images, tensor_argument
+from .arguments import as_choice, as_count, as_pair, check_floats, check_images, tensor_argument
+from .arrange import pad
 from .matmul import allows_tf32, bias_epilogue, other_factors
 from .reduce import sum
-from .views import reshape
+from .views import expand_dims, reshape, squeeze
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class ConvInputGradient(Convolution):
     shape: Ints
 
     def plan(self, plan: Plan, dy: Buffer, w: Buffer) -> Buffer:
+        check_floats("conv_transpose2d", inp=dy, weight=w)
         return plan_conv_input_gradient(
             plan, dy, w, self.shape, self.window, self.groups, self.tf32
         )
@@ -103,6 +105,54 @@ def per_channel(vector: Any, like: Tensor) -> Any:
     return reshape(vector, -1) if vector.ndim > 1 and vector.size == vector.shape[1] else vector
 
 
+def _ungrouped(op: str, weight: Any, like: Tensor, groups: int, axes: str) -> Tensor:
+    """The weight with these axes, also from MegEngine's shape, which starts with the groups."""
+    weight, ndim = tensor_argument(weight, like), len(axes.split())
+    if weight.ndim == ndim + 1 and weight.shape[0] == groups:
+        weight = weight.flatten(0, 1)
+    if weight.ndim != ndim:
+        raise ValueError(f"{op}: the weight must have the shape ({axes}), got {weight.shape}")
+    return weight
+
+
+def _window(op: str, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> Window:
+    return Window(
+        (weight.shape[2], weight.shape[3]),
+        as_pair(op, "stride", stride),
+        as_pair(op, "padding", padding, least=0),
+        as_pair(op, "dilation", dilation),
+    )
+
+
+def _padded(x: Tensor, pairs: Sequence[Pair]) -> Tensor:
+    return pad(x, [(0, 0), (0, 0), *pairs]) if any(map(any, pairs)) else x
+
+
+def padding_pairs(op: str, padding: Any, sides: Ints, *window: Ints) -> list[Pair]:
+    """(before, after) for each side, given the window's size, stride and dilation."""
+    if not isinstance(padding, str):
+        return [(n, n) for n in as_pair(op, "padding", padding, least=0)[: len(sides)]]
+    if as_choice(op, "padding", padding, ("same", "valid")) == "valid":
+        return [(0, 0)] * len(sides)
+    totals = (
+        max(0, gap * (size - 1) - (n - 1) % step)
+        for n, size, step, gap in zip(sides, *window, strict=True)
+    )
+    return [(total // 2, total - total // 2) for total in totals]
+
+
+def _with_named_padding(
+    op: str, x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any
+) -> tuple[Tensor, Any]:
+    """The kernels pad both ends alike, so an odd row or column is added to the input."""
+    if not isinstance(padding, str):
+        return x, padding
+    check_images(op, x)
+    size, stride, _, dilation = _window(op, weight, stride, 0, dilation)
+    pairs = padding_pairs(op, padding, x.shape[2:], size, stride, dilation)
+    return _padded(x, [(0, after - before) for before, after in pairs]), [n for n, _ in pairs]
+
+
 def conv2d(
     inp: Tensor,
     weight: Tensor,
@@ -115,19 +165,76 @@ def conv2d(
     """Cross-correlates (N, C, H, W) with (O, C / groups, kh, kw) -> (N, O, H', W').
 
     `stride`, `padding` and `dilation` are each an integer or (height, width). The bias is (O,).
+    `padding` may be "valid", or "same", which gives ceil(H / stride) rows.
     A grouped weight may also have MegEngine's shape, (groups, O / groups, C / groups, kh, kw).
     """
-    inp, weight = tensor_argument(inp, weight), tensor_argument(weight, inp)
-    if weight.ndim == 5 and weight.shape[0] == groups:
-        weight = weight.flatten(0, 1)
-    if weight.ndim != 4:
-        raise ValueError(
-            f"conv2d: the weight must have the shape (O, C, kh, kw), got {weight.shape}"
-        )
-    window = Window(
-        (weight.shape[2], weight.shape[3]),
-        as_pair("conv2d", "stride", stride),
-        as_pair("conv2d", "padding", padding, least=0),
-        as_pair("conv2d", "dilation", dilation),
-    )
+    inp = tensor_argument(inp, weight)
+    weight = _ungrouped("conv2d", weight, inp, groups, "O, C, kh, kw")
+    inp, padding = _with_named_padding("conv2d", inp, weight, stride, padding, dilation)
+    window = _window("conv2d", weight, stride, padding, dilation)
     return apply(Conv(window, groups, allows_tf32()), inp, weight, per_channel(bias, inp))
+
+
+def conv1d(
+    inp: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Cross-correlates (N, C, L) with (O, C / groups, k) -> (N, O, L'). See `conv2d`."""
+    inp = tensor_argument(inp, weight)
+    weight = _ungrouped("conv1d", weight, inp, groups, "O, C, k")
+    check_floats("conv1d", inp=inp)
+    if inp.ndim != 3 or inp.shape[1] != weight.shape[1] * groups:
+        raise ValueError(
+            f"conv1d: the weight {weight.shape} with groups={groups} needs an input of shape "
+            f"(N, {weight.shape[1] * groups}, L), got {inp.shape}"
+        )
+    stride = 1, as_count("conv1d", "stride", stride, least=1)
+    dilation = 1, as_count("conv1d", "dilation", dilation, least=1)
+    padding = padding if isinstance(padding, str) else (0, as_count("conv1d", "padding", padding))
+    inp, weight = expand_dims(inp, 2), expand_dims(weight, 2)
+    return squeeze(conv2d(inp, weight, bias, stride, padding, dilation, groups), 2)
+
+
+def conv_transpose2d(
+    inp: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """The transpose of `conv2d`: (N, C, H, W) with (C, O / groups, kh, kw) -> (N, O, H', W').
+
+    H' is (H - 1) * stride - 2 * padding + dilation * (kh - 1) + output_padding + 1.
+    """
+    op, x = "conv_transpose2d", tensor_argument(inp, weight)
+    weight, bias = _ungrouped(op, weight, x, groups, "C, O, kh, kw"), per_channel(bias, x)
+    check_images(op, x)
+    if groups < 1 or x.shape[1] != len(weight) or len(weight) % groups:
+        raise ValueError(
+            f"{op}: the input {x.shape} does not fit the weight {weight.shape} with groups={groups}"
+        )
+    window = _window(op, weight, stride, padding, dilation)
+    extra = as_pair(op, "output_padding", output_padding, least=0)
+    if any(n >= max(pair) for n, *pair in zip(extra, window.stride, window.dilation, strict=True)):
+        raise ValueError(f"{op}: output_padding {extra} must be below the stride or the dilation")
+    sides = [
+        (n - 1) * step - 2 * margin + gap * (size - 1) + more + 1
+        for n, more, size, step, margin, gap in zip(x.shape[2:], extra, *window, strict=True)
+    ]
+    if min(*sides, *x.shape[2:], *window.size) < 1:
+        raise ValueError(f"{op}: {window} leaves nothing of the input {x.shape}")
+    shape = (len(x), weight.shape[1] * groups, *sides)
+    if bias is not None and bias.shape != shape[1:2]:
+        raise ValueError(f"{op}: the bias must have the shape {shape[1:2]}, got {bias.shape}")
+    # An output padding of a whole stride makes room for windows that the input lacks.
+    x = _padded(x, [(0, more // step) for more, step in zip(extra, window.stride, strict=True)])
+    y = apply(ConvInputGradient(window, groups, allows_tf32(), shape), x, weight)
+    return y if bias is None else y + reshape(bias.astype(y.dtype), (-1, 1, 1))

@@ -14,8 +14,9 @@ from ..conversion import as_dtype, check_fits
 from ..device import DeviceLike, get_device
 from ..dispatch import Op, apply
 from ..tensor import Tensor
-from .arguments import as_shape, tensor_argument
+from .arguments import as_count, as_shape, tensor_argument
 from .copies import as_tensor, astype
+from .pointwise import where
 from .views import broadcast_to
 
 
@@ -109,3 +110,16 @@ def arange(
     small = max(abs(start), abs(stop), size * abs(step)) < 2**31
     steps = apply(CountUp(size, int32 if small else int64), device=get_device(device))
     return astype(steps * step + start, dtype)
+
+
+def linspace(
+    start: Any, stop: Any, num: Any, dtype: Any = "float32", device: DeviceLike = None
+) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`, both included."""
+    count, start, stop = as_count("linspace", "num", num), float(start), float(stop)
+    index, step = arange(count, device=device), (stop - start) / max(count - 1, 1)
+    # Each half is measured from its own end, so that both ends are exact.
+    values = where(
+        index < (count + 1) // 2, index * step + start, stop - (count - 1 - index) * step
+    )
+    return astype(values, dtype)

@@ -8,12 +8,15 @@ from ...kernels.dtypes import FLOATS, float32
 from ...kernels.plan import Buffer, Plan
 from ..dispatch import Call, Gradients, Op, apply, is_recorded
 from ..tensor import Tensor
-from .arguments import as_axis, check_floats, tensor_argument
+from .activation import softplus
+from .arguments import as_axis, as_choice, check_floats, tensor_argument
 from .copies import astype
 from .creation import arange
-from .pointwise import abs, log, square, where
+from .elementary import log1p
+from .pointwise import abs, log, relu, square, where
 from .reduce import mean, sum
 from .softmax import logsoftmax, softmax
+from .summaries import like_input
 from .views import expand_dims, transpose
 
 
@@ -128,3 +131,43 @@ def square_loss(pred: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
 def l1_loss(pred: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
     """|pred - label|."""
     return _reduced(abs(_difference("l1_loss", pred, label, reduction)), reduction)
+
+
+def _pair(op: str, pred: Tensor, label: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
+    _check_reduction(op, reduction)
+    pred, label = tensor_argument(pred, label), tensor_argument(label, pred)
+    check_floats(op, pred=pred)
+    if label.shape != pred.shape:
+        raise ValueError(f"{op}: the labels must have the shape {pred.shape}, got {label.shape}")
+    return pred, label
+
+
+def binary_cross_entropy(
+    pred: Tensor, label: Tensor, with_logits: bool = True, reduction: str = "mean"
+) -> Tensor:
+    """-label * log(p) - (1 - label) * log(1 - p), for labels from 0 to 1 in the shape of `pred`.
+
+    p is sigmoid(pred), or `pred` itself with `with_logits=False`. A p of exactly 0 or 1 then has
+    -100 in place of an infinite logarithm, as in PyTorch.
+    """
+    pred, label = _pair("binary_cross_entropy", pred, label, reduction)
+    x, label = astype(pred, float32), astype(label, float32)
+    if with_logits:
+        if_set, if_clear = softplus(-x), softplus(x)
+    else:
+        if_set = where(x == 0, 100.0, -log(where(x == 0, 1.0, x)))
+        if_clear = where(x == 1, 100.0, -log1p(-where(x == 1, 0.0, x)))
+    return like_input(_reduced(label * if_set + (1.0 - label) * if_clear, reduction), pred)
+
+
+def hinge_loss(pred: Tensor, label: Tensor, norm: str = "L1", reduction: str = "mean") -> Tensor:
+    """Each row's sum of max(0, 1 - pred * label), or of its square for "L2".
+
+    `pred` and `label` are (N, C), and a label is -1 or 1.
+    """
+    pred, label = _pair("hinge_loss", pred, label, reduction)
+    if pred.ndim < 2:
+        raise ValueError(f"hinge_loss: the predictions must be (N, C), got {pred.shape}")
+    margins = relu(1.0 - pred * label)
+    squared = as_choice("hinge_loss", "the norm", norm, ("l1", "l2")) == "l2"
+    return _reduced(sum(square(margins) if squared else margins, 1), reduction)

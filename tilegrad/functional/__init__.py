@@ -11,12 +11,35 @@ from ..engine.ops.activation import (
     silu,
     softplus,
 )
+from ..engine.ops.arrange import (
+    diag,
+    eye,
+    flip,
+    meshgrid,
+    pad,
+    pixel_shuffle,
+    repeat,
+    roll,
+    tile,
+    tril,
+    triu,
+)
 from ..engine.ops.attention import scaled_dot_product_attention
 from ..engine.ops.batch_norm import batch_norm
-from ..engine.ops.conv import conv2d
+from ..engine.ops.conv import conv1d, conv2d, conv_transpose2d
 from ..engine.ops.copies import copy
-from ..engine.ops.creation import arange, full, full_like, ones, ones_like, zeros, zeros_like
+from ..engine.ops.creation import (
+    arange,
+    full,
+    full_like,
+    linspace,
+    ones,
+    ones_like,
+    zeros,
+    zeros_like,
+)
 from ..engine.ops.dropout import dropout
+from ..engine.ops.einsum import dot, einsum
 from ..engine.ops.elementary import (
     acos,
     acosh,
@@ -40,8 +63,9 @@ from ..engine.ops.elementary import (
 from ..engine.ops.gather import cond_take, embedding, gather, indexing_one_hot, one_hot, scatter
 from ..engine.ops.join import concat, split, stack
 from ..engine.ops.layer_norm import group_norm, instance_norm, layer_norm, rms_norm
-from ..engine.ops.loss import cross_entropy, l1_loss, square_loss
+from ..engine.ops.loss import binary_cross_entropy, cross_entropy, hinge_loss, l1_loss, square_loss
 from ..engine.ops.matmul import linear, matmul
+from ..engine.ops.nms import nms
 from ..engine.ops.pointwise import (
     abs,
     add,
@@ -83,7 +107,10 @@ from ..engine.ops.pointwise import (
 )
 from ..engine.ops.pool import avg_pool2d, max_pool2d
 from ..engine.ops.reduce import argmax, argmin, max, mean, min, prod, std, sum, var
+from ..engine.ops.resample import adaptive_avg_pool2d, adaptive_max_pool2d, interpolate
+from ..engine.ops.scan import cumsum
 from ..engine.ops.softmax import logsoftmax, softmax
+from ..engine.ops.sort import argsort, sort, topk, topk_accuracy
 from ..engine.ops.summaries import all, any, logsumexp, norm, normalize
 from ..engine.ops.views import (
     broadcast_to,
@@ -94,18 +121,22 @@ from ..engine.ops.views import (
     swapaxes,
     transpose,
 )
-from . import loss, nn
+from ..engine.ops.warp import warp_affine, warp_perspective
+from . import loss, metric, nn, vision
 
 __all__ = [
     "abs",
     "acos",
     "acosh",
+    "adaptive_avg_pool2d",
+    "adaptive_max_pool2d",
     "add",
     "all",
     "any",
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asin",
     "asinh",
     "atan",
@@ -113,25 +144,34 @@ __all__ = [
     "atanh",
     "avg_pool2d",
     "batch_norm",
+    "binary_cross_entropy",
     "broadcast_to",
     "ceil",
     "clip",
     "concat",
     "cond_take",
+    "conv1d",
     "conv2d",
+    "conv_transpose2d",
     "copy",
     "cos",
     "cosh",
     "cross_entropy",
+    "cumsum",
+    "diag",
     "div",
+    "dot",
     "dropout",
+    "einsum",
     "embedding",
     "equal",
     "erf",
     "exp",
     "expand_dims",
     "expm1",
+    "eye",
     "flatten",
+    "flip",
     "floor",
     "floor_div",
     "full",
@@ -141,10 +181,12 @@ __all__ = [
     "greater",
     "greater_equal",
     "group_norm",
+    "hinge_loss",
     "hsigmoid",
     "hswish",
     "indexing_one_hot",
     "instance_norm",
+    "interpolate",
     "isinf",
     "isnan",
     "l1_loss",
@@ -154,6 +196,7 @@ __all__ = [
     "less",
     "less_equal",
     "linear",
+    "linspace",
     "log",
     "log1p",
     "logaddexp",
@@ -170,11 +213,14 @@ __all__ = [
     "max_pool2d",
     "maximum",
     "mean",
+    "meshgrid",
+    "metric",
     "min",
     "minimum",
     "mod",
     "mul",
     "neg",
+    "nms",
     "nn",
     "norm",
     "normalize",
@@ -182,14 +228,18 @@ __all__ = [
     "one_hot",
     "ones",
     "ones_like",
+    "pad",
+    "pixel_shuffle",
     "pow",
     "prelu",
     "prod",
     "relu",
     "relu6",
+    "repeat",
     "reshape",
     "right_shift",
     "rms_norm",
+    "roll",
     "round",
     "rsqrt",
     "scaled_dot_product_attention",
@@ -201,6 +251,7 @@ __all__ = [
     "sinh",
     "softmax",
     "softplus",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -213,8 +264,16 @@ __all__ = [
     "swapaxes",
     "tan",
     "tanh",
+    "tile",
+    "topk",
+    "topk_accuracy",
     "transpose",
+    "tril",
+    "triu",
     "var",
+    "vision",
+    "warp_affine",
+    "warp_perspective",
     "where",
     "zeros",
     "zeros_like",

@@ -1,5 +1,5 @@
 """The losses."""
 
-from ..engine.ops.loss import cross_entropy, l1_loss, square_loss
+from ..engine.ops.loss import binary_cross_entropy, cross_entropy, hinge_loss, l1_loss, square_loss
 
-__all__ = ["cross_entropy", "l1_loss", "square_loss"]
+__all__ = ["binary_cross_entropy", "cross_entropy", "hinge_loss", "l1_loss", "square_loss"]

@@ -11,32 +11,43 @@ from ..engine.ops.activation import (
     silu,
     softplus,
 )
+from ..engine.ops.arrange import pad, pixel_shuffle
 from ..engine.ops.attention import scaled_dot_product_attention
 from ..engine.ops.batch_norm import batch_norm
-from ..engine.ops.conv import conv2d
+from ..engine.ops.conv import conv1d, conv2d, conv_transpose2d
 from ..engine.ops.dropout import dropout
 from ..engine.ops.gather import embedding, indexing_one_hot, one_hot
 from ..engine.ops.layer_norm import group_norm, instance_norm, layer_norm, rms_norm
-from ..engine.ops.loss import cross_entropy, l1_loss, square_loss
+from ..engine.ops.loss import binary_cross_entropy, cross_entropy, hinge_loss, l1_loss, square_loss
 from ..engine.ops.matmul import linear
+from ..engine.ops.nms import nms
 from ..engine.ops.pointwise import relu, sigmoid
 from ..engine.ops.pool import avg_pool2d, max_pool2d
+from ..engine.ops.resample import adaptive_avg_pool2d, adaptive_max_pool2d, interpolate
 from ..engine.ops.softmax import logsoftmax, softmax
 from ..engine.ops.summaries import logsumexp, normalize
+from ..engine.ops.warp import warp_affine, warp_perspective
 
 __all__ = [
+    "adaptive_avg_pool2d",
+    "adaptive_max_pool2d",
     "avg_pool2d",
     "batch_norm",
+    "binary_cross_entropy",
+    "conv1d",
     "conv2d",
+    "conv_transpose2d",
     "cross_entropy",
     "dropout",
     "embedding",
     "gelu",
     "group_norm",
+    "hinge_loss",
     "hsigmoid",
     "hswish",
     "indexing_one_hot",
     "instance_norm",
+    "interpolate",
     "l1_loss",
     "layer_norm",
     "leaky_relu",
@@ -45,8 +56,11 @@ __all__ = [
     "logsoftmax",
     "logsumexp",
     "max_pool2d",
+    "nms",
     "normalize",
     "one_hot",
+    "pad",
+    "pixel_shuffle",
     "prelu",
     "relu",
     "relu6",
@@ -57,4 +71,6 @@ __all__ = [
     "softmax",
     "softplus",
     "square_loss",
+    "warp_affine",
+    "warp_perspective",
 ]

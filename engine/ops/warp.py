@@ -1,0 +1,121 @@
+"""Warping images."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...kernels import warp as kernels
+from ...kernels.dtypes import float32, int32
+from ...kernels.indexing import index_dtype
+from ...kernels.plan import Buffer, Plan
+from ...kernels.window import Pair
+from ..dispatch import Op, apply, is_recorded
+from ..tensor import Tensor
+from .arguments import (
+    as_choice,
+    as_pair,
+    check_floats,
+    check_images,
+    check_integers,
+    tensor_argument,
+)
+from .copies import astype
+from .creation import arange
+from .pointwise import Pointwise, clip, floor, where
+from .take import take
+
+BORDERS = {
+    name: Pointwise(getattr(kernels, name))
+    for name in ("replicate", "constant", "reflect", "reflect_101", "wrap")
+}
+
+
+@dataclass(frozen=True)
+class Warp(Op):
+    """One launch, for when no gradient is wanted, as in augmentation."""
+
+    size: Pair
+    border: str
+    linear: bool
+
+    def plan(self, plan: Plan, x: Buffer, matrices: Buffer, fill: Buffer) -> Buffer:
+        border = BORDERS[self.border].function
+        return kernels.plan_warp(plan, x, matrices, fill, self.size, border, self.linear)
+
+    def composed(self, x: Tensor, matrices: Tensor, fill: float) -> Tensor:
+        """The same in plain ops, whose gradient adds into the image in a fixed order."""
+        count, _, height, width = x.shape
+        i, j = (arange(n, dtype=float32, device=x.device) for n in self.size)
+        terms = astype(matrices, float32)[..., None, None]
+        points = terms[:, :, 0] * j + terms[:, :, 1] * i[:, None] + terms[:, :, 2]
+        points = points[:, :2] / points[:, 2:] if points.shape[1] == 3 else points
+        points = clip(points, -kernels.FARTHEST.value, kernels.FARTHEST.value)
+        # The taps lie along two new leading axes: above or below, and left or right.
+        tap = arange(1 + self.linear, device=x.device).reshape(-1, 1, 1, 1, 1)
+        whole = floor(points.detach() if self.linear else points.detach() + 0.5)
+        places = astype(whole, int32) + tap
+        h = BORDERS[self.border](places[:, None, :, 1], height)
+        w = BORDERS[self.border](places[:, :, 0], width)
+        image = arange(count, dtype=index_dtype(x.size), device=x.device).reshape(-1, 1, 1)
+        rows = where((h >= 0) & (w >= 0), (image * height + h) * width + w, -1)
+        values = astype(take(x.transpose(0, 2, 3, 1), rows, 3), float32)
+        values = where(rows[..., None] >= 0, values, fill)
+        if self.linear:
+            shares = where(tap == 1, points - whole, 1.0 - (points - whole))[..., None]
+            values = values * shares[:, None, :, 1] * shares[:, :, 0]
+        return astype(values.sum((0, 1)), x.dtype).transpose(0, 3, 1, 2)
+
+
+def _warp(
+    op: str, x: Tensor, mat: Any, out_shape: Any, border_mode: str, fill: float, interp_mode: str
+) -> Tensor:
+    mat, rows = tensor_argument(mat, x), 2 if op == "warp_affine" else 3
+    check_floats(op, inp=x)
+    check_images(op, x)
+    if 0 in x.shape[2:]:
+        raise ValueError(f"{op}: the input {x.shape} has no pixel to sample")
+    if mat.shape != (len(x), rows, 3):
+        raise ValueError(f"{op}: mat must have the shape {(len(x), rows, 3)}, got {mat.shape}")
+    warp = Warp(
+        as_pair(op, "out_shape", out_shape),
+        as_choice(op, "border_mode", border_mode, BORDERS),
+        as_choice(op, "interp_mode", interp_mode, ("linear", "nearest")) == "linear",
+    )
+    if is_recorded(x, mat):
+        return warp.composed(x, mat, float(fill))
+    return apply(warp, x, mat, float(fill))
+
+
+def warp_perspective(
+    inp: Tensor,
+    mat: Tensor,
+    out_shape: Any,
+    mat_idx: Tensor | None = None,
+    border_mode: str = "replicate",
+    border_val: float = 0.0,
+    interp_mode: str = "linear",
+) -> Tensor:
+    """Samples (N, C, H, W) through (N, 3, 3) matrices -> (N, C, *out_shape).
+
+    A matrix maps an output pixel's (x, y, 1) to the input. With `mat_idx`, matrix i applies to
+    image `mat_idx[i]`. `border_mode` is "replicate", "constant" (which is `border_val`), "reflect",
+    "reflect_101" or "wrap", as in OpenCV, and `interp_mode` is "linear" or "nearest".
+    """
+    inp = tensor_argument(inp, mat)
+    if mat_idx is not None:
+        mat_idx = tensor_argument(mat_idx, inp)
+        check_integers("warp_perspective", "mat_idx", mat_idx)
+        inp = inp[mat_idx]
+    return _warp("warp_perspective", inp, mat, out_shape, border_mode, border_val, interp_mode)
+
+
+def warp_affine(
+    inp: Tensor,
+    mat: Tensor,
+    out_shape: Any,
+    border_mode: str = "replicate",
+    border_val: float = 0.0,
+    interp_mode: str = "linear",
+) -> Tensor:
+    """As `warp_perspective`, with (N, 2, 3) matrices: (N, C, H, W) -> (N, C, *out_shape)."""
+    inp = tensor_argument(inp, mat)
+    return _warp("warp_affine", inp, mat, out_shape, border_mode, border_val, interp_mode)

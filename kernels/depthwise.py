@@ -1,0 +1,139 @@
+"""Depthwise convolution, in which each channel has one filter of its own.
+
+As a matrix product it would fill one column of each tile. So it runs on pixels × channels, with
+no tensor cores. Buffers have the axes (n, h, w, channel), and weights (r, s, channel).
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from .dtypes import TRITON_TYPES, float32
+from .plan import Buffer, Multiple, Plan, hint_strides
+from .pointwise import Epilogue, constant_steps, operand_strides, run_chain
+from .pool import pixel_tile, pixel_tiling
+from .reduce import plan_sum_parts
+from .target import cdiv
+from .tiles import block, offset, program, repeat, unravel
+from .window import Pair
+
+
+@triton.jit
+def load_tap(
+    x: tl.tuple, pixel: tl.tuple, r: tl.tensor, s: tl.tensor, walk: tl.tuple, inside: tl.tensor
+) -> tl.tensor:
+    """What the outputs (n, i, j, c) see through the tap (r, s). Padding reads as zero."""
+    n, i, j, c = pixel
+    image, origin, stride, dilation = walk
+    h = origin[0] + i * stride[0] + r * dilation[0]
+    w = origin[1] + j * stride[1] + s * dilation[1]
+    inside = inside & ((h >= 0) & (h < image[0]) & (w >= 0) & (w < image[1]))
+    return tl.load(x[0] + offset((n, h, w, c), x[1]), inside, other=0).to(tl.float32)
+
+
+@triton.jit
+def depthwise(
+    x: tl.tuple,
+    w: tl.tuple,
+    out: tl.tuple,
+    operands: tl.tuple,
+    strides: tl.tuple,
+    walk: tl.tuple,
+    pixel_sizes: tl.tuple,
+    tap_sizes: tl.tuple,
+    channels: tl.tensor,
+    RESULT: tl.constexpr,
+    STEPS: tl.constexpr,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """One program per block of output pixels and channels."""
+    n, i, j, c, exists = pixel_tile(pixel_sizes, channels, PIXELS, CHANNELS)
+    total = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    for r in range(tap_sizes[0]):
+        for s in range(tap_sizes[1]):
+            weight = tl.load(w[0] + offset((r, s, c), w[1]), c < channels, other=0)
+            total += load_tap(x, (n, i, j, c), r, s, walk, exists) * weight.to(tl.float32)
+    inside = repeat(n < pixel_sizes[0], 3) + (c < channels,)
+    result = run_chain((total.to(RESULT),), operands, strides, (n, i, j, c), inside, STEPS)
+    tl.store(out[0] + offset((n, i, j, c), out[1]), result, exists)
+
+
+@triton.jit
+def depthwise_weight_gradient(
+    x: tl.tuple,
+    dy: tl.tuple,
+    partial: tl.tensor,
+    walk: tl.tuple,
+    pixel_sizes: tl.tuple,
+    tap_sizes: tl.tuple,
+    pixels: tl.tensor,
+    chunk: tl.tensor,
+    channels: tl.tensor,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """One program sums one chunk of pixels for one tap and a block of channels."""
+    across = tl.cdiv(channels, CHANNELS)
+    part, r, s, column = unravel(program(pixels), (0,) + tap_sizes + (across,))
+    c = block(column, CHANNELS)[None, :]
+    lanes = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    for start in range(part * chunk, tl.minimum(part * chunk + chunk, pixels), PIXELS):
+        row = start + tl.arange(0, PIXELS)[:, None]
+        pixel, inside = unravel(row, pixel_sizes) + (c,), (row < pixels) & (c < channels)
+        gradient = tl.load(dy[0] + offset(pixel, dy[1]), inside, other=0).to(tl.float32)
+        lanes += load_tap(x, pixel, r, s, walk, inside) * gradient
+    partial += program(pixels) // across * channels + c
+    tl.store(partial, tl.sum(lanes, 0, keep_dims=True), c < channels)
+
+
+def _operand(x: Buffer, width: int) -> tuple[Buffer, tuple[object, ...]]:
+    return x, hint_strides(x.strides, width)
+
+
+def plan_depthwise(
+    plan: Plan, x: Buffer, w: Buffer, out: Buffer, walk: tuple[Pair, ...], epilogue: Epilogue
+) -> None:
+    """Fills `out`. `walk` is the first tap's place, the stride and the dilation."""
+    programs, tile, width = pixel_tiling(out)
+    plan.launch(
+        depthwise,
+        programs,
+        x=_operand(x, width),
+        w=_operand(w, width),
+        out=_operand(out, width),
+        operands=epilogue.operands,
+        strides=tuple(operand_strides(y.strides, width) for y in epilogue.operands),
+        walk=(x.shape[1:3], *walk),
+        pixel_sizes=out.shape[:3],
+        tap_sizes=w.shape[:2],
+        RESULT=TRITON_TYPES[x.dtype],
+        STEPS=constant_steps(epilogue.steps),
+        **tile,
+    )
+
+
+def plan_depthwise_weight_gradient(
+    plan: Plan, x: Buffer, dy: Buffer, dw: Buffer, walk: tuple[Pair, ...]
+) -> None:
+    """Fills `dw`."""
+    _, tile, width = pixel_tiling(dy)
+    pixels, programs = math.prod(dy.shape[:3]), math.prod(dw.shape[:2])
+    programs *= cdiv(dy.shape[3], tile["CHANNELS"])
+    chunk = plan.target.split(pixels, programs // 4, tile["PIXELS"], least=8 * tile["PIXELS"])
+    partial = plan.empty((max(1, cdiv(pixels, chunk)), *dw.shape), float32)
+    plan.launch(
+        depthwise_weight_gradient,
+        partial.shape[0] * programs,
+        x=_operand(x, width),
+        dy=_operand(dy, width),
+        partial=partial,
+        walk=(x.shape[1:3], *walk),
+        pixel_sizes=dy.shape[:3],
+        tap_sizes=dw.shape[:2],
+        pixels=pixels,
+        chunk=Multiple(chunk, tile["PIXELS"]),
+        **tile,
+    )
+    plan_sum_parts(plan, partial, dw, dw.dtype)

@@ -1,0 +1,80 @@
+"""Running sums along an axis."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from .dtypes import TRITON_TYPES, working_dtype
+from .layout import merge_axes
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .target import TILE, cdiv, fit
+from .tiles import block, offset, program, unravel
+
+
+@triton.jit
+def running_sums(
+    x: tl.tensor,
+    out: tl.tensor | None,
+    totals: tl.tensor | None,
+    strides: tl.tuple,
+    row_sizes: tl.tuple,
+    rows: tl.tensor,
+    length: tl.tensor,
+    chunk: tl.tensor,
+    WORKING: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program per chunk of a block of rows. It starts from the totals of earlier chunks.
+
+    With no `out`, it finds its own chunk's total instead.
+    """
+    parts = tl.cdiv(length, chunk)
+    part, row = program(rows) % parts, block(program(rows) // parts, ROWS)[:, None]
+    lanes, where = tl.arange(0, BLOCK)[None, :], unravel(row, row_sizes)
+    carry = tl.zeros((ROWS, 1), WORKING)
+    if out is not None and totals is not None:
+        for start in range(0, part, BLOCK):
+            earlier = (row < rows) & (start + lanes < part)
+            found = tl.load(totals + row * parts + start + lanes, earlier, other=0)
+            carry += tl.sum(found, 1, keep_dims=True)
+    for start in range(part * chunk, tl.minimum(part * chunk + chunk, length), BLOCK):
+        place, inside = where + (start + lanes,), (row < rows) & (start + lanes < length)
+        terms = tl.load(x + offset(place, strides[0]), inside, other=0).to(WORKING)
+        if out is not None:
+            tl.store(out + offset(place, strides[1]), carry + tl.cumsum(terms, 1), inside)
+        carry += tl.sum(terms, 1, keep_dims=True)
+    if out is None:
+        tl.store(totals + row * parts + part, carry, row < rows)
+
+
+def plan_cumsum(plan: Plan, x: Buffer, axis: int, out: Buffer) -> None:
+    row_axes = [a for a in x.layout.order if a != axis]
+    row_sizes, strides = merge_axes(x.shape, [x.strides, out.strides], row_axes)
+    rows, length = math.prod(row_sizes), x.shape[axis]
+    along_memory = abs(x.strides[axis]) == 1 or rows == 1
+    columns = fit(length, (32, 256, TILE)) if along_memory else 32
+    blocks, width = cdiv(rows, TILE // columns), vector_width(x.dtype, length)
+    chunk = plan.target.split(length, blocks, columns, least=8 * columns)
+    parts = cdiv(length, chunk)
+    totals = plan.empty((rows, parts), working_dtype(x.dtype)) if parts > 1 else None
+    for target in (None, out) if totals else (out,):
+        plan.launch(
+            running_sums,
+            blocks * parts,
+            x=x,
+            out=target,
+            totals=totals,
+            strides=tuple(
+                hint_strides((*s, y.strides[axis]), width)
+                for s, y in zip(strides, (x, out), strict=True)
+            ),
+            row_sizes=row_sizes,
+            rows=rows,
+            length=Multiple(length, width),
+            chunk=Multiple(chunk, columns),
+            WORKING=TRITON_TYPES[working_dtype(x.dtype)],
+            ROWS=TILE // columns,
+            BLOCK=columns,
+        )

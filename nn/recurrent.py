@@ -1,0 +1,220 @@
+"""Recurrent layers. Their parameters have PyTorch's names, shapes and order of gates."""
+
+from typing import Any, ClassVar
+
+from ..engine.ops.arguments import as_choice, as_count, check_probability, tensor_argument
+from ..engine.ops.cells import gru_cell, lstm_cell
+from ..engine.ops.creation import zeros
+from ..engine.ops.dropout import dropout
+from ..engine.ops.join import concat, stack, unstack
+from ..engine.ops.matmul import linear
+from ..engine.ops.pointwise import relu, tanh
+from ..engine.ops.random import global_rng
+from ..engine.tensor import Parameter, Tensor
+from ..kernels.layout import Ints
+from .module import Module
+
+State = tuple[Tensor, ...]
+
+_NONLINEARITIES = {"tanh": tanh, "relu": relu}
+
+
+class _Recurrent(Module):
+    _gates: ClassVar[int]
+    _state_parts: ClassVar[int] = 1
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool, name: str | None) -> None:
+        super().__init__(name)
+        self.input_size, self.bias = input_size, bias
+        self.hidden_size = as_count(type(self).__name__, "hidden_size", hidden_size, least=1)
+
+    def _add_weights(self, suffix: str, inputs: int) -> None:
+        rows, bound = self._gates * self.hidden_size, self.hidden_size**-0.5
+        shapes: dict[str, Ints] = {
+            "weight_ih": (rows, inputs),
+            "weight_hh": (rows, self.hidden_size),
+        }
+        shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)} if self.bias else {}
+        for name, shape in shapes.items():
+            setattr(self, name + suffix, Parameter(global_rng.uniform(-bound, bound, shape)))
+
+    def _project(self, x: Tensor, which: str) -> Tensor:
+        return linear(x, getattr(self, f"weight_{which}"), getattr(self, f"bias_{which}", None))
+
+    def _step(self, inputs: Tensor, states: Tensor, state: State) -> State:
+        """The next state, from the projections of the input and of the state."""
+        raise NotImplementedError
+
+    def _check_input(self, x: Tensor, axes: str) -> None:
+        if x.shape[len(axes.split()) :] != (self.input_size,):
+            raise ValueError(
+                f"{type(self).__name__}: the input must have the shape "
+                f"({axes}, {self.input_size}), got {x.shape}"
+            )
+
+    def _first_state(self, given: Any, shape: Ints, x: Tensor) -> State:
+        if given is None:
+            return (zeros(shape, x.dtype, x.device),) * self._state_parts
+        parts = given if isinstance(given, tuple | list) else [given]
+        state = tuple(tensor_argument(part, x) for part in parts)
+        if [part.shape for part in state] != [shape] * self._state_parts:
+            needs = "have" if self._state_parts == 1 else "be a pair (h, c), each of"
+            raise ValueError(
+                f"{type(self).__name__}: the state must {needs} the shape {shape}, "
+                f"got {' and '.join(str(part.shape) for part in state)}"
+            )
+        return state
+
+    def _settings(self) -> str:
+        return f"{self.input_size}, {self.hidden_size}"
+
+
+class _Plain(_Recurrent):
+    _gates = 1
+    nonlinearity: str
+
+    def _step(self, inputs: Tensor, states: Tensor, state: State) -> State:
+        return (_NONLINEARITIES[self.nonlinearity](inputs + states),)
+
+
+class _Lstm(_Recurrent):
+    _gates, _state_parts = 4, 2
+
+    def _step(self, inputs: Tensor, states: Tensor, state: State) -> State:
+        return lstm_cell(inputs, states, state[1])
+
+
+class _Gru(_Recurrent):
+    _gates = 3
+
+    def _step(self, inputs: Tensor, states: Tensor, state: State) -> State:
+        return (gru_cell(inputs, states, state[0]),)
+
+
+class _Cell(_Recurrent):
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, *, name: str | None = None
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, name)
+        self._add_weights("", input_size)
+
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
+        x = tensor_argument(input)
+        self._check_input(x, "N")
+        state = self._first_state(hx, (len(x), self.hidden_size), x)
+        state = self._step(self._project(x, "ih"), self._project(state[0], "hh"), state)
+        return state if len(state) > 1 else state[0]
+
+
+class _Layers(_Recurrent):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, name)
+        check_probability(type(self).__name__, "dropout", dropout)
+        self.num_layers = as_count(type(self).__name__, "num_layers", num_layers, least=1)
+        self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
+        self._directions = ("", "_reverse") if bidirectional else ("",)
+        for layer in range(num_layers):
+            for direction in self._directions:
+                inputs = hidden_size * len(self._directions) if layer else input_size
+                self._add_weights(f"_l{layer}{direction}", inputs)
+
+    def _run(self, x: Tensor, suffix: str, state: State) -> tuple[Tensor, State]:
+        """One layer in one direction. All inputs are projected at once, in one large product."""
+        time, walk = int(self.batch_first), -1 if suffix.endswith("reverse") else 1
+        outputs = []
+        for inputs in unstack(self._project(x, f"ih{suffix}"), time)[::walk]:
+            state = self._step(inputs, self._project(state[0], f"hh{suffix}"), state)
+            outputs.append(state[0])
+        return stack(outputs[::walk], time), state
+
+    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
+        x, time = tensor_argument(input), int(self.batch_first)
+        self._check_input(x, "N, L" if time else "L, N")
+        if not x.shape[time]:
+            raise ValueError(f"{type(self).__name__}: the input {x.shape} has no steps")
+        shape = (self.num_layers * len(self._directions), x.shape[1 - time], self.hidden_size)
+        firsts = zip(*map(unstack, self._first_state(hx, shape, x)), strict=True)
+        lasts = []
+        for layer in range(self.num_layers):
+            x = dropout(x, self.dropout if layer else 0.0, self.training)
+            runs = [self._run(x, f"_l{layer}{way}", next(firsts)) for way in self._directions]
+            x = concat([y for y, _ in runs], 2) if self.bidirectional else runs[0][0]
+            lasts += [state for _, state in runs]
+        last = tuple(stack(parts) for parts in zip(*lasts, strict=True))
+        return x, last if len(last) > 1 else last[0]
+
+
+class RNNCell(_Cell, _Plain):
+    """h = tanh(W x + b + U h + c), or with "relu": `cell(x, h)` with x as (N, input_size).
+
+    It returns the new h, (N, hidden_size).
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        *,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, name=name)
+        self.nonlinearity = as_choice("RNNCell", "nonlinearity", nonlinearity, _NONLINEARITIES)
+
+
+class LSTMCell(_Cell, _Lstm):
+    """One step of an LSTM: `h, c = cell(x, (h, c))`. The state starts at zero if it is left out.
+
+    x is (N, input_size), and h and c are (N, hidden_size).
+    """
+
+
+class GRUCell(_Cell, _Gru):
+    """One step of a GRU: `h = cell(x, h)`, with x as (N, input_size) and h as (N, hidden_size)."""
+
+
+class RNN(_Layers, _Plain):
+    """Layers of `RNNCell` over a sequence: `out, h = rnn(x, h)`. For the shapes, see `LSTM`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        name: str | None = None,
+    ) -> None:
+        options = bias, batch_first, dropout, bidirectional
+        super().__init__(input_size, hidden_size, num_layers, *options, name=name)
+        self.nonlinearity = as_choice("RNN", "nonlinearity", nonlinearity, _NONLINEARITIES)
+
+
+class LSTM(_Layers, _Lstm):
+    """Layers of `LSTMCell` over a sequence: `out, (h, c) = lstm(x, (h, c))`.
+
+    x is (L, N, input_size) and out is (L, N, directions * hidden_size), with N first if
+    `batch_first`. h and c are (num_layers * directions, N, hidden_size), and start at zero if they
+    are left out. `dropout` applies between layers. Parameters start uniform within
+    ±1 / sqrt(hidden_size).
+    """
+
+
+class GRU(_Layers, _Gru):
+    """Layers of `GRUCell` over a sequence: `out, h = gru(x, h)`. For the shapes, see `LSTM`."""
