@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..engine.device.cpu.build import BuildError
-from . import check, train
+from . import check, run, train
 from .errors import UserError
 
 
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"tilegrad {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, check):
+    for command in (train, check, run):
         command.add_parser(commands)
     args = parser.parse_args(argv)
     try:
