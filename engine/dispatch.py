@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, wraps
@@ -13,15 +12,17 @@ from ..kernels.layout import Layout
 from ..kernels.plan import Buffer, Plan
 from .device import get_device
 from .device.base import Device, Run
+from .observers import observers
 from .tensor import Tensor, wrap
 
 Operand = Tensor | float | None
+Places = list[Any]  # for each slot of a plan: a storage and an offset in it, or None
 Gradients = Sequence[Tensor | None]
 
 OUTPUT = -1  # in `Op.saves`, the last output
 
 _MOST_PLANS = 4096
-_NUMBERS = {float: float32, int: int64, bool: bool_}
+NUMBERS = {float: float32, int: int64, bool: bool_}
 
 
 @dataclass(slots=True)
@@ -78,28 +79,17 @@ def _cast_as_forward_was(backward: Callable[..., Gradients]) -> Callable[..., Gr
     return rule
 
 
-class _Observers(threading.local):
-    """The tapes, the profilers and autocast install themselves here, for their own thread."""
-
-    tapes: tuple[Any, ...] = ()
-    profilers: tuple[Any, ...] = ()
-    autocast: Any = None
-
-
-observers: _Observers = _Observers()
-
-
 def is_recorded(*tensors: Any) -> bool:
     """Whether some tape would record an op on these."""
     return any(tape.tracks(x) for tape in observers.tapes for x in tensors if isinstance(x, Tensor))
 
 
 class LoadedPlan:
-    """An op planned for given layouts, with its kernels compiled for one device."""
+    """An op planned for some layouts on a device. Its kernels are compiled when it first runs."""
 
     def __init__(self, op: Op, operands: Sequence[Any], device: Device) -> None:
         inputs = [_buffer(op, slot, operand) for slot, operand in enumerate(operands)]
-        self.device = device
+        self.op, self.device = op, device
         self.plan = plan = Plan(device.target, inputs, op.writes)
         result = op.plan(plan, *inputs)
         self.single = isinstance(result, Buffer)
@@ -107,25 +97,99 @@ class LoadedPlan:
         self.outputs = [(y.slot, y.offset, y.layout) for y in plan.outputs]
         made = plan.allocations
         self.sizes = [None if y.slot == plan.fault_slot else y.layout.nbytes for y in made]
-        self.run = device.load(plan, range(len(plan.launches))) if plan.launches or made else None
+        self.is_view = not (plan.launches or made)
 
     @cached_property
-    def each_launch(self) -> list[tuple[str, Run]]:
-        """The kernels' names, each with a way to run that launch alone."""
-        return [
-            (launch.kernel.__name__, self.device.load(self.plan, range(i, i + 1)))
-            for i, launch in enumerate(self.plan.launches)
-        ]
+    def run(self) -> Run:
+        return self.device.load(self.plan, range(len(self.plan.launches)))
+
+    @cached_property
+    def each_launch(self) -> list[tuple[str, str, Run]]:
+        return load_each(self.device, self.plan, [self.op.name] * len(self.plan.launches))
+
+
+def load_each(device: Device, plan: Plan, ops: Sequence[str]) -> list[tuple[str, str, Run]]:
+    """For each launch its kernel's name, its op's name, and a way to run it alone."""
+    return [
+        (launch.kernel.__name__, op, device.load(plan, range(i, i + 1)))
+        for i, (launch, op) in enumerate(zip(plan.launches, ops, strict=True))
+    ]
+
+
+def run_timed(device: Device, launches: list[tuple[str, str, Run]], values: list[Any]) -> None:
+    """Runs what `load_each` gave, and tells the profilers."""
+    for kernel, op, run in launches:
+        start = device.mark_time()
+        run(values)
+        end = device.mark_time()
+        for profiler in observers.profilers:
+            profiler.note(kernel, op, device, start, end)
 
 
 def _buffer(op: Op, slot: int, operand: Any) -> Buffer | None:
     if isinstance(operand, Layout):
         return Buffer(slot, operand)
-    if operand in _NUMBERS:
-        return Buffer(slot, Layout((), (), _NUMBERS[operand]), by_value=True)
+    if operand in NUMBERS:
+        return Buffer(slot, Layout((), (), NUMBERS[operand]), by_value=True)
     if operand is not type(None):
         raise TypeError(f"{op.name}: expected a Tensor, got {operand.__name__}")
     return None
+
+
+def planned(key: tuple[Any, ...], device: Device) -> LoadedPlan:
+    """The plan for an op, then for each input its layout, or its type if it is not a tensor."""
+    plans = device.plans
+    loaded = plans.get(key)
+    if loaded is None:
+        loaded = LoadedPlan(key[0], key[1:], device)
+        if len(plans) >= _MOST_PLANS:
+            for old in list(plans)[: _MOST_PLANS // 2]:
+                plans.pop(old, None)
+        plans[key] = loaded
+    return loaded
+
+
+def mixed_devices(op: Op, first: Device, second: Device) -> ValueError:
+    return ValueError(
+        f"{op.name}: the tensors are on different devices, {first} and {second}: "
+        "move one with x.to(device)"
+    )
+
+
+def _run_now(op: Op, inputs: Sequence[Operand], device: Device | None) -> tuple[LoadedPlan, Places]:
+    key: list[Any] = [op]
+    values: list[Any] = []
+    places: Places = []
+    for x in inputs:
+        if isinstance(x, Tensor):
+            storage = x._storage
+            if storage.device is not device:
+                if device is not None:
+                    raise mixed_devices(op, device, storage.device)
+                device = storage.device
+            key.append(x._layout)
+            values.append(storage.address + x._offset)
+            places.append((storage, x._offset))
+        else:
+            key.append(type(x))
+            values.append(0 if x is None else x)
+            places.append(None)
+    device = device or get_device()
+    loaded = planned(tuple(key), device)
+    if loaded.is_view:
+        return loaded, places
+
+    for nbytes in loaded.sizes:
+        storage = device.fault_flag if nbytes is None else device.allocate(nbytes)
+        values.append(storage.address)
+        places.append((storage, 0))
+    if observers.profilers:
+        run_timed(device, loaded.each_launch, values)
+    else:
+        loaded.run(values)
+    if loaded.plan.fault_slot is not None:
+        device.may_have_faulted = True
+    return loaded, places
 
 
 def apply(op: Op, *inputs: Operand, device: Device | None = None) -> Any:
@@ -137,49 +201,8 @@ def apply(op: Op, *inputs: Operand, device: Device | None = None) -> Any:
         inputs = observers.autocast.cast(op, inputs)
     for position in op.writes:
         inputs[position]._claim()  # type: ignore[union-attr]
-    key: list[Any] = [op]
-    values: list[Any] = []
-    places: list[Any] = []
-    for x in inputs:
-        if isinstance(x, Tensor):
-            storage = x._storage
-            if storage.device is not device:
-                if device is not None:
-                    raise ValueError(
-                        f"{op.name}: the tensors are on different devices, {device} and "
-                        f"{storage.device}: move one with x.to(device)"
-                    )
-                device = storage.device
-            key.append(x._layout)
-            values.append(storage.address + x._offset)
-            places.append((storage, x._offset))
-        else:
-            key.append(type(x))
-            values.append(0 if x is None else x)
-            places.append(None)
-    device = device or get_device()
-
-    plans = device.plans
-    loaded = plans.get(signature := tuple(key))
-    if loaded is None:
-        loaded = LoadedPlan(op, key[1:], device)
-        if len(plans) >= _MOST_PLANS:
-            for old in list(plans)[: _MOST_PLANS // 2]:
-                plans.pop(old, None)
-        plans[signature] = loaded
-
-    for nbytes in loaded.sizes:
-        storage = device.fault_flag if nbytes is None else device.allocate(nbytes)
-        values.append(storage.address)
-        places.append((storage, 0))
-    if loaded.run:
-        if observers.profilers:
-            _run_timed(loaded, op, values)
-        else:
-            loaded.run(values)
-        if loaded.plan.fault_slot is not None:
-            device.may_have_faulted = True
-
+    tracer = observers.tracer
+    loaded, places = (_run_now if tracer is None else tracer.defer)(op, inputs, device)
     outputs = []
     for slot, offset, layout in loaded.outputs:
         storage, start = places[slot]
@@ -195,14 +218,6 @@ def outside(action: Callable[..., None], *tensors: Tensor) -> None:
     Each tensor must fill a storage of its own, which the action may overwrite. A static trace
     calls the action again in every replay, so it must be repeatable, and must apply no op.
     """
+    if observers.tracer is not None:
+        observers.tracer.before_action(action, tensors)
     action(*(x._storage for x in tensors))
-
-
-def _run_timed(loaded: LoadedPlan, op: Op, values: list[Any]) -> None:
-    device = loaded.device
-    for kernel, run in loaded.each_launch:
-        start = device.mark_time()
-        run(values)
-        end = device.mark_time()
-        for profiler in observers.profilers:
-            profiler.note(kernel, op.name, device, start, end)

@@ -15,6 +15,7 @@ from ..kernels.layout import Layout, Shape
 from .conversion import as_array
 from .device import DeviceLike, get_device
 from .device.base import Device, Storage
+from .observers import observers
 
 if TYPE_CHECKING:
     from . import ops
@@ -47,6 +48,25 @@ def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
     return method
 
 
+class _Attached:
+    """An attribute that holds another tensor or None. A static trace must see it read and set."""
+
+    def __init__(self, field: str) -> None:
+        self.field = field
+
+    def __get__(self, x: Tensor | None, owner: type | None = None) -> Any:
+        if x is None:
+            return self
+        if observers.tracer is not None:
+            observers.tracer.note_attribute(x, self.field, written=False)
+        return getattr(x, self.field)
+
+    def __set__(self, x: Tensor, value: Tensor | None) -> None:
+        if observers.tracer is not None:
+            observers.tracer.note_attribute(x, self.field, written=True)
+        setattr(x, self.field, value)
+
+
 class Tensor:
     """An array on a device.
 
@@ -57,15 +77,18 @@ class Tensor:
         (x @ x.T).sum().item()
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_key", "_layout", "_offset", "_storage")
+    __slots__ = ("__dict__", "__weakref__", "_born", "_key", "_layout", "_offset", "_storage")
     _storage: Storage
     _offset: int  # in bytes
     _layout: Layout
+    _born: int  # its first key, by which a trace tells its own tensors from older ones
     _key: int  # names the present value to the tapes; a write brings a new one
 
     _pinned = False  # whether it is state, which keeps its address and strides for life
     _hooks: tuple[Handle, ...] = ()
-    grad: Tensor | None = None
+    grad = _Attached("_grad")
+    _skip = _Attached("_verdict")  # see optim/verdict.py
+    _grad = _verdict = None
     name: str | None = None
 
     __array_priority__ = 1000  # `array + tensor` is ours to compute
@@ -73,6 +96,7 @@ class Tensor:
     def __init__(
         self, data: Any, dtype: Any = None, device: DeviceLike = None, name: str | None = None
     ) -> None:
+        self._born = self._key = new_key()
         if isinstance(data, Tensor):
             source = data.detach()
             source = source if dtype is None else source.astype(dtype)
@@ -81,11 +105,14 @@ class Tensor:
             array = as_array(data, dtype)
             self._storage, self._offset = get_device(device).upload(array), 0
             self._layout = Layout.dense(array.shape, array.dtype)
-        self._key = new_key()
+            if observers.tracer is not None:
+                observers.tracer.note_upload(self)
         if name is not None:
             self.name = name
 
     def _hold(self, other: Tensor) -> None:
+        if observers.tracer is not None:
+            observers.tracer.note_move(self, other)
         self._storage, self._offset, self._layout = other._storage, other._offset, other._layout
 
     def _snapshot(self) -> Tensor:
@@ -96,14 +123,28 @@ class Tensor:
 
     def _claim(self) -> None:
         """Makes this the only holder of its memory, which may then be written."""
-        shared = sys.getrefcount(self._storage) > 2  # the attribute and the argument
+        if observers.tracer is not None:
+            observers.tracer.claim(self)
+            return
+        shared = self._holders() > 1
         if self._pinned:
             if shared:
                 self._storage = self._storage.hand_over()
             return
         if shared or self._storage.nbytes != self._layout.nbytes or not self._layout.is_dense:
             self._hold(ops.copy(self.detach()))
-        self._pinned = True
+        self._pinned = self._storage.is_state = True
+
+    def _holders(self) -> int:
+        return sys.getrefcount(self._storage) - 1  # less the argument
+
+    def _settled(self) -> Tensor:
+        """This tensor, once its memory may be read by the host."""
+        if observers.tracer is not None:
+            observers.tracer.before_read(self)
+        if self._storage.slot is not None:
+            raise RuntimeError("this tensor is of a trace that failed, or runs in another thread")
+        return self
 
     @property
     def shape(self) -> Shape:
@@ -139,7 +180,7 @@ class Tensor:
 
     def numpy(self) -> np.ndarray:
         """A row-major copy on the host. It waits for the device."""
-        source = self if self._layout.is_dense else ops.copy(self.detach())
+        source = (self if self._layout.is_dense else ops.copy(self.detach()))._settled()
         order = source._layout.order
         out = np.empty([self.shape[axis] for axis in order], self.dtype)
         self.device.download(source._storage, source._offset, out)
@@ -217,6 +258,8 @@ class Tensor:
 
     def detach(self) -> Tensor:
         """The same value, through which no gradient flows."""
+        if observers.tracer is not None:
+            observers.tracer.note_use(self)
         return wrap(self._storage, self._offset, self._layout)
 
     def astype(self, dtype: Any) -> Tensor:
@@ -231,8 +274,8 @@ class Tensor:
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
+        twin._born = twin._key = new_key()
         twin._hold(self)
-        twin._key = new_key()
         vars(twin).update(self._attributes(), _pinned=False)
         if self._pinned:
             twin._claim()
@@ -252,7 +295,9 @@ class Tensor:
         Tensor.__init__(self, values, values.dtype, device)
         shape = tuple(values.shape[order.index(axis)] for axis in range(values.ndim))
         self._layout = Layout.dense(shape, self.dtype, order)
-        vars(self).update(attributes)
+        vars(self).update(attributes, _pinned=False)
+        if attributes.get("_pinned"):
+            self._claim()
 
     # Views
 
@@ -360,5 +405,5 @@ def wrap(storage: Storage, offset: int, layout: Layout) -> Tensor:
     """A tensor over existing memory."""
     tensor = object.__new__(Tensor)
     tensor._storage, tensor._offset, tensor._layout = storage, offset, layout
-    tensor._key = new_key()
+    tensor._born = tensor._key = new_key()
     return tensor

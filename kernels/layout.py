@@ -31,12 +31,13 @@ class Layout:
     Equal layouts are one object, so the plan cache hashes and compares them by address.
     """
 
-    __slots__ = ("__weakref__", "aligned", "dtype", "shape", "size", "strides")
+    __slots__ = ("__weakref__", "aligned", "dtype", "reach", "shape", "size", "strides")
     shape: Shape
     strides: Ints
     dtype: DType
     aligned: bool
     size: int
+    reach: tuple[int, int]  # the lowest offset of an element, and one past the highest
 
     _known: ClassVar[WeakValueDictionary[tuple[Any, ...], Layout]] = WeakValueDictionary()
 
@@ -46,9 +47,13 @@ class Layout:
         key = (shape, strides, dtype, aligned)
         self = cls._known.get(key)
         if self is None:
-            self = cls._known[key] = super().__new__(cls)
+            self = super().__new__(cls)
             self.shape, self.strides, self.dtype = Shape(shape), strides, dtype
             self.aligned, self.size = aligned, math.prod(shape)
+            ends = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+            low, high = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + 1
+            self.reach = (low, high) if self.size else (0, 0)
+            self = cls._known.setdefault(key, self)  # only now may another thread see it
         return self
 
     def __repr__(self) -> str:
@@ -80,14 +85,6 @@ class Layout:
     def is_dense(self) -> bool:
         """Whether the elements fill a stretch of memory, in any order of the axes."""
         return self.strides == Layout.dense(self.shape, self.dtype, self.order).strides
-
-    @property
-    def reach(self) -> tuple[int, int]:
-        """The lowest offset of an element, and one past the highest."""
-        if not self.size:
-            return 0, 0
-        ends = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + 1
 
 
 def axis_order(shape: Ints, operands: Iterable[Ints]) -> Ints:

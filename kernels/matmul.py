@@ -10,7 +10,14 @@ import triton.language as tl
 from .dtypes import TRITON_TYPES, DType, float32
 from .layout import Ints, merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
-from .pointwise import NO_EPILOGUE, Epilogue, constant_steps, operand_strides, run_chain
+from .pointwise import (
+    NO_EPILOGUE,
+    Epilogue,
+    constant_steps,
+    operand_strides,
+    run_chain,
+    takes_epilogue,
+)
 from .reduce import plan_sum_parts
 from .target import Target, cdiv, fit
 from .tiles import block, offset, program, repeat, unravel
@@ -135,6 +142,7 @@ def choose_tiling(
     return Tiling(rows, columns, depth, precision, 8 if rows * columns > 8192 else 4, stages)
 
 
+@takes_epilogue
 def plan_matmul(
     plan: Plan,
     a: Buffer,

@@ -134,6 +134,8 @@ class Plan:
     allocations: list[Buffer] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     outputs: Sequence[Buffer] = ()  # what the planner returned
+    # The runs of launches that a trace may fuse, each as its `Chain` or `Product`, by its first.
+    fusible: dict[int, tuple[int, Any]] = field(default_factory=dict)
     fault_slot: int | None = None  # filled with the device's flag instead of new memory
 
     @property
@@ -145,6 +147,11 @@ class Plan:
         layout = Layout.dense(shape, dtype, None if order is None else [*order])
         self.allocations.append(Buffer(len(self.inputs) + len(self.allocations), layout))
         return self.allocations[-1]
+
+    def mark_fusible(self, first: int, what: Any) -> None:
+        """Says what the launches from number `first` on amount to."""
+        if first < len(self.launches):
+            self.fusible[first] = len(self.launches), what
 
     def fault_flag(self, op: str) -> tuple[Buffer, int]:
         """The argument of `tiles.report_fault` for `op`."""

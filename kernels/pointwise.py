@@ -3,9 +3,11 @@
 A single op, a fused chain and the epilogue of a matmul, convolution or reduction are all chains.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 import triton
@@ -53,6 +55,42 @@ class Epilogue:
 
 
 NO_EPILOGUE = Epilogue()
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Steps that fill `out` from the operands."""
+
+    steps: tuple[Step, ...]
+    operands: tuple[Buffer, ...]
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Product:
+    """A matmul or a convolution. `plan(plan, epilogue)` plans it again, into a new buffer."""
+
+    plan: Callable[[Plan, Epilogue], Buffer]
+    epilogue: Epilogue
+    out: Buffer
+
+
+def takes_epilogue(planner: Callable[..., Buffer]) -> Callable[..., Buffer]:
+    """Marks a planner that has an `epilogue` parameter, so that a trace can lengthen that."""
+    signature = inspect.signature(planner)
+
+    @wraps(planner)
+    def planned(plan: Plan, *args: Any, **kwargs: Any) -> Buffer:
+        first, given = len(plan.launches), signature.bind(plan, *args, **kwargs).arguments
+
+        def again(plan: Plan, epilogue: Epilogue) -> Buffer:
+            return planner(**given | {"plan": plan, "epilogue": epilogue})
+
+        out = planner(**given)
+        plan.mark_fusible(first, Product(again, given.get("epilogue", NO_EPILOGUE), out))
+        return out
+
+    return planned
 
 
 def operand_strides(strides: Ints, width: int) -> tuple[Const | Multiple | None, ...]:
@@ -158,6 +196,7 @@ def plan_chain(
         ROWS=tile_rows,
         COLUMNS=tile_columns,
     )
+    plan.mark_fusible(len(plan.launches) - 1, Chain(tuple(steps), tuple(operands), out))
     return out
 
 

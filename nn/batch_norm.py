@@ -38,6 +38,8 @@ class _BatchNorm(Module):
         self.bias = Parameter(zeros(num_features)) if affine else None
         self.running_mean = zeros(num_features) if track_running_stats else None
         self.running_var = ones(num_features) if track_running_stats else None
+        for buffer in self.buffers():
+            buffer._claim()  # they are state from the start, so a static trace records once
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim not in self._shapes:

@@ -12,6 +12,7 @@ import numpy as np
 from ..engine.autodiff.tape import no_grad
 from ..engine.conversion import as_dtype
 from ..engine.device import DeviceLike, get_device
+from ..engine.observers import observers
 from ..engine.ops.hooks import Handle, with_handle
 from ..engine.state import fitted
 from ..engine.tensor import Parameter, Tensor
@@ -74,9 +75,16 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if observers.tracer is not None:
+            observers.tracer.watch(self)
         if self._hooks is None and not hasattr(self, "bprop"):
             return self.forward(*args, **kwargs)
         return call_with_hooks(self, self._hooks or Hooks(), args, kwargs)
+
+    def _add_guards(self, guards: Any, name: str) -> None:
+        """Tells a static trace what it depends on."""
+        guards.everything(self, name)
+        guards.reach(self, name, ("forward", "bprop"))
 
     def __setattr__(self, name: str, value: Any) -> None:
         replaced = vars(self).get(name)

@@ -1,6 +1,6 @@
 """The base of the built-in optimizers, whose whole update is one kernel."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ..engine.device.base import Device
@@ -58,8 +58,23 @@ class FusedOptimizer(Optimizer):
                 tensor._claim()
             elif sent != settings:
                 tensor.set_value(settings)
+            else:
+                continue
             self._sent[first] = settings, tensor
         return {device: self._sent[first][1] for device, first in firsts.items()}
+
+    def _follower(self, group: Group) -> tuple[Callable[[], Iterable[Any]], Callable[[], bool]]:
+        def send() -> Any:
+            places = self._send_settings(group).values()
+            return self._state_names(group), id(group["params"]), [*map(id, places)]
+
+        # Sending now also keeps today's numbers from being recorded as constants.
+        before, built_in = send(), type(self)._updates is FusedOptimizer._updates
+        firsts = [p for p in group["params"] if p in self._sent]
+        return (
+            lambda: (*group.values(), *map(self._sent.get, firsts)),
+            lambda: built_in and send() == before,
+        )
 
     def _updates(self, group: Group) -> None:
         settings, names = self._send_settings(group), self._state_names(group)

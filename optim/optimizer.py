@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -84,6 +85,25 @@ class Optimizer:
         state._claim()
         self._state.setdefault(param, {})[name] = state
 
+    def _add_guards(self, guards: Any, name: str) -> None:
+        """Tells a static trace what it depends on."""
+        for i, group in enumerate(self.param_groups):
+            label = f"{name}.param_groups[{i}]"
+            guards.contents(group["params"], f"{label}['params']")
+            guards.probe([*(f"{label}[{k!r}]" for k in group), label], *self._follower(group))
+        guards.probe([f"{name}.param_groups"], lambda: self.param_groups)
+        guards.weights(self._parameters())
+        guards.probe(
+            [f"the state of {name}"], lambda: chain(*map(dict.values, self._state.values()))
+        )
+        for key in vars(self).keys() - {"_defaults", "_state", "param_groups", "_sent"}:
+            guards.contents(*guards.attributes(self, [key], name), f"{name}.{key}")
+        guards.reach(self, name, ("_updates", "step"))
+
+    def _follower(self, group: Group) -> tuple[Callable[[], Iterable[Any]], Callable[[], bool]]:
+        """What to watch of a group, and what tells whether a replay can follow a change in that."""
+        return group.values, lambda: False
+
     def _updates(self, group: Group) -> None:
         raise NotImplementedError(f"{type(self).__name__} does not define _updates")
 
@@ -103,6 +123,8 @@ class Optimizer:
 
     def step(self) -> Self:
         """Updates each parameter that has a gradient and is not frozen."""
+        if observers.tracer is not None:
+            observers.tracer.watch(self)
         with paused(observers.tapes):
             for group in self.param_groups:
                 frozen = [(p, p.grad) for p in group["params"] if not p.requires_grad]

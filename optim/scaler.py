@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ..engine.autodiff.manager import GradManager, Tensors, seeds
 from ..engine.dispatch import apply
+from ..engine.observers import observers
 from ..engine.ops.copies import as_tensor
 from ..engine.ops.gradients import gradient_norm, map_gradients, with_gradients
 from ..engine.ops.loss_scale import ADJUST_SCALE, JUDGE_STEP
@@ -63,6 +64,9 @@ class GradScaler:
         self.growth_factor, self.backoff_factor = float(growth_factor), float(backoff_factor)
         self.growth_interval = int(growth_interval)
 
+    def _add_guards(self, guards: Any, name: str) -> None:
+        guards.everything(self, name)
+
     @property
     def scale_factor(self) -> float:
         """The present scale. Reading it waits for the device."""
@@ -85,6 +89,8 @@ class GradScaler:
         With `unscale_grad=False` the last two are left to the caller, and with
         `update_scale=False` the last one is. Gradients accumulate rightly either way.
         """
+        if observers.tracer is not None:
+            observers.tracer.watch(self)
         attached = gm.attached_tensors()
         earlier = with_gradients("backward", attached)
         ys, dys = seeds("backward", y, dy)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+from ..engine.observers import observers
 from ..engine.state import check_keys
 from .optimizer import Optimizer
 
@@ -38,6 +39,8 @@ class LRScheduler:
 
     def step(self, epoch: int | None = None) -> None:
         """Moves on by one, or to `epoch`."""
+        if observers.tracer is not None:
+            observers.tracer.forbid("step a schedule")
         self.current_epoch = self.current_epoch + 1 if epoch is None else epoch
         groups = self.optimizer.param_groups
         # A group that was added later joins the schedule from its own rate.

@@ -10,13 +10,14 @@ from ..engine.tensor import Tensor
 
 
 def give_verdict(tensor: Tensor, skip: Tensor) -> None:
-    vars(tensor)["_skip"] = skip
+    tensor._skip = skip
 
 
 def verdict_on(tensor: Tensor) -> Tensor | None:
-    return vars(tensor).get("_skip")
+    skip: Tensor | None = tensor._skip
+    return skip
 
 
 def forget_verdicts(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
-        vars(tensor).pop("_skip", None)
+        tensor._skip = None

@@ -1,6 +1,6 @@
 """tilegrad trains small networks on NVIDIA GPUs, with every op a handwritten Triton kernel."""
 
-from . import amp, autodiff, data, functional, models, nn, optim, random
+from . import amp, autodiff, data, functional, jit, models, nn, optim, random
 from .checkpoint import load, save
 from .engine.device import (
     get_allocated_memory,
@@ -36,6 +36,7 @@ __all__ = [
     "get_device_count",
     "get_max_allocated_memory",
     "is_cuda_available",
+    "jit",
     "launch",
     "load",
     "models",

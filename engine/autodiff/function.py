@@ -53,6 +53,13 @@ class Function:
         """Keeps these values as `saved_tensors`, for as long as this call's backward may come."""
         self.saved_tensors = snapshots(tensors)
 
+    def _add_guards(self, guards: Any, name: str) -> None:
+        """A static trace depends on its numbers. The tensors that a call leaves are passed over."""
+        guards.attributes(
+            self, [k for k, x in vars(self).items() if isinstance(x, int | float)], name
+        )
+        guards.reach(self, name, ("forward", "backward"))
+
     def _rule_name(self) -> str:
         return f"{type(self).__name__}.backward"
 

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Self
 
 from ...kernels.dtypes import FLOATS
+from ..observers import observers
 from ..ops import alias, as_tensor
 from ..ops.creation import ones_like, zeros_like
 from ..ops.hooks import as_gradient
@@ -81,6 +82,14 @@ class GradManager:
     def __init__(self) -> None:
         self._attached: dict[int, tuple[weakref.ref[Tensor], list[Callback]]] = {}
         self._tape: Tape | None = None
+        self._edition = object()  # a new one for each `attach` outside a trace
+
+    def _add_guards(self, guards: Any, name: str) -> None:
+        guards.probe([f"what {name} has attached"], lambda: [self._edition])
+        tensors = [x for x in self.attached_tensors() if x._pinned]
+        guards.weights(tensors)
+        for x in tensors:
+            guards.contents((*x._hooks, *self._attached[id(x)][1]), f"a hook or callback of {name}")
 
     def attach(
         self, tensors: Tensors, callbacks: Callback | Iterable[Callback] | None = None
@@ -94,6 +103,8 @@ class GradManager:
         if not all(map(callable, chain)):
             raise TypeError(f"attach: callbacks must be functions of (tensor, grad), got {chain}")
         listed = tensor_list("attach", tensors)
+        if observers.tracer is None:
+            self._edition = object()
         for x in listed:
             if x.dtype not in FLOATS:
                 raise TypeError(f"attach: only float tensors have gradients, got {x.dtype}")
@@ -127,6 +138,8 @@ class GradManager:
     def _start(self, group: object) -> None:
         if self._tape:
             raise RuntimeError("this GradManager is already recording")
+        if observers.tracer is not None:
+            observers.tracer.watch(self)
         self._tape = Tape(group)
         for x in self.attached_tensors():
             self._watch(x)

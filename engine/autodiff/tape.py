@@ -42,6 +42,8 @@ class Tape:
     Every tape records the others' backward, which gives higher orders, unless they share a `group`.
     """
 
+    standing = False  # whether it is always open, so that a trace should compile in spite of it
+
     def __init__(self, group: object = None) -> None:
         self.tracked: set[int] = set()
         self.pauses = 0

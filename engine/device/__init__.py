@@ -5,6 +5,7 @@ import re
 import threading
 
 from ...kernels.target import CHIPS
+from ..observers import observers
 from .base import Device
 
 DeviceLike = Device | str | None
@@ -126,6 +127,8 @@ def set_default_device(device: DeviceLike = "xpux") -> None:
 
 def synchronize() -> None:
     """Waits until every device in use has finished its work."""
+    if observers.tracer is not None:
+        observers.tracer.flush()
     for device in list(_devices.values()):
         device.synchronize()
 

@@ -16,28 +16,45 @@ from ...kernels.target import Target
 Run = Callable[[list[Any]], None]
 
 
+# Scopes of `checked()` that are open, in any thread.
+open_scopes: list[object] = []
+
+
 class KernelFault(RuntimeError):
     """A kernel or its launch did something that would fail, or give wrong results, on a GPU."""
 
 
 class Storage:
-    """A block of device memory, shared by a tensor and its views."""
+    """A block of device memory, shared by a tensor and its views.
 
-    __slots__ = ("__weakref__", "address", "device", "memory", "nbytes")
+    Until a trace runs the op that makes it, it has a `slot` there, no memory and no address.
+    """
 
-    def __init__(self, device: Device, memory: Any, nbytes: int) -> None:
-        self.device, self.memory, self.nbytes = device, memory, nbytes
-        self.address: int = memory.data_ptr()
+    __slots__ = ("__weakref__", "address", "device", "is_state", "memory", "nbytes", "slot")
+    address: int
+
+    def __init__(self, device: Device, memory: Any, nbytes: int, slot: int | None = None) -> None:
+        self.device, self.memory, self.nbytes, self.slot = device, memory, nbytes, slot
+        self.is_state = False  # whether one tensor owns it and may overwrite it
+        if slot is None:
+            self.address = memory.data_ptr()
 
     def __del__(self) -> None:
-        self.device.release(self.memory, self.nbytes)
+        if self.slot is None:
+            self.device.release(self.memory, self.nbytes)
+
+    def swap(self, other: Storage) -> None:
+        """Exchanges the memory of two storages of one size, behind the backs of their holders."""
+        for name in ("address", "is_state", "memory", "slot"):
+            mine, theirs = getattr(self, name, None), getattr(other, name, None)
+            setattr(self, name, theirs)
+            setattr(other, name, mine)
 
     def hand_over(self) -> Storage:
         """Gives this memory to a new storage, and moves all who hold this one to a copy."""
         heir = self.device.allocate(self.nbytes)
-        self.device.copy(self, heir)
-        self.memory, heir.memory = heir.memory, self.memory
-        self.address, heir.address = heir.address, self.address
+        self.device.copy(self, 0, heir, 0, self.nbytes)
+        self.swap(heir)
         return heir
 
 
@@ -45,6 +62,8 @@ class Device(ABC):
     """A place where tensors live. It prints as its name, and equals any of its names."""
 
     is_real_gpu = False
+    # If the device has graphs: takes a function that launches, and returns its replay.
+    capture: Callable[[Callable[[], None]], Callable[[], None]] | None = None
 
     def __init__(self, names: tuple[str, ...], target: Target) -> None:
         self.name, self._names, self.target = names[0], names, target
@@ -118,7 +137,8 @@ class Device(ABC):
         """Copies bytes out, once earlier launches have ended."""
 
     @abstractmethod
-    def copy(self, source: Storage, target: Storage) -> None: ...
+    def copy(self, source: Storage, start: int, target: Storage, place: int, nbytes: int) -> None:
+        """Copies bytes from `start` in the source to `place` in the target."""
 
     @abstractmethod
     def synchronize(self) -> None: ...

@@ -41,6 +41,7 @@ class CudaDevice(Device):
         target = Target(arch, chip.multi_processor_count, chip.shared_memory_per_block_optin)
         super().__init__((f"gpu{index}", f"cuda:{index}"), target)
         self.index, self.api, self._chip_name = index, api, chip.name
+        self.capture = self._capture
         self._place = torch.device("cuda", index)
         self._kernels: dict[str, tuple[Callable[..., None], tuple[Any, ...]]] = {}
 
@@ -60,8 +61,25 @@ class CudaDevice(Device):
     def read(self, storage: Storage, offset: int, out: np.ndarray) -> None:
         self.api.from_numpy(_as_bytes(out)).copy_(storage.memory[offset : offset + out.nbytes])
 
-    def copy(self, source: Storage, target: Storage) -> None:
-        target.memory.copy_(source.memory)
+    def copy(self, source: Storage, start: int, target: Storage, place: int, nbytes: int) -> None:
+        # A slice costs as much of the host's time as a launch.
+        into = target.memory if nbytes == target.nbytes else target.memory[place : place + nbytes]
+        into.copy_(
+            source.memory if nbytes == source.nbytes else source.memory[start : start + nbytes]
+        )
+
+    def _capture(self, launch_all: Callable[[], None]) -> Callable[[], None]:
+        """`torch.cuda.graph` would also synchronise, and empty the allocator's cache."""
+        graph = self.api.cuda.CUDAGraph()
+        with self.api.cuda.stream(self.api.cuda.Stream(self.index)):
+            # Other threads, such as a loader's, may go on allocating and copying meanwhile.
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                launch_all()
+            finally:
+                graph.capture_end()
+        replay: Callable[[], None] = graph.replay
+        return replay
 
     def synchronize(self) -> None:
         self.api.cuda.synchronize(self.index)

@@ -29,7 +29,7 @@ def to_dlpack(tensor: Tensor, *, copy: bool | None = None, **kwargs: Any) -> Any
     from ..device import foreign  # it imports torch
 
     _refuse_sharing(copy)
-    dense = apply(_ROW_MAJOR, tensor.detach())
+    dense = apply(_ROW_MAJOR, tensor.detach())._settled()
     return foreign.copy_out(dense._storage, dense._offset, dense._layout).__dlpack__(**kwargs)
 
 

@@ -25,6 +25,9 @@ class Handle:
         """Takes the hook off, also from what has been recorded already."""
         self._hook = None
 
+    def _add_guards(self, guards: Any, name: str) -> None:
+        guards.everything(self, name)
+
     def __enter__(self) -> "Handle":
         return self
 

@@ -2,7 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,6 +20,7 @@ from ..device import DeviceLike, get_device
 from ..device.base import Device
 from ..device.compiler import UNFIT_CONFIG, pruned_configs
 from ..dispatch import Call, Gradients, Op, Operand, apply
+from ..observers import observers
 from ..tensor import Tensor
 from .arguments import as_ints, as_shape
 from .creation import as_number
@@ -185,22 +188,27 @@ def _launch_tuned(
     key = (device, *(named.get(name) for name in tuner.keys), *dtypes)
     chosen = _chosen.setdefault(tuner, {})
     if key not in chosen:
-        times, refusal = {}, None
-        for config in pruned_configs(tuner, positional, keywords):
-            try:
-                result = run(config)
-            except UNFIT_CONFIG as error:
-                refusal = error
-                continue
-            if not device.is_real_gpu:  # no time taken here says anything of a GPU
-                tuner.best_config = chosen[key] = config
-                return result
-            times[config] = _seconds(lambda: run(config), device)  # noqa: B023
-        if not times:
-            raise ValueError(f"launch: no config of the kernel fits {device}: {refusal}")
-        chosen[key] = min(times, key=times.__getitem__)
+        tracer = observers.tracer
+        with tracer.aside("a kernel was tuned, which happens once") if tracer else nullcontext():
+            chosen[key] = _best(pruned_configs(tuner, positional, keywords), run, device)
     tuner.best_config = chosen[key]
     return run(chosen[key])
+
+
+def _best(configs: list[Any], run: Callable[[Any], Any], device: Device) -> Any:
+    times, refusal = {}, None
+    for config in configs:
+        try:
+            run(config)
+        except UNFIT_CONFIG as error:
+            refusal = error
+            continue
+        if not device.is_real_gpu:  # no time taken here says anything of a GPU
+            return config
+        times[config] = _seconds(partial(run, config), device)
+    if not times:
+        raise ValueError(f"launch: no config of the kernel fits {device}: {refusal}")
+    return min(times, key=times.__getitem__)
 
 
 def _launch(

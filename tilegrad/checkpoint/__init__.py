@@ -27,12 +27,24 @@ def save(obj: Any, f: File) -> None:
 
     `f` is a path or a binary file. A file at that path stays whole until the new one is on disk.
     """
-    data = pack(*flatten(obj))
+    write_bytes(f, pack(*flatten(obj)))
+
+
+def write_bytes(f: File, data: bytes) -> None:
     if isinstance(f, str | os.PathLike):
         with replacing(Path(f).expanduser()) as file:
             file.write(data)
     else:
         f.write(data)
+
+
+def read_bytes(op: str, f: File) -> tuple[str, bytes]:
+    """A name to blame, and all that the file holds."""
+    if isinstance(f, str | os.PathLike):
+        return os.fspath(f), Path(f).expanduser().read_bytes()
+    if not isinstance(data := f.read(), bytes):
+        raise TypeError(f'{op}: the file must be opened with "rb"')
+    return getattr(f, "name", "the file"), data
 
 
 def load(f: File, map_location: Location = None) -> Any:
@@ -42,12 +54,7 @@ def load(f: File, map_location: Location = None) -> Any:
     a dict or function from the saved device's name to one. Other programs' files give NumPy arrays.
     No code in a file is run, and a damaged file raises `ValueError`.
     """
-    if isinstance(f, str | os.PathLike):
-        name, data = os.fspath(f), Path(f).expanduser().read_bytes()
-    else:
-        name, data = getattr(f, "name", "the file"), f.read()
-    if not isinstance(data, bytes):
-        raise TypeError('load: the file must be opened with "rb"')
+    name, data = read_bytes("load", f)
     try:
         if not is_safetensors(data):
             return _read_foreign(data)
@@ -60,6 +67,8 @@ def load(f: File, map_location: Location = None) -> Any:
             return map_location.get(saved)
         return get_device(map_location(saved) if callable(map_location) else map_location)
 
+    if isinstance(tree, dict) and "graph" in tree:
+        raise ValueError(f"cannot load {name}: it is a saved graph: use tilegrad.jit.load_graph")
     if tree is None:
         return arrays
     try:

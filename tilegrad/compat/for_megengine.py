@@ -14,6 +14,7 @@ import numpy as np
 from .. import Parameter, Tensor, autodiff, get_device_count, nn, optim, synchronize
 from .. import functional as F
 from ..engine.ops.arguments import as_ints, check_images, tensor_argument
+from . import graphs
 from .mirror import Names
 
 GENERATION = "TILEGRAD_MEGENGINE"  # kept in the environment, where child processes find it
@@ -235,9 +236,15 @@ class Optimizer(optim.Optimizer):
         super().add_param_group(param_group)
         if generation() == "0.x" and not self._always_records:
             self._always_records = True
-            self._manager.record()
+            self._keep_recording()
         if self._always_records:
             self._manager.attach(self._parameters())
+
+    def _keep_recording(self) -> None:
+        self._manager.release()
+        self._manager.record()
+        assert self._manager._tape
+        self._manager._tape.standing = True
 
     def record(self) -> AbstractContextManager[Any]:
         """Records what is computed from the parameters, until `backward`."""
@@ -252,8 +259,7 @@ class Optimizer(optim.Optimizer):
                 self._manager.backward(loss)
         finally:
             if self._always_records:
-                self._manager.release()
-                self._manager.record()
+                self._keep_recording()
         return [p.grad for p in self._parameters()]
 
     def zero_grad(self) -> None:
@@ -368,13 +374,13 @@ MODULES = {
     "megengine.hub": Names(own={"pretrained": pretrained}),
     "megengine.test": Names(own={"assertTensorClose": assertTensorClose}),
     "megengine.utils": Names(),
-    "megengine.utils.comp_graph_tools": Names("tilegrad.jit"),
+    "megengine.utils.comp_graph_tools": Names(own={f.__name__: f for f in graphs.TOOLS}),
     "megengine.core": Names(own={"Tensor": Tensor, "Parameter": Parameter, "Buffer": Tensor}),
     "megengine.core.tensor": Names(own={"Tensor": Tensor, "__call__": Tensor}),
     "megengine.core.tensor.tensor": Names(own=_TENSORS),
     "megengine.core.tensor.function": _AUTODIFF,
     "megengine.core.tensor.utils": Names(own={"isscalar": isscalar}),
-    "megengine.core.tensor.megbrain_graph": Names("tilegrad.jit"),
+    "megengine.core.tensor.megbrain_graph": Names(own={"load_graph": graphs.load_graph}),
     **_each("megengine.core.autodiff", "grad", _AUTODIFF),
     "megengine.core._trace_option": Names(own={"set_symbolic_shape": set_symbolic_shape}),
     "megengine.core._imperative_rt.imperative": Names(own={"sync": synchronize}),

@@ -76,7 +76,8 @@ def _compile(name: str, source: str, flags: tuple[str, ...], out: Path) -> None:
     exact = ["-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
     command = [*_compiler(), "-shared", "-fPIC", "-pipe", "-w", "-O2", "-ftree-vectorize"]
     command += [*native, *exact, f"-I{HERE}", "-xc", "-", "-o", str(out), *flags]
-    done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+    # In a group of its own, it outlives a Ctrl-C that the program handles.
+    done = subprocess.run(command, input=source, capture_output=True, text=True, process_group=0)
     if done.returncode:
         raise BuildError(f"{command[0]} failed to compile {name}:\n{done.stderr[-2000:]}")
 

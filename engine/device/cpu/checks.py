@@ -14,13 +14,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from ....kernels.layout import VECTOR_BYTES, Layout
 from ....kernels.plan import Buffer, Launch, Plan
-from ..base import KernelFault
+from ..base import KernelFault, open_scopes
 from ..compiler import Parameter, Specialization
 from . import native
 from .lower_checked import CheckedLowering
-
-# Scopes of `checked()` that are open, in any thread.
-open_scopes: list[object] = []
 
 _CELL = np.dtype((np.uint32, 4))
 _VERBS = ("reads", "writes", "atomically updates")

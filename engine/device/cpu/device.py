@@ -16,10 +16,10 @@ import torch
 
 from ....kernels.plan import Buffer, Launch, Plan
 from ....kernels.target import Target
-from ..base import Device, Run, Storage
+from ..base import Device, Run, Storage, open_scopes
 from ..compiler import Specialization
 from . import native
-from .checks import Watch, checked_code, open_scopes
+from .checks import Watch, checked_code
 
 
 class CpuDevice(Device):
@@ -62,8 +62,8 @@ class CpuDevice(Device):
     def read(self, storage: Storage, offset: int, out: np.ndarray) -> None:
         ctypes.memmove(out.ctypes.data, storage.address + offset, out.nbytes)
 
-    def copy(self, source: Storage, target: Storage) -> None:
-        ctypes.memmove(target.address, source.address, source.nbytes)
+    def copy(self, source: Storage, start: int, target: Storage, place: int, nbytes: int) -> None:
+        ctypes.memmove(target.address + place, source.address + start, nbytes)
 
     def synchronize(self) -> None:
         """Every launch has ended by the time it returns."""

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from . import driver
+from . import driver, streams
 from .memory import ADDRESS_BITS, Block
-from .streams import Queue, Task, drain_device, run_until
+from .streams import Capture, Queue, Task, drain_device, forbid_in_capture, run_until
 
 
 class _Current(threading.local):
@@ -129,6 +129,39 @@ class Event:
         return (end - start) * 1000
 
 
+class CUDAGraph:
+    """What it captures has its addresses and numbers already, and so keeps them."""
+
+    def __init__(self) -> None:
+        self._work: list[Any] | None = None
+
+    def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
+        self._queue = queue = current_stream()._queue
+        if not queue.handle or queue.capture:
+            raise RuntimeError(
+                "CUDA graphs must be captured on a non-default stream, one at a time"
+            )
+        streams.thread.capture = Capture()
+        streams.thread.capture.add(queue, Task())
+
+    def capture_end(self) -> None:
+        capture, streams.thread.capture = streams.thread.capture, None
+        assert capture
+        for queue in capture.streams:
+            queue.capture = None
+        if capture.error:
+            raise RuntimeError(f"the capture was invalidated: {capture.error}")
+        if capture.streams[self._queue] != set(capture.work):
+            raise RuntimeError("capturing stream has unjoined work")
+        self._work = [task.work for task in capture.work]
+
+    def replay(self) -> None:
+        if self._work is None:
+            raise RuntimeError("called CUDAGraph::replay without a preceding successful capture")
+        for work in self._work:
+            current_stream(self._queue.device)._queue.add(work)
+
+
 class Tensor:
     """Bytes on the host, or in a block of a device."""
 
@@ -162,6 +195,8 @@ class Tensor:
 
 def empty(size: int, *, dtype: Any, device: Any, pin_memory: bool = False) -> Tensor:
     if str(device) == "cpu":
+        if pin_memory:
+            forbid_in_capture("pinned memory was allocated")
         return Tensor(np.empty(size, np.uint8), pinned=pin_memory)
     block = Block(current_stream(device)._queue, size)
     return Tensor(block.bytes[:size], block)
@@ -176,7 +211,7 @@ cuda = SimpleNamespace(
         x.__name__: x
         for x in (
             *(current_device, set_device, device, get_device_properties, get_device_capability),
-            *(synchronize, Stream, current_stream, stream, Event),
+            *(synchronize, Stream, current_stream, stream, Event, CUDAGraph),
         )
     }
 )

@@ -9,9 +9,9 @@ from typing import Any
 from ....kernels.plan import Plan
 from ....kernels.target import CHIPS
 from .. import compiler
-from ..base import Run
+from ..base import Run, open_scopes
 from ..compiler import Specialization
-from ..cpu.checks import Watch, checked_code, open_scopes
+from ..cpu.checks import Watch, checked_code
 from ..cuda import CudaDevice
 from . import api, driver
 

@@ -8,7 +8,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NoReturn
 from weakref import WeakValueDictionary
 
 # As on a GPU, the host waits once this much work is queued on a stream.
@@ -28,6 +29,45 @@ class Task:
     work: Callable[[], None] | None = None
     after: Task | None = None
     ended: float | None = None
+    captured: tuple[Capture, frozenset[Task]] | None = None  # and the captured work before it
+
+
+@dataclass(eq=False)
+class Capture:
+    """Work that is noted for a graph instead of being queued."""
+
+    work: list[Task] = field(default_factory=list)
+    # For each stream that takes part, the work that its next task would come after.
+    streams: dict[Queue, frozenset[Task]] = field(default_factory=dict)
+    error: str | None = None
+
+    def add(self, queue: Queue, task: Task) -> Task:
+        before = self.streams.get(queue, frozenset())
+        if task.after:
+            if not task.after.captured or task.after.captured[0] is not self:
+                self.fail("a capturing stream cannot wait for work from outside its capture")
+            before |= task.after.captured[1]
+        if task.work:
+            self.work.append(task)
+            before |= {task}
+        queue.capture, self.streams[queue], task.captured = self, before, (self, before)
+        return task
+
+    def fail(self, why: str) -> NoReturn:
+        self.error = why
+        raise RuntimeError(f"operation not permitted when stream is capturing: {why}")
+
+
+class _Thread(threading.local):
+    capture: Capture | None = None
+
+
+thread = _Thread()
+
+
+def forbid_in_capture(what: str) -> None:
+    if thread.capture:
+        thread.capture.fail(what)
 
 
 class Queue:
@@ -37,12 +77,15 @@ class Queue:
 
     def __init__(self, device: int, *, default: bool = False) -> None:
         self.device, self.handle = device, 0 if default else next(_handles)
+        self.capture: Capture | None = None
         self.tasks: deque[Task] = deque()
         if not default:
             self.by_handle[self.handle] = self
 
     def add(self, work: Callable[[], None] | None = None, after: Task | None = None) -> Task:
         with lock:
+            if capture := self.capture or (after and after.captured and after.captured[0]):
+                return capture.add(self, Task(work, after))
             if len(self.tasks) >= _DEEPEST_QUEUE:
                 run_until(self.tasks[_DEEPEST_QUEUE // 2])
             if self not in _busy:
@@ -64,6 +107,7 @@ def run_until(goal: Task) -> None:
     One stream goes as far as it can before the next, so that a missing wait shows whichever way
     the race is lost. Now and then the streams change places.
     """
+    forbid_in_capture("the host waited for the device")
     with lock:
         order.shuffle(_busy)
         while goal.ended is None:
@@ -82,6 +126,7 @@ def run_until(goal: Task) -> None:
 
 
 def drain_device(device: int) -> None:
+    forbid_in_capture("the host waited for the device")
     with lock:
         for queue in [queue for queue in _busy if queue.device == device]:
             queue.drain()

@@ -1,0 +1,1 @@
+"""Tracing: ops are deferred, compiled together, and replayed."""

@@ -1,0 +1,67 @@
+"""The graph that passes work on: nodes in the order of their running, over numbered slots."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ...kernels.plan import Buffer, Launch, Multiple, leaves
+from ...kernels.target import Target
+
+
+@dataclass(frozen=True)
+class Node:
+    """An `Op` at first. Once ops are expanded: a `Chain`, a `Product` or any other `Launch`."""
+
+    name: str
+    work: Any
+    inputs: tuple[Buffer | None, ...]
+    outputs: tuple[Buffer, ...]
+    writes: frozenset[int]  # for an op: what it overwrites, and all that it allocates
+
+    @cached_property
+    def reads(self) -> frozenset[int]:
+        return frozenset(x.slot for x in self.inputs if x)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Slots are blocks of memory or numbers. They may be overwritten, so order matters."""
+
+    target: Target
+    nodes: list[Node]
+    made: dict[int, Buffer]  # each slot that a node allocates, as a whole
+    kept: frozenset[int]  # the slots that matter afterwards: results, state and fault flags
+
+    def with_nodes(self, nodes: list[Node]) -> Graph:
+        return replace(self, nodes=nodes)
+
+    def positions(self, relation: str) -> defaultdict[int, list[int]]:
+        """For each slot, the nodes whose "reads" or "writes" hold it."""
+        found = defaultdict(list)
+        for position, node in enumerate(self.nodes):
+            for slot in getattr(node, relation):
+                found[slot].append(position)
+        return found
+
+
+def buffers_of(launch: Launch) -> Iterator[Buffer]:
+    for x in leaves(tuple(launch.args.values())):
+        if isinstance(x := x.value if isinstance(x, Multiple) else x, Buffer):
+            yield x
+
+
+def renamed(value: Any, slots: Mapping[int, int]) -> Any:
+    """A launch, a buffer or a tuple of its arguments, with these slots for the old ones."""
+    if isinstance(value, Buffer):
+        return replace(value, slot=slots[value.slot]) if value.slot in slots else value
+    if isinstance(value, Multiple):
+        return replace(value, value=renamed(value.value, slots))
+    if isinstance(value, Launch):
+        return replace(value, args={name: renamed(x, slots) for name, x in value.args.items()})
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(renamed(item, slots) for item in value)
+    return value

@@ -1,0 +1,17 @@
+"""The passes, each a function from a graph to a graph."""
+
+from ..graph import Graph
+from .chains import fuse_chains
+from .common import share_common
+from .dead import drop_dead
+from .epilogues import fuse_epilogues
+from .expand import expand
+from .rewrites import rewrite
+
+
+def optimized(graph: Graph, opt_level: int) -> Graph:
+    """Turns a graph of ops into one of launches. Level 0 changes no bit of any result."""
+    graph = share_common(drop_dead(graph))
+    if opt_level:
+        graph = rewrite(graph)
+    return fuse_epilogues(fuse_chains(drop_dead(expand(graph))))

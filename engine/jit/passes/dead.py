@@ -1,0 +1,12 @@
+"""Drops what nothing needs."""
+
+from ..graph import Graph
+
+
+def drop_dead(graph: Graph) -> Graph:
+    needed, alive = set(graph.kept), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.writes):
+            needed |= node.reads
+            alive.append(node)
+    return graph.with_nodes(alive[::-1])

@@ -1,0 +1,35 @@
+"""Replaces each op with its launches, keeping together those that can be fused."""
+
+from collections.abc import Iterator
+
+from ....kernels.plan import Plan
+from ....kernels.pointwise import Chain
+from ..graph import Graph, Node, buffers_of
+
+
+def chain_node(name: str, chain: Chain) -> Node:
+    return Node(name, chain, chain.operands, (chain.out,), frozenset({chain.out.slot}))
+
+
+def plan_from(graph: Graph, slot: int) -> Plan:
+    """A plan whose new buffers take the slots from this one on."""
+    return Plan(graph.target, range(slot))  # type: ignore[arg-type]
+
+
+def _expanded(graph: Graph, node: Node) -> Iterator[Node]:
+    plan = plan_from(graph, min(node.writes - node.reads, default=0))
+    node.work.plan(plan, *node.inputs)
+    first = 0
+    while first < len(plan.launches):
+        end, work = plan.fusible.get(first, (first + 1, plan.launches[first]))
+        if isinstance(work, Chain):
+            yield chain_node(node.name, work)
+        else:
+            # Nothing says which arguments a kernel writes, so it may write any that its op may.
+            seen = tuple(x for launch in plan.launches[first:end] for x in buffers_of(launch))
+            yield Node(node.name, work, seen, (), node.writes & {x.slot for x in seen})
+        first = end
+
+
+def expand(graph: Graph) -> Graph:
+    return graph.with_nodes([part for node in graph.nodes for part in _expanded(graph, node)])

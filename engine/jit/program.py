@@ -1,0 +1,174 @@
+"""A program: the launches of an optimized graph, ready to run with one call."""
+
+from __future__ import annotations
+
+import marshal
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from ...kernels.layout import VECTOR_BYTES
+from ...kernels.plan import Buffer, Launch, Plan
+from ...kernels.pointwise import Chain, Product, plan_chain
+from ..device.base import Device, Run, Storage, open_scopes
+from ..dispatch import load_each, run_timed
+from ..observers import observers
+from .arena import Arena, packed
+from .graph import Graph, buffers_of, renamed
+from .passes.expand import plan_from
+
+# An input this large is read where it is for as long as it stays there, and not copied each time.
+_LARGE_BYTES = 1 << 20
+_MOST_GRAPHS = 4
+
+Window = tuple[Storage, int]  # a storage, and where in it an input starts
+
+
+class Interface(NamedTuple):
+    """The slots through which a program meets the world, each as a whole."""
+
+    windows: list[Buffer]  # stretches of memory that it only reads
+    fixed: list[Buffer]  # state, which keeps its address, and numbers
+    results: list[Buffer]
+    faults: list[int]
+
+
+def _launches(graph: Graph, made: dict[int, Buffer]) -> list[tuple[str, Launch]]:
+    """Plans what fusion has changed. Its workspace is added to `made`."""
+    launches, free = (
+        [],
+        1 + max((*made, *(s for node in graph.nodes for s in node.reads)), default=0),
+    )
+    for node in graph.nodes:
+        plan, work, slots = plan_from(graph, free), node.work, {}
+        if isinstance(work, Chain):
+            plan_chain(plan, work.steps, work.operands, work.out)
+        elif isinstance(work, Product):
+            slots[work.plan(plan, work.epilogue).slot] = work.out.slot
+        else:
+            plan.launches.append(work)
+        made.update((x.slot, x) for x in plan.allocations)
+        free += len(plan.allocations)
+        launches += [(node.name, renamed(launch, slots)) for launch in plan.launches]
+    return launches
+
+
+class Program:
+    """Its plan's slots are the windows, the fixed ones, the results, and then the temporaries."""
+
+    def __init__(self, graph: Graph, interface: Interface, device: Device, arena: Arena) -> None:
+        self.device, self.interface, self._arena = device, interface, arena
+        made = dict(graph.made)
+        named = _launches(graph, made)
+        lives: dict[int, range] = {}
+        for i, (_, launch) in enumerate(named):
+            for x in buffers_of(launch):
+                lives[x.slot] = range(lives.get(x.slot, range(i, i)).start, i + 1)
+        sizes = {s: made[s].layout.nbytes for s in lives if s in made and s not in graph.kept}
+        self._offsets, self.arena_bytes = packed(sizes, lives)
+
+        inputs = [*interface.windows, *interface.fixed]
+        own = [
+            *interface.results,
+            *(made[slot] for slot in (*self._offsets, *interface.faults[:1])),
+        ]
+        slots = {x.slot: i for i, x in enumerate([*inputs, *own])}
+        slots |= dict.fromkeys(interface.faults, len(slots) - 1)
+        self.plan = plan = Plan(device.target, renamed(tuple(inputs), slots))
+        plan.overwritten = [slots[x.slot] for x in interface.fixed if x.slot in graph.kept]
+        plan.allocations = [*renamed(tuple(own), slots)]
+        plan.launches = [renamed(launch, slots) for _, launch in named]
+        plan.outputs = renamed(tuple(interface.results), slots)
+        plan.fault_slot = slots[interface.faults[0]] if interface.faults else None
+        self.ops = [name for name, _ in named]
+
+        self._run = device.load(plan, range(len(named)))
+        self._result_sizes = [x.layout.nbytes for x in interface.results]
+        self._base: int | None = None
+        self._temporaries: list[int] = []
+        self._replayer = _Replayer(self) if device.capture and named else None
+
+    @cached_property
+    def _each_launch(self) -> list[tuple[str, str, Run]]:
+        return load_each(self.device, self.plan, self.ops)
+
+    def _move_to_arena(self) -> None:
+        self._arena.reserve(self.arena_bytes)
+        self._base = base = self._arena.storage.address
+        self._temporaries = [base + offset for offset in self._offsets.values()]
+        if self.interface.faults:
+            self._temporaries.append(self.device.fault_flag.address)
+
+    def run(self, windows: Sequence[Window], fixed: list[Any]) -> list[Storage]:
+        """`fixed` has the addresses of the state, and the numbers. Returns the results."""
+        device, arena = self.device, self._arena.storage
+        if arena.address != self._base or arena.nbytes < self.arena_bytes:
+            self._move_to_arena()
+        results = [*map(device.allocate, self._result_sizes)]
+        watched = observers.profilers or open_scopes
+        if watched or not (self._replayer and self._replayer.replay(windows, fixed, results)):
+            values = [storage.address + start for storage, start in windows]
+            values += fixed
+            values += [storage.address for storage in results]
+            values += self._temporaries
+            if observers.profilers:
+                run_timed(device, self._each_launch, values)
+            else:
+                self._run(values)
+        if self.interface.faults:
+            device.may_have_faulted = True
+        return results
+
+
+class _Replayer:
+    """Runs a program as a CUDA graph.
+
+    A graph freezes addresses and numbers. So small windows and results go through buffers of the
+    program's own, and the rest is the key to a graph, which is captured when a key comes again.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._program = weakref.proxy(program)
+        self._graphs: dict[Any, Callable[[], None] | None] = {}
+        self._sizes = [x.layout.nbytes for x in program.interface.windows]
+        self._stages: dict[int, Window] = {}  # by the window's number
+        self._addresses: dict[int, int] = {}  # of the large windows that have not moved yet
+        self._results: list[Storage] = []
+
+    def _place(self, i: int, address: int) -> int:
+        """Where the graph reads window `i`."""
+        if i not in self._stages:
+            size = self._sizes[i]
+            if size >= _LARGE_BYTES and self._addresses.setdefault(i, address) == address:
+                return address
+            # The same alignment keeps the same loads, and with them the order of a sum.
+            phase = address % VECTOR_BYTES
+            self._stages[i] = self._program.device.allocate(phase + size), phase
+        stage, phase = self._stages[i]
+        return stage.address + phase
+
+    def replay(self, windows: Sequence[Window], fixed: list[Any], results: list[Storage]) -> bool:
+        """Returns False, having done nothing, if there is no graph for these values yet."""
+        program = self._program
+        device = program.device
+        places = [self._place(i, x.address + start) for i, (x, start) in enumerate(windows)]
+        key = marshal.dumps((places, fixed, program._base), 2)  # it tells 0.0 from -0.0
+        if key not in self._graphs:
+            if len(self._graphs) >= _MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            self._graphs[key] = None
+            return False
+        graph = self._graphs[key] = self._graphs.pop(key)  # the latest used goes last
+        if graph is None:
+            self._results = self._results or [device.allocate(y.nbytes) for y in results]
+            values = [*places, *fixed, *(y.address for y in self._results), *program._temporaries]
+            graph = self._graphs[key] = device.capture(partial(program._run, values))
+        for i, stage in self._stages.items():
+            if self._sizes[i]:
+                device.copy(*windows[i], *stage, self._sizes[i])
+        graph()
+        for own, result in zip(self._results, results, strict=True):
+            if own.nbytes:
+                device.copy(own, 0, result, 0, own.nbytes)
+        return True

@@ -1,0 +1,172 @@
+"""The tracer, which stands in `observers` during one call of a traced function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+from ..device import get_device
+from ..device.base import Device, Storage
+from ..dispatch import LoadedPlan, Op, Operand, Places, mixed_devices, planned
+from ..observers import observers
+from ..ops.copies import Cast
+from ..tensor import Tensor, wrap
+from .arena import Arena
+from .passes import optimized
+from .program import Program
+from .segment import Segment, graph_of
+
+_MOST_PROGRAMS = 32
+_MOST_OPS = 4096  # in one segment, since compiling it takes more than linear time
+
+
+class TraceError(RuntimeError):
+    """A traced function did something that its mode does not allow."""
+
+
+class Programs:
+    """One traced function's compiled segments. Those used longest ago make room for new ones."""
+
+    def __init__(self, opt_level: int) -> None:
+        self.opt_level = opt_level
+        self.arenas: dict[Device, Arena] = {}
+        self._known: dict[Any, Program] = {}
+
+    def get(self, structure: tuple[Any, ...], device: Device) -> tuple[Program, bool]:
+        """The program, and whether it is new."""
+        known = self._known.pop(structure, None)
+        if known is None:
+            if device not in self.arenas:
+                self.arenas[device] = Arena(device)
+            graph, interface = graph_of(structure, device)
+            program = Program(
+                optimized(graph, self.opt_level), interface, device, self.arenas[device]
+            )
+            if len(self._known) >= _MOST_PROGRAMS:
+                del self._known[next(iter(self._known))]
+        self._known[structure] = known or program
+        return known or program, known is None
+
+
+class Tracer:
+    """Defers ops, and runs them together when it must. `log` is told of every op, for `dump`."""
+
+    mode = "symbolic"  # the argument to blame for a value that cannot be read
+
+    def __init__(self, programs: Programs, symbolic: bool, log: Any = None) -> None:
+        self.programs, self.symbolic, self.log = programs, symbolic, log
+        self.uploads: WeakSet[Storage] = WeakSet()
+        self.segment: Segment | None = None
+        self.ran: list[Program] = []
+        self.compiled = False
+
+    def defer(
+        self, op: Op, inputs: Sequence[Operand], device: Device | None
+    ) -> tuple[LoadedPlan, Places]:
+        key: list[Any] = [op]
+        places: Places = []
+        for x in inputs:
+            if isinstance(x, Tensor):
+                storage = x._storage
+                if storage.device is not device:
+                    if device is not None:
+                        raise mixed_devices(op, device, storage.device)
+                    device = storage.device
+                key.append(x._layout)
+                places.append((storage, x._offset))
+            else:
+                key.append(type(x))
+                places.append(None)
+        device = device or get_device()
+        loaded = planned(tuple(key), device)
+        if not loaded.is_view:
+            segment = self.segment
+            if segment is None or segment.device is not device or len(segment.calls) >= _MOST_OPS:
+                self.flush()
+                segment = self.segment = Segment(device)
+            segment.add(loaded, inputs, places)
+        if self.log:
+            self.log.add(loaded, inputs, places)
+        return loaded, places
+
+    def flush(self) -> None:
+        """Runs what has been deferred, and gives memory to what is still referenced."""
+        segment, self.segment = self.segment, None
+        if segment is None:
+            return
+        results = segment.results()
+        program, is_new = self.programs.get(segment.structure(results), segment.device)
+        self.ran.append(program)
+        self.compiled |= is_new
+        for result, filled in zip(
+            results, program.run(segment.windows, segment.fixed), strict=True
+        ):
+            result.address, result.memory = filled.address, filled.memory
+            result.slot, filled.slot = None, result.slot
+        self.note_run(program, segment, results)
+
+    def claim(self, x: Tensor) -> None:
+        """`Tensor._claim`, with its copy deferred like any other op."""
+        held_here = self.segment is not None and x._storage in self.segment.state
+        if x._pinned and x._holders() == 1 + held_here:
+            return
+        loaded, places = self.defer(Cast(x.dtype), [x], None)
+        copy = wrap(places[-1][0], 0, loaded.outputs[0][2])
+        if x._pinned:  # the others keep the storage that they have, and it becomes the copy
+            assert self.segment
+            self.segment.swap(x._storage, copy._storage)
+            x._storage = copy._storage
+        else:
+            x._hold(copy)
+            x._pinned = x._storage.is_state = True
+
+    def note_upload(self, x: Tensor) -> None:
+        """What the call itself made from data on the host may be read in any mode."""
+        self.uploads.add(x._storage)
+
+    def before_read(self, x: Tensor) -> None:
+        if x._storage in self.uploads:
+            return
+        if self.symbolic:
+            raise TraceError(
+                f"a value cannot be read in a trace with {self.mode}=True: return the tensor of "
+                f"shape {x.shape} and read it outside"
+            )
+        self.interrupt("it reads a value")
+
+    def before_action(self, action: Callable[..., None], tensors: Sequence[Tensor]) -> None:
+        self.interrupt("it communicates")
+
+    def interrupt(self, why: str) -> None:
+        """Makes way for something that is not an op."""
+        self.flush()
+        if self.log:
+            self.log.refuse(why)
+
+    @contextmanager
+    def aside(self, why: str) -> Iterator[None]:
+        """Ops run at once in here."""
+        self.interrupt(why)
+        observers.tracer = None
+        try:
+            yield
+        finally:
+            observers.tracer = self
+
+    # Only a static trace needs to know of these. See recorder.py.
+
+    def note_use(self, x: Tensor) -> None: ...
+
+    def note_move(self, x: Tensor, value: Tensor) -> None: ...
+
+    def note_attribute(self, x: Tensor, field: str, written: bool) -> None: ...
+
+    def note_run(self, program: Program, segment: Segment, results: list[Storage]) -> None: ...
+
+    def watch(self, thing: Any) -> None:
+        """Is given each module, optimizer and manager that takes part."""
+
+    def forbid(self, what: str) -> None:
+        """Is told of something that a replay could not repeat."""

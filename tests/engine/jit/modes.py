@@ -1,0 +1,50 @@
+"""Runs a scenario eagerly and under a trace, and demands the same bits."""
+
+from functools import partial, wraps
+
+import numpy as np
+import pytest
+
+import tilegrad
+from tilegrad.engine.nested import leaves
+from tilegrad.jit import trace
+
+MODES = {"default": {}, "symbolic": {"symbolic": True}, "static": {"static": True}}
+each_mode = pytest.mark.parametrize("mode", MODES)
+
+
+def bits(results):
+    """NaNs are all alike."""
+    arrays = [np.asarray(x) for x in leaves(results) if x is not None]
+    return [
+        (x.dtype, x.shape, np.where(x != x, np.zeros_like(x), x).tobytes(), (x != x).tobytes())
+        for x in arrays
+    ]
+
+
+def compare(scenario, mode):
+    """`scenario(traced)` decorates its functions with `traced`. Returns how often bodies ran."""
+    runs = []
+
+    def counted(decorate, f):
+        @wraps(f)
+        def body(*args, **kwargs):
+            note(None)
+            return f(*args, **kwargs)
+
+        return decorate(body)
+
+    note, outcomes = runs.append, []
+    for decorate in (lambda f: f, trace(**MODES[mode])):
+        tilegrad.random.seed(0)
+        runs.clear()
+        outcomes.append(bits(scenario(partial(counted, decorate))))
+    assert outcomes[0], "the scenario returned nothing"
+    assert outcomes[1] == outcomes[0]
+    return len(runs)
+
+
+def kernels_of(f, *args):
+    with tilegrad.profile() as profile:
+        f(*args)
+    return [launch.kernel for launch in profile.launches]

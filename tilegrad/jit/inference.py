@@ -1,0 +1,91 @@
+"""What `dump` can do to a listing whose weights will no longer change."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+from ..engine.jit.graph import Node
+from ..engine.ops import pointwise
+from ..engine.ops.conv import Conv
+from ..engine.ops.copies import Cast
+from ..engine.ops.matmul import Linear
+from ..engine.tensor import Tensor
+from ..kernels.dtypes import float16, float32
+from ..kernels.plan import Buffer
+from .listing import Listing
+
+
+def _folded(listing: Listing, node: Node, inputs: list[Any]) -> Sequence[Buffer]:
+    given = [x for x in inputs if x]
+    # A broadcast or a fill is smaller as an op than as its values.
+    grows = sum(y.size for y in node.outputs) > max(sum(x.size for x in given), 64)
+    if grows or not all(x in listing.constants for x in given):
+        return listing.add(node.work, *inputs)
+    results = listing.compute(replace(node, inputs=tuple(inputs)), listing.constants)
+    return [listing.constant(y) for y in results]
+
+
+def fold_constants(listing: Listing) -> Listing:
+    return listing.translated(_folded)
+
+
+def fold_batch_norm(listing: Listing) -> Listing:
+    """Moves a normalisation by constants into the weights of the layer that it alone follows."""
+    uses = Counter([*listing.outputs.values(), *(x for node in listing.nodes for x in node.inputs)])
+
+    def translate(new: Listing, node: Node, inputs: list[Any]) -> Sequence[Buffer]:
+        if node.work is not pointwise.normalize or uses[node.inputs[0]] > 1:
+            return new.add(node.work, *inputs)
+        y, *statistics = inputs
+        layer = next((x for x in reversed(new.nodes) if y in x.outputs), None)
+        is_linear = (
+            layer and isinstance(layer.work, Linear) and layer.work.transposed and y.ndim == 2
+        )
+        if not (layer and (is_linear or isinstance(layer.work, Conv))) or not all(
+            x is None or x in new.constants for x in (*layer.inputs[1:], *statistics)
+        ):
+            return new.add(node.work, *inputs)
+        given: list[Any] = [x and new.constants[x] for x in (*layer.inputs[1:], *statistics)]
+        given = [x.astype(float32) if isinstance(x, Tensor) else x for x in given]
+        weight, bias, mean, scale, shift = given
+        bias = 0.0 if bias is None else bias.reshape(mean.shape)
+        folded = weight * scale[:, None], ((bias - mean) * scale + shift).reshape(-1)
+        constants = (new.constant(x.astype(y.dtype)) for x in folded)
+        (result,) = new.add(layer.work, layer.inputs[0], *constants)
+        return (
+            [result]
+            if y.dtype == node.outputs[0].dtype
+            else new.add(Cast(node.outputs[0].dtype), result)
+        )
+
+    return listing.translated(translate)
+
+
+def store_float16(listing: Listing) -> Listing:
+    """The inputs and outputs stay float32. The kernels compute in float32 whatever they store."""
+    halves: dict[Buffer, Buffer] = {}
+
+    def half(new: Listing, x: Buffer | None) -> Buffer | None:
+        if x is None or x.by_value or x.dtype != float32:
+            return x
+        if x not in halves and x in new.constants:
+            Tensor(new.constants[x].numpy(), float16, new.device)  # raises if a value overflows
+            halves[x] = new.constant(new.constants[x].astype(float16))
+        elif x not in halves:
+            (halves[x],) = new.add(Cast(float16), x)
+        return halves[x]
+
+    def translate(new: Listing, node: Node, inputs: list[Any]) -> Sequence[Buffer]:
+        op = node.work
+        if is_dataclass(op) and not isinstance(op, type):
+            op = replace(
+                op, **{f.name: float16 for f in fields(op) if getattr(op, f.name) is float32}
+            )
+        return new.add(op, *(half(new, x) for x in inputs))
+
+    new = listing.translated(translate)
+    for name, y in new.outputs.items():
+        if y.dtype != listing.outputs[name].dtype:
+            (new.outputs[name],) = new.add(Cast(listing.outputs[name].dtype), y)
+    return new

@@ -1,0 +1,95 @@
+"""The log of one traced call, from which `dump` makes a listing."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from ..engine.device import get_device
+from ..engine.device.base import Storage
+from ..engine.dispatch import LoadedPlan, Places
+from ..engine.jit.graph import Node
+from ..engine.jit.passes.rewrites import rewrite
+from ..engine.jit.tracer import TraceError
+from ..engine.nested import leaves
+from ..engine.ops.copies import Cast
+from ..engine.tensor import Tensor
+from ..kernels.plan import Buffer
+from .listing import Listing
+
+
+def _named(what: str, names: Sequence[str] | None, values: list[Buffer]) -> dict[str, Buffer]:
+    names = [f"{what}_{i}" for i in range(len(values))] if names is None else names
+    names = [names] if isinstance(names, str) else list(names)
+    if len(names) != len(values) or len({x for x in names if isinstance(x, str)}) != len(names):
+        raise ValueError(f"dump: {what}_names must be {len(values)} different strings, got {names}")
+    return dict(zip(names, values, strict=True))
+
+
+def _without_copies(listing: Listing, node: Node, inputs: list[Any]) -> Sequence[Buffer]:
+    if isinstance(node.work, Cast) and node.outputs[0].dtype == inputs[0].dtype:
+        return inputs
+    return listing.add(node.work, *inputs)
+
+
+class Log:
+    """Knows a value by its place in memory, since `detach` and `assign` apply no op."""
+
+    def begin(self, arguments: Sequence[Tensor]) -> None:
+        self._listing = Listing(arguments[0].device if arguments else get_device())
+        self._values: WeakKeyDictionary[Storage, dict[Any, Buffer]] = WeakKeyDictionary()
+        self._refusal: str | None = None
+        self._inputs = [self._listing.value(x._layout) for x in arguments]
+        for x, value in zip(arguments, self._inputs, strict=True):
+            if (
+                self._values.setdefault(x._storage, {}).setdefault((x._offset, x._layout), value)
+                != value
+            ):
+                self.refuse("it was last called with one tensor as two arguments")
+
+    def refuse(self, why: str) -> None:
+        self._refusal = self._refusal or why
+
+    def _value(self, x: Any) -> Buffer:
+        if not isinstance(x, Tensor):
+            return self._listing.constant(x)
+        known, place = self._values.setdefault(x._storage, {}), (x._offset, x._layout)
+        if place not in known:  # state is held as itself, so that a later dump sees it trained
+            known[place] = self._listing.constant(x if x._pinned else x.detach())
+        return known[place]
+
+    def add(self, loaded: LoadedPlan, inputs: Sequence[Any], places: Places) -> None:
+        if loaded.op.writes:
+            self.refuse(
+                f"{loaded.op.name} changes state, as training and random numbers do: trace a "
+                "forward pass after model.eval()"
+            )
+        if self._refusal:
+            return
+        self._listing.device = loaded.device
+        outputs = self._listing.add(
+            loaded.op, *(x if x is None else self._value(x) for x in inputs)
+        )
+        for (slot, offset, layout), y in zip(loaded.outputs, outputs, strict=True):
+            storage, start = places[slot]
+            self._values.setdefault(storage, {}).setdefault((start + offset, layout), y)
+
+    def finish(self, result: Any) -> None:
+        tensors = [y for y in leaves(result) if isinstance(y, Tensor)]
+        if not tensors:
+            self.refuse("it returns no tensor")
+        self._outputs = [] if self._refusal else [*map(self._value, tensors)]
+        self._listing.single = isinstance(result, Tensor)
+
+    def listing(
+        self, arg_names: Sequence[str] | None, output_names: Sequence[str] | None, opt_level: int
+    ) -> Listing:
+        if self._refusal:
+            raise TraceError(f"the function cannot be saved, because {self._refusal}")
+        inputs = _named("arg", arg_names, self._inputs)
+        listing = replace(
+            self._listing, inputs=inputs, outputs=_named("output", output_names, self._outputs)
+        )
+        if opt_level:
+            listing.nodes = rewrite(listing.as_graph()).nodes
+        return listing.translated(_without_copies)
