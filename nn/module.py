@@ -67,6 +67,7 @@ class Module:
     _hooks: Hooks | None = None
 
     def __init__(self, name: str | None = None) -> None:
+        vars(self).setdefault("training", True)  # or the first `train()` would look like a change
         if name is not None:
             self.name = name
 

@@ -84,6 +84,11 @@ def test_mixed_precision_follows_float32(train, amp):
     assert mixed == pytest.approx(full, rel=0.01)
 
 
+def test_a_traced_run_has_the_bits_of_an_eager_one(train):
+    traced, eager = (train("--epochs", 2, "--amp", *flag) for flag in ([], ["--eager"]))
+    assert traced["loss"] == eager["loss"]
+
+
 def test_the_seed_decides_the_result(train):
     assert train(*SHORT)["loss"] == train(*SHORT)["loss"] != train(*SHORT, "--seed", 1)["loss"]
 

@@ -66,6 +66,7 @@ def add_parser(commands: Any) -> None:
         choices=["float16", "bfloat16"],
         help="use mixed precision, in float16 unless bfloat16 is named",
     )
+    option("--eager", action="store_true", help="run op by op, not as a static trace")
     option("--device", help="cpu, gpu0, ... (default: a GPU if there is one)")
     option("--out", type=_path, metavar="DIR", help="keep a checkpoint, metrics and a plot here")
     option(
@@ -102,7 +103,8 @@ def run(args: argparse.Namespace) -> int:
         random.seed(settings.seed)
         task = _TASKS[settings.model](settings)
         usual_epochs = min(max(3, _ENOUGH_STEPS // len(task.batches)), 100)
-        trainer = Trainer(task, replace(settings, epochs=settings.epochs or usual_epochs))
+        settings = replace(settings, epochs=settings.epochs or usual_epochs)
+        trainer = Trainer(task, settings, args.eager)
         if saved:
             trainer.load_state_dict(saved)
     device = get_default_device().describe()

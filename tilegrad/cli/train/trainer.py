@@ -9,6 +9,7 @@ from ... import random
 from ...amp import GradScaler, autocast
 from ...autodiff import GradManager
 from ...engine.tensor import Tensor
+from ...jit import trace
 from ...models import WORKLOADS
 from ...optim import LambdaLR
 from ..errors import UserError
@@ -19,7 +20,7 @@ from .task import Task
 class Trainer:
     """Between two steps, `state_dict` holds all that decides the bits of the result."""
 
-    def __init__(self, task: Task, settings: Settings) -> None:
+    def __init__(self, task: Task, settings: Settings, eager: bool = False) -> None:
         self.task, self.settings = task, settings
         self.total_steps = settings.epochs * len(task.batches)
         self.history: list[dict[str, float]] = []  # the metrics of each finished epoch
@@ -33,6 +34,7 @@ class Trainer:
         self._scaler = GradScaler(2.0**12) if settings.amp == "float16" else None
         self._loss_sum = F.zeros(())  # over this epoch
         self._loss_sum._claim()
+        self._run_update = self._update if eager else trace(self._update, static=True)
 
     @property
     def steps(self) -> int:
@@ -48,7 +50,7 @@ class Trainer:
         return rise * (1 + math.cos(math.pi * step / self.total_steps)) / 2
 
     def step(self, batch: tuple[Tensor, ...]) -> None:
-        self._update(batch)
+        self._run_update(batch)
         self._schedule.step()
 
     def _update(self, batch: tuple[Tensor, ...]) -> None:

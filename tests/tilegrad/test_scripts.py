@@ -1,4 +1,4 @@
-"""`tilegrad check`."""
+"""`tilegrad check` and `tilegrad run`."""
 
 import json
 
@@ -50,3 +50,11 @@ def test_a_fault_fails_it(tmp_path):
 def test_a_missing_script_is_one_line():
     done = run_python("-m", "tilegrad", "check", "absent.py")
     assert (done.returncode, done.stderr) == (1, "tilegrad: error: absent.py does not exist\n")
+
+
+def test_run_gives_a_script_megengine_its_arguments_and_its_status(tmp_path):
+    (tmp_path / "beside.py").write_text("from megengine import tensor")
+    script = "import sys, beside; print(beside.tensor([2]).tolist(), sys.argv[1:]); sys.exit(3)"
+    (tmp_path / "script.py").write_text(script)
+    done = run_python("-m", "tilegrad", "run", tmp_path / "script.py", "--epochs", 1)
+    assert (done.returncode, done.stdout) == (3, "[2] ['--epochs', '1']\n"), done.stderr
