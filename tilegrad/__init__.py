@@ -1,6 +1,6 @@
 """tilegrad trains small networks on NVIDIA GPUs, with every op a handwritten Triton kernel."""
 
-from . import amp, autodiff, data, functional, jit, models, nn, optim, random
+from . import amp, autodiff, data, distributed, functional, jit, models, nn, optim, random
 from .checkpoint import load, save
 from .engine.device import (
     get_allocated_memory,
@@ -29,6 +29,7 @@ __all__ = [
     "amp",
     "autodiff",
     "data",
+    "distributed",
     "from_dlpack",
     "functional",
     "get_allocated_memory",

@@ -13,7 +13,7 @@ from ..dispatch import Call, Gradients, Op, is_recorded, observers
 from ..nested import leaves, map_leaves
 from ..tensor import Tensor
 from .function import snapshots
-from .tape import Tape, is_recording, no_grad
+from .tape import Crossing, Tape, is_recording, no_grad
 
 
 @dataclass
@@ -40,6 +40,12 @@ class _Reader(Tape):
                 read = self.reads.setdefault((id(x), x._key), _Read(weakref.ref(x), x._snapshot()))
                 read.written |= position in op.writes
         self._made.update(y._key for y in outputs)
+
+    def record_crossing(self, op: Op, inputs: Any, outputs: Any, crosses: Crossing) -> None:
+        if crosses == "message":
+            raise RuntimeError(
+                "checkpoint: f runs twice, so remote_send and remote_recv must stay outside it"
+            )
 
 
 @contextmanager

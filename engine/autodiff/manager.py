@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -53,12 +53,18 @@ def seeds(op: str, y: Any, dy: Any) -> tuple[list[Tensor], list[Tensor]]:
     return ys, dys
 
 
-def _deliver(reference: weakref.ref[Tensor], callbacks: list[Callback], grad: Tensor) -> None:
+def _deliver(
+    passes: dict[int, Any], reference: weakref.ref[Tensor], callbacks: list[Callback], grad: Tensor
+) -> None:
     tensor = reference()
     if tensor is None:
         return
     grad = alias(grad)  # one gradient may go to several tensors
-    for callback in callbacks:
+    for place, callback in enumerate(callbacks):
+        if id(callback) in passes:
+            rest = partial(_deliver, passes, reference, callbacks[place + 1 :])
+            passes[id(callback)].add(tensor, grad, rest)
+            return
         result = callback(tensor, grad)
         if result is None:
             return
@@ -82,6 +88,7 @@ class GradManager:
     def __init__(self) -> None:
         self._attached: dict[int, tuple[weakref.ref[Tensor], list[Callback]]] = {}
         self._tape: Tape | None = None
+        self._passes: dict[int, Any] = {}  # of the callbacks that answer late, by their id
         self._edition = object()  # a new one for each `attach` outside a trace
 
     def _add_guards(self, guards: Any, name: str) -> None:
@@ -128,7 +135,7 @@ class GradManager:
 
     def _watch(self, x: Tensor) -> None:
         if self._tape and getattr(x, "requires_grad", True):
-            self._tape.watch(x, partial(_deliver, *self._attached[id(x)]))
+            self._tape.watch(x, partial(_deliver, self._passes, *self._attached[id(x)]))
 
     def record(self) -> AbstractContextManager[GradManager]:
         """Starts recording now. `with gm:` and `with gm.record():` also end it."""
@@ -140,7 +147,7 @@ class GradManager:
             raise RuntimeError("this GradManager is already recording")
         if observers.tracer is not None:
             observers.tracer.watch(self)
-        self._tape = Tape(group)
+        self._tape, self._passes = Tape(group), {}
         for x in self.attached_tensors():
             self._watch(x)
 
@@ -162,11 +169,38 @@ class GradManager:
             )
         ys, dys = seeds("backward", y, dy)
         tape, self._tape = self._tape, None
-        if not tape.backward(ys, dys) and ys:
+        with self._late_callbacks(tape):
+            reached = tape.backward(ys, dys)
+        if ys and not reached:
             warnings.warn(
                 "backward reached no attached tensor: was y computed from them while recording?",
                 stacklevel=2,
             )
+
+    @contextmanager
+    def _late_callbacks(self, tape: Tape) -> Iterator[None]:
+        """Lets a callback, such as the all-reduce, gather gradients and answer for them later.
+
+        Its `_begin_backward(tensors)` gives an object with `add(tensor, grad, deliver)`, which is
+        called in its place, and `finish()`, which delivers what is due and says whether any was.
+        """
+        passes = self._passes
+        late: dict[int, tuple[Any, list[Tensor]]] = {}
+        for reference, callbacks in self._attached.values():
+            for callback in callbacks:
+                if hasattr(callback, "_begin_backward") and (x := reference()) is not None:
+                    late.setdefault(id(callback), (callback, []))[1].append(x)
+        try:
+            passes.update(
+                {key: callback._begin_backward(xs) for key, (callback, xs) in late.items()}
+            )
+            yield
+            with tape.alone():
+                while any(each.finish() for each in passes.values()):  # one may feed another
+                    pass
+        finally:
+            passes.clear()
+            tape.close()
 
     def grad(self, ys: Tensors, xs: Tensors, dys: Any = None) -> Any:
         """The gradients of `ys` with respect to `xs`: a tensor for a tensor, or else a list.

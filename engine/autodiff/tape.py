@@ -7,18 +7,19 @@ memory goes when it closes, and a thread's tapes are nothing to another thread.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ...kernels.dtypes import FLOATS
-from ..dispatch import Call, Op, observers
+from ..dispatch import Call, Gradients, Op, observers
 from ..ops import alias, astype
 from ..ops.hooks import Handle, as_gradient, hooks_of
 from ..tensor import Tensor
 
 Deliver = Callable[[Tensor], None]
+Crossing = Literal["collective", "message"]
 
 
 class Node(NamedTuple):
@@ -27,6 +28,7 @@ class Node(NamedTuple):
     input_keys: list[int | None]  # None where the input is not tracked
     output_keys: list[int]
     always: bool = False  # whether its rule runs even if no gradient reaches it
+    crosses: Crossing | None = None  # how its values come from, or go to, other ranks
 
 
 class Watch(NamedTuple):
@@ -112,6 +114,20 @@ class Tape:
             self.tracked.update(outputs)
             self._add(Node(op, Call([], [], [True] * len(keys)), keys, list(outputs)))
 
+    def record_crossing(
+        self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], crosses: Crossing
+    ) -> None:
+        """Records an exchange with other ranks. They wait for its rule, so backward always runs it.
+
+        The outputs are tracked whatever the inputs are, since they may stem from another rank's.
+        """
+        if self.pauses or not (inputs or outputs or crosses == "collective"):
+            return
+        keys = [x._key if self.tracks(x) else None for x in inputs]
+        self.tracked.update(y._key for y in outputs)
+        call = Call([x._layout for x in inputs], [], [key is not None for key in keys])
+        self._add(Node(op, call, keys, [y._key for y in outputs], True, crosses))
+
     def _add(self, node: Node) -> None:
         self._mark_first_uses(node.input_keys)
         self._entries.append(node)
@@ -148,13 +164,17 @@ class Tape:
         found: dict[int, Tensor] = {}
         watches = {x._key: Watch(x._key, partial(found.__setitem__, x._key)) for x in xs}
         entries: list[Node | Watch] = [watches[key] for key in watches if key in self._leaves]
-        downstream = set(watches)
+        downstream, sent = set(watches), False
         for node in self._entries:
             if isinstance(node, Watch):
                 continue
             keys = [key if key in downstream else None for key in node.input_keys]
             wanted = [key is not None for key in keys]
-            if True in wanted:
+            if node.crosses == "message":  # the other rank answers only a backward
+                sent |= True in wanted
+                node = Node(_AWAY, node.call, keys, node.output_keys)
+                wanted = [sent]
+            if True in wanted or node.crosses:
                 downstream.update(node.output_keys)
             if True in wanted or node.always:
                 call = replace(node.call, wanted=wanted)
@@ -163,10 +183,14 @@ class Tape:
         self._walk(entries, ys, dys)
         return [found.get(x._key) for x in xs]
 
+    def alone(self) -> AbstractContextManager[None]:
+        """Keeps the other tapes of its group from seeing this one's backward."""
+        return paused(t for t in observers.tapes if t._group is self._group and t is not self)
+
     def _walk(
         self, entries: list[Node | Watch], ys: Sequence[Tensor], dys: Sequence[Tensor]
     ) -> bool:
-        with paused(t for t in observers.tapes if t._group is self._group and t is not self):
+        with self.alone():
             grads: dict[int, Tensor] = {}
             for y, dy in zip(ys, dys, strict=True):
                 _accumulate(grads, y._key, dy)
@@ -176,6 +200,8 @@ class Tape:
                 if isinstance(entry, Node):
                     for key in entry.output_keys if hooks else ():
                         _run_hooks(hooks, grads, key)
+                    if entry.crosses:  # the attached tensors may be another rank's
+                        reached = reached or any(key in grads for key in entry.output_keys)
                     _pull_back(entry, grads)
                 elif (key := entry.key) in grads:
                     reached, leaf = True, key in self._leaves
@@ -184,6 +210,16 @@ class Tape:
                         _run_hooks(hooks, grads, key)
                     entry.deliver(grads.pop(key) if leaf else grads[key])
             return reached
+
+
+class _Away(Op):
+    def backward(self, call: Call, *grads: Any) -> Gradients:
+        raise NotImplementedError(
+            "grad cannot follow a value to another rank and back: use backward on both ranks"
+        )
+
+
+_AWAY = _Away()
 
 
 def _open_tapes() -> tuple[Tape, ...]:

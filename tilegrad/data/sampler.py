@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.distributed.groups import get_rank, get_world_size
 from ..engine.ops.random import as_seed, global_rng
 from ..engine.state import check_keys
 from .arguments import at_least
@@ -29,7 +30,8 @@ class MapSampler(Sampler):
 
     `sample` may draw from `self.rng`, a NumPy `RandomState` that is seeded anew for each pass. With
     no `seed`, one comes from `tilegrad.random`. Each of `world_size` processes takes the share of
-    its `rank`, and some samples are repeated if that makes the shares equal.
+    its `rank`, and some samples are repeated if that makes the shares equal. In a distributed run
+    both default to the run's.
     """
 
     def __init__(
@@ -45,7 +47,10 @@ class MapSampler(Sampler):
         self.dataset, self.drop_last = dataset, drop_last
         self.batch_size = at_least(1, self, "batch_size", batch_size)
         self._total = len(dataset) if num_samples is None else num_samples
-        self.world_size = at_least(1, self, "world_size", 1 if world_size is None else world_size)
+        world_size = get_world_size() if world_size is None else world_size
+        if rank is None and world_size == get_world_size():
+            rank = get_rank()
+        self.world_size = at_least(1, self, "world_size", world_size)
         self.num_samples = -(-at_least(0, self, "num_samples", self._total) // self.world_size)
         self.rank = at_least(0, self, "rank", rank or 0)
         if self.rank >= self.world_size or (rank is None and self.world_size > 1):

@@ -1,0 +1,87 @@
+"""What runs in each process that `launcher` starts, and how values cross to and from it."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from types import ModuleType
+from typing import Any
+
+from ..device import get_default_device, synchronize
+from ..device.base import Device
+from .groups import init_process_group, the_world
+
+
+def pickled(value: Any) -> bytes:
+    """Takes closures too. A tensor on the default device arrives on the reader's default one."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, x: Any) -> Any:
+            if isinstance(x, Device) and x is get_default_device():
+                return get_default_device, ()
+            if isinstance(x, ModuleType) and type(x) is not ModuleType:  # cloudpickle misses these
+                return importlib.import_module, (x.__name__,)
+            return super().reducer_override(x)
+
+    file = io.BytesIO()
+    Pickler(file).dump(value)
+    return file.getvalue()
+
+
+def _report(pipe: Connection, lock: threading.Lock, *message: Any) -> None:
+    for stream in (sys.stdout, sys.stderr):  # the launcher may kill this process on the news
+        with suppress(OSError, ValueError):
+            stream.flush()
+    with lock, suppress(OSError):
+        pipe.send(message)
+
+
+def _attend(pipe: Connection, lock: threading.Lock, main: int) -> None:
+    """Tells the launcher where this rank is if it asks, and ends the rank if the launcher dies."""
+    with suppress(EOFError, OSError):
+        while True:
+            pipe.recv()
+            stack = traceback.extract_stack(sys._current_frames()[main])
+            _report(pipe, lock, "stack", "".join(traceback.format_list(stack[2:])), None)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main(pipe: Connection) -> None:
+    """Joins the run, calls the function, and reports (outcome, text, pickled value)."""
+    settings, job = pipe.recv()
+    lock = threading.Lock()
+    attendant = threading.Thread(
+        target=_attend, args=(pipe, lock, threading.get_ident()), daemon=True
+    )
+    attendant.start()
+    from .mail import RankLost
+
+    try:
+        init_process_group(**settings)
+        func, args, kwargs = pickle.loads(job)
+        result = func(*args, **kwargs)
+        try:
+            result = pickled(result)
+        except (TypeError, pickle.PicklingError) as error:
+            raise TypeError(f"launcher: cannot send the function's result back: {error}") from None
+        synchronize()
+        _report(pipe, lock, "leaving", "", None)
+        the_world("launcher").leave()
+    except BaseException as error:
+        cause = None
+        with suppress(Exception):  # not every exception can be pickled
+            cause = pickled(error)
+        outcome = "stranded" if isinstance(error, RankLost) else "raised"
+        _report(pipe, lock, outcome, traceback.format_exc(), cause)
+        attendant.join()  # ending now would make the others fail too, and hide the cause
+    else:
+        _report(pipe, lock, "returned", "", result)

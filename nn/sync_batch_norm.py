@@ -1,0 +1,44 @@
+"""Batch normalisation across ranks."""
+
+from typing import ClassVar
+
+from ..engine.distributed.batch_norm import sync_batch_norm
+from ..engine.distributed.groups import WORLD, Group
+from ..engine.tensor import Tensor
+from .batch_norm import _BatchNorm
+
+
+class SyncBatchNorm(_BatchNorm):
+    """As `BatchNorm2d`, for (N, C, ...), with the statistics of all the group's batches together.
+
+    In training, every rank of the group must call it. Evaluation needs no other rank.
+    """
+
+    _shapes: ClassVar = {2: "(N, C)", 3: "(N, C, L)", 4: "(N, C, H, W)", 5: "(N, C, D, H, W)"}
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.9,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        freeze: bool = False,
+        group: Group | None = WORLD,
+        *,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, freeze, name=name
+        )
+        self.group = group
+
+    def forward(self, x: Tensor) -> Tensor:
+        training = (self.training and not self.freeze) or self.running_mean is None
+        if not training or x.ndim not in self._shapes:
+            return super().forward(x)
+        tracked = self.track_running_stats
+        mean, var = (self.running_mean, self.running_var) if tracked else (None, None)
+        return sync_batch_norm(
+            x, mean, var, self.weight, self.bias, True, self.momentum, self.eps, group=self.group
+        )
