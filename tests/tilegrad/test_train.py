@@ -13,8 +13,8 @@ import pytest
 from tilegrad import Tensor, get_default_device, load, models, save
 from tilegrad.cli import main
 from tilegrad.cli.train import loop
-from tilegrad.cli.train.trainer import Trainer
 from tilegrad.data.files import read_digits
+from tilegrad.optim import LambdaLR
 
 from ..devices import default_device
 from .data.samples import images, write_cifar10, write_idx
@@ -60,15 +60,15 @@ def contents(folder):
 
 def at_step(monkeypatch, number, action):
     """Makes `action` happen in the middle of a step: after the update, before the schedule."""
-    update = Trainer._update
+    step = LambdaLR.step
 
-    def interrupted(trainer, batch):
-        update(trainer, batch)
-        if trainer.steps + 1 == number:
-            monkeypatch.setattr(Trainer, "_update", update)
+    def interrupted(schedule, *args):
+        if schedule.current_epoch + 1 == number:
+            monkeypatch.setattr(LambdaLR, "step", step)
             action()
+        step(schedule, *args)
 
-    monkeypatch.setattr(Trainer, "_update", interrupted)
+    monkeypatch.setattr(LambdaLR, "step", interrupted)
 
 
 def test_the_plain_command_learns_the_digits(train):
