@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, wraps
+from functools import cached_property
 from typing import Any, ClassVar
 
 from ..kernels.dtypes import bool_, float32, int64
@@ -44,10 +44,6 @@ class Op:
     # The inputs that the op overwrites. Only `assign` and its fused forms have any.
     writes: ClassVar[Sequence[int]] = ()
 
-    def __init_subclass__(cls) -> None:
-        if "backward" in vars(cls):
-            cls.backward = _cast_as_forward_was(cls.backward)  # type: ignore[method-assign]
-
     @property
     def name(self) -> str:
         return type(self).__name__
@@ -63,20 +59,6 @@ class Op:
     def backward(self, call: Call, /, *grads: Any) -> Gradients:
         """A gradient for each input, given one for each output. Trailing Nones may be left out."""
         raise NotImplementedError(f"the gradient of {self.name} is not implemented")
-
-
-def _cast_as_forward_was(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
-    """Runs a gradient rule under its call's autocast, whichever is in force during backward."""
-
-    @wraps(backward)
-    def rule(op: Op, call: Call, /, *grads: Any) -> Gradients:
-        outer, observers.autocast = observers.autocast, call.autocast
-        try:
-            return backward(op, call, *grads)
-        finally:
-            observers.autocast = outer
-
-    return rule
 
 
 def is_recorded(*tensors: Any) -> bool:

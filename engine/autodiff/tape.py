@@ -247,7 +247,12 @@ def _pull_back(node: Node, grads: dict[int, Tensor]) -> None:
     dys = [grads.pop(key, None) for key in node.output_keys]
     if all(dy is None for dy in dys) and not node.always:
         return
-    dxs = node.op.backward(node.call, *dys)
+    # A rule runs under its forward's autocast, whichever is in force now.
+    outer, observers.autocast = observers.autocast, node.call.autocast
+    try:
+        dxs = node.op.backward(node.call, *dys)
+    finally:
+        observers.autocast = outer
     for key, x, dx in zip(node.input_keys, node.call.inputs, dxs, strict=False):
         if key is not None and dx is not None:
             _accumulate(grads, key, dx if dx.dtype == x.dtype else astype(dx, x.dtype))
