@@ -14,8 +14,13 @@ from .ops.copies import astype
 from .tensor import Tensor
 
 # Ops by `Op.name`, after PyTorch's lists for CUDA. Any other op takes its inputs as they come.
-LOW_PRECISION = frozenset({"Conv", "Linear", "Matmul"})
-HIGH_PRECISION = frozenset({"CrossEntropy", "Prod", "Softmax", "Sum", "exp", "log", "pow", "rsqrt"})
+LOW_PRECISION = frozenset(
+    {"Attention", "Conv", "ConvInputGradient", "GruCell", "Linear", "LstmCell", "Matmul"}
+)
+HIGH_PRECISION = frozenset(
+    {"CrossEntropy", "Cumsum", "LayerNorm", "Prod", "Softmax", "Sum", "pow", "rsqrt", "softplus"}
+    | {"acos", "asin", "cosh", "exp", "expm1", "log", "log1p", "sinh", "tan"}
+)
 
 
 @dataclass(frozen=True)

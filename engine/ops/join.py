@@ -87,8 +87,8 @@ def stack(inps: Iterable[Tensor], axis: int = 0, device: DeviceLike = None) -> T
     """Joins tensors of one shape along a new axis."""
     tensors = _tensors("stack", inps, device)
     shape = tensors[0].shape
-    if other := next((x.shape for x in tensors if x.shape != shape), None):
-        raise ValueError(f"stack: the shapes must be equal, got {shape} and {other}")
+    if others := [x.shape for x in tensors if x.shape != shape]:
+        raise ValueError(f"stack: the shapes must be equal, got {shape} and {others[0]}")
     axis = as_axis("stack", axis, len(shape) + 1)
     return concat([expand_dims(x, axis) for x in tensors], axis)
 

@@ -1,5 +1,6 @@
 """Random numbers. The same seed gives the same numbers."""
 
+import math
 import operator
 import secrets
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.dtypes import int32, int64
+from ...kernels.dtypes import float32, int32, int64
 from ...kernels.layout import Ints
 from ...kernels.plan import Buffer, Plan
 from ...kernels.random import plan_draw, plan_integers, plan_permute
@@ -18,8 +19,13 @@ from ..device.base import Device
 from ..dispatch import Op, Operand, apply
 from ..state import check_keys
 from ..tensor import Tensor
-from .arguments import as_shape
+from .arguments import as_count, as_shape, tensor_argument
 from .copies import astype
+from .pointwise import log, where
+from .reduce import argmax
+from .scan import FindPlaces, cumsum
+from .sort import argsort
+from .take import RowNumbers
 
 
 @dataclass(frozen=True)
@@ -150,6 +156,33 @@ class RNG:
         dtype = as_dtype(dtype)
         check_fits("permutation", max(length - 1, 0), dtype)
         return astype(self._draw(Permute(length), 0, length), dtype)
+
+    def multinomial(self, inp: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
+        """int32 indices, drawn in proportion to weights: (C,) or (N, C) -> (..., num_samples).
+
+        A row with a negative or non-finite weight, or with too few positive ones, raises
+        `IndexError` at the next read of a value.
+        """
+        weights = astype(tensor_argument(inp).detach(), float32)
+        count = as_count("multinomial", "num_samples", num_samples, least=1)
+        needed = 1 if replacement else count
+        if weights.ndim not in (1, 2) or weights.shape[-1] < needed:
+            raise ValueError(
+                f"multinomial: needs weights as (C,) or (N, C) with C >= {needed}, "
+                f"got {weights.shape}"
+            )
+        total = where(weights < 0, math.nan, weights).sum(-1, True)
+        shares, device = weights / total, weights.device
+        if needed == count:  # each index waits an exponential time, and the first to come are drawn
+            waits = -log(self._draw(Draw(weights.shape, False), 1.0, -1.0, device=device))
+            speeds = where(weights > 0, shares / waits, -1.0)
+            drawn = argmax(speeds, -1, True) if count == 1 else argsort(speeds, True)[..., :count]
+        else:  # sums of integers are exact, so a weight of zero is never drawn
+            sums = cumsum(astype(shares * 2.0**31, int64), -1)
+            bits = self._draw(DrawIntegers((*weights.shape[:-1], count)), 0, 2**31, device=device)
+            drawn = apply(FindPlaces(), sums, bits * sums[..., -1:] // 2**31)
+        valid = (total < math.inf) & ((weights > 0).sum(-1, True) >= needed)
+        return apply(RowNumbers(weights.shape[-1:]), where(valid, drawn, weights.shape[-1]))
 
     def shuffle(self, inp: Tensor) -> None:
         """Puts the rows of a tensor in a random order, in place."""

@@ -9,9 +9,11 @@ from typing import Any, Self
 from .. import Parameter, Tensor, nn, optim
 from .. import functional as F
 from ..engine.ops.arguments import as_pair
+from ..engine.ops.conv import padding_pairs
 from ..engine.ops.hooks import Handle
 
 __all__ = [
+    "GELU",
     "SGD",
     "Adam",
     "AvgPool2d",
@@ -22,13 +24,18 @@ __all__ = [
     "Conv2d",
     "CrossEntropyLoss",
     "Dense",
+    "Dropout",
+    "Embedding",
     "Flatten",
     "L1Loss",
+    "LayerNorm",
+    "LeakyReLU",
     "MSELoss",
     "MaxPool2d",
     "Momentum",
     "ReLU",
     "SequentialCell",
+    "SiLU",
     "Sigmoid",
     "Softmax",
     "SoftmaxCrossEntropyWithLogits",
@@ -138,6 +145,55 @@ class Tanh(nn.Tanh, Cell):
     """tanh(x)."""
 
 
+class SiLU(nn.SiLU, Cell):
+    """x sigmoid(x)."""
+
+
+class GELU(nn.GELU, Cell):
+    """GELU, by default in its tanh form."""
+
+    def __init__(self, approximate: bool = True) -> None:
+        super().__init__(approximate="tanh" if approximate else "none")
+
+
+class LeakyReLU(nn.LeakyReLU, Cell):
+    """x where it is positive, and x * alpha elsewhere."""
+
+    def __init__(self, alpha: float = 0.2) -> None:
+        super().__init__(alpha)
+
+
+class Dropout(nn.Dropout, Cell):
+    """Dropout, by the share that is kept, or by the share `p` that is dropped."""
+
+    def __init__(self, keep_prob: float = 0.5, p: float | None = None) -> None:
+        super().__init__(1 - keep_prob if p is None else p)
+
+
+class Embedding(Cell):
+    """The rows of `embedding_table` that integers name."""
+
+    def __init__(
+        self, vocab_size: int, embedding_size: int, *, embedding_table: Any = "normal"
+    ) -> None:
+        self.embedding_table = Parameter(F.zeros((vocab_size, embedding_size)))
+        _initialise(self.embedding_table, embedding_table)
+
+    def construct(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.embedding_table)
+
+
+class LayerNorm(Cell):
+    """Normalises the last axes, whose sizes are `normalized_shape`, with `gamma` and `beta`."""
+
+    def __init__(self, normalized_shape: Any, *, epsilon: float = 1e-7) -> None:
+        self.gamma = Parameter(F.ones(normalized_shape))
+        self.beta, self.epsilon = Parameter(F.zeros(normalized_shape)), epsilon
+
+    def construct(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.gamma.shape, True, self.gamma, self.beta, self.epsilon)
+
+
 class Flatten(nn.Flatten, Cell):
     """Merges all axes but the first."""
 
@@ -176,19 +232,12 @@ class Dense(Cell):
 
 def _same_padding(x: Tensor, size: Any, stride: Any, dilation: Any = (1, 1)) -> list[int]:
     """Top, bottom, left and right, for ceil(n / stride) outputs. The odd one goes at the end."""
-    sides = []
-    for n, k, step, gap in zip(x.shape[2:], size, stride, dilation, strict=True):
-        total = max(0, (n - 1) // step * step + (k - 1) * gap + 1 - n)
-        sides += [total // 2, total - total // 2]
-    return sides
+    pairs = padding_pairs("same", "same", x.shape[2:], size, stride, dilation)
+    return [side for pair in pairs for side in pair]
 
 
 def _padded(x: Tensor, sides: Sequence[int], value: float) -> Tensor:
-    (top, bottom, left, right), (height, width) = sides, x.shape[2:]
-    shape = (*x.shape[:2], top + height + bottom, left + width + right)
-    padded = F.full(shape, value, x.dtype, x.device)
-    padded[:, :, top : top + height, left : left + width] = x
-    return padded
+    return F.pad(x, [(0, 0), (0, 0), sides[:2], sides[2:]], constant_value=value)
 
 
 class Conv2d(Cell):

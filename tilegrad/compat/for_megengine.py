@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import Parameter, Tensor, autodiff, get_device_count, nn, optim, synchronize
 from .. import functional as F
-from ..engine.ops.arguments import as_ints, check_images, tensor_argument
+from ..engine.ops.arguments import as_choice, as_ints, check_images, tensor_argument
 from . import graphs
 from .mirror import Names
 
@@ -77,6 +77,22 @@ def _padding_leading_axes(pad: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return padded
 
 
+def warp_affine(
+    inp: Tensor,
+    mat: Tensor,
+    out_shape: Any,
+    border_mode: str = "replicate",
+    border_val: float = 0.0,
+    format: str = "NHWC",
+    interp_mode: str = "linear",
+) -> Tensor:
+    """As tilegrad's, but the channels come last unless `format` is "NCHW"."""
+    settings = mat, out_shape, border_mode, border_val, interp_mode
+    if as_choice("warp_affine", "the format", format, ("nhwc", "nchw")) == "nchw":
+        return F.warp_affine(inp, *settings)
+    return F.warp_affine(F.transpose(inp, (0, 3, 1, 2)), *settings).transpose(0, 2, 3, 1)
+
+
 def cross_entropy_with_softmax(
     pred: Tensor, label: Tensor, axis: int = 1, label_smooth: float = 0
 ) -> Tensor:
@@ -86,7 +102,14 @@ def cross_entropy_with_softmax(
 
 _FUNCTIONS = {
     f.__name__: f
-    for f in (arange, softmax, adaptive_avg_pool2d, adaptive_max_pool2d, cross_entropy_with_softmax)
+    for f in (
+        arange,
+        softmax,
+        adaptive_avg_pool2d,
+        adaptive_max_pool2d,
+        warp_affine,
+        cross_entropy_with_softmax,
+    )
 }
 
 

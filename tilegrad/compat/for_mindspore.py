@@ -155,7 +155,8 @@ _PLAIN = [
     *("ReLU", "Sigmoid", "Tanh", "Reshape", "Transpose"),
 ]
 _FUNCTIONS = {name.lower(): getattr(F, name.lower()) for name in _PLAIN} | {
-    name: getattr(F, name) for name in ("expand_dims", "matmul", "ones_like", "zeros_like")
+    name: getattr(F, name)
+    for name in ("concat", "expand_dims", "matmul", "ones_like", "stack", "tile", "zeros_like")
 }
 _RENAMED: dict[str, Callable[..., Any]] = {
     "Cast": Tensor.astype,
@@ -166,6 +167,7 @@ _RENAMED: dict[str, Callable[..., Any]] = {
     "Select": F.where,
     "Shape": lambda x: x.shape,
     "TensorAdd": F.add,
+    "Tile": F.tile,
     "ZerosLike": F.zeros_like,
 }
 _OPERATIONS: dict[str, Any] = {
@@ -174,6 +176,8 @@ _OPERATIONS: dict[str, Any] = {
     **{f"Reduce{f.__name__.title()}": _reduction(f) for f in (F.sum, F.mean, F.max, F.min, F.prod)},
     "BatchMatMul": _product,
     "MatMul": _product,
+    "Concat": lambda axis=0: functools.partial(F.concat, axis=axis),
+    "Stack": lambda axis=0: functools.partial(F.stack, axis=axis),
     "LogSoftmax": lambda axis=-1: functools.partial(F.logsoftmax, axis=axis),
     "Softmax": lambda axis=-1: functools.partial(F.softmax, axis=axis),
     "Squeeze": lambda axis=(): functools.partial(F.squeeze, axis=None if axis == () else axis),

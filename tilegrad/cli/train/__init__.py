@@ -13,18 +13,20 @@ from typing import Any
 
 from ... import random
 from ...engine.device import get_default_device, set_default_device
+from ...models import WORKLOADS
 from ..errors import UserError, blaming_the_input
 from .classification import Classification
 from .folder import RunFolder
+from .language import Language
 from .loop import Stopped, describe, fit
 from .settings import Settings, new_settings, resumed_settings
 from .task import Task
 from .trainer import Trainer
 
 # What each model is trained to do.
-_TASKS: dict[str, Callable[[Settings], Task]] = dict.fromkeys(
-    ("xor", "mlp", "cnn", "resnet"), Classification
-)
+_TASKS: dict[str, Callable[[Settings], Task]] = {
+    name: Language if workload.tokens else Classification for name, workload in WORKLOADS.items()
+}
 
 # With no --epochs, a small data set is passed over until about this many steps are made.
 _ENOUGH_STEPS = 400
@@ -53,7 +55,8 @@ def add_parser(commands: Any) -> None:
     option(
         "--data",
         type=_path,
-        help="a folder of IDX or CIFAR-10 files, or an .npz (default: the UCI digits)",
+        help="a folder of IDX or CIFAR-10 files, or an .npz (default: the UCI digits); "
+        "for gpt, a text file",
     )
     option("--epochs", type=_at_least(1, int), help="default: 3, or more for a small data set")
     option("--batch-size", type=_at_least(1, int), help="default: the model's")
@@ -123,6 +126,9 @@ def run(args: argparse.Namespace) -> int:
         print(f"tilegrad: {stop}", file=sys.stderr)
         return 128 + stop.signal
 
+    if sample := task.sample(trainer.model.eval()):
+        encoding = sys.stdout.encoding or "utf-8"
+        print(f"sample:\n{sample.encode(encoding, 'replace').decode(encoding)}")
     seconds = time.perf_counter() - started
     print(f"done in {seconds:.1f} s" + (f", and saved in {folder.path}" if folder else ""))
     if args.json:

@@ -68,3 +68,6 @@ class Classification:
 
     def preprocessing(self) -> dict[str, np.ndarray]:
         return {"mean": self._mean.numpy(), "scale": self._scale.numpy()}
+
+    def sample(self, model: Module) -> None:
+        return None

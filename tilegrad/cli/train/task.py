@@ -26,3 +26,6 @@ class Task(Protocol):
 
     def preprocessing(self) -> dict[str, Any]:
         """What someone who uses the saved weights needs, to prepare inputs in the same way."""
+
+    def sample(self, model: Module) -> str | None:
+        """Something that the trained model makes, for people to read, if it makes anything."""

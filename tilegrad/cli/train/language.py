@@ -1,0 +1,101 @@
+"""The task of predicting the next byte of a text."""
+
+import codecs
+import hashlib
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ... import functional as F
+from ...data import DeviceLoader
+from ...engine.tensor import Tensor
+from ...models import WORKLOADS
+from ...nn import Module
+from ...random import RNG
+from .settings import Settings
+
+_LEAST_BYTES = 20  # the tenth that is held out needs a byte and the one after it
+_SAMPLE_BYTES = 300
+
+# UTF-32's mark starts as UTF-16's does, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+
+def read_text(path: Path) -> bytes:
+    """A file's text in UTF-8 with plain line ends. An unknown encoding is left as it is."""
+    try:
+        data = path.read_bytes()
+        if encoding := next((name for mark, name in _MARKS.items() if data.startswith(mark)), None):
+            data = data.decode(encoding).encode()
+    except OSError as error:
+        raise ValueError(
+            f"gpt needs a text file, but cannot read {path}: {error.strerror}"
+        ) from None
+    except UnicodeError as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from None
+    if b"\0" in data:
+        raise ValueError(
+            f"gpt needs a text file, but {path} holds zero bytes: unpack it, or save it as UTF-8"
+        )
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def _windows(text: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:
+    """Stretches of the text, side by side, and the same a byte further on."""
+    length = min(context, len(text) - 1)
+    windows = sliding_window_view(text, length + 1)[::length]
+    return windows[:, :-1], windows[:, 1:]
+
+
+class Language:
+    """The last tenth of the text is held out."""
+
+    def __init__(self, settings: Settings) -> None:
+        if not settings.data:
+            raise ValueError(f"{settings.model} needs a text file: --data FILE")
+        data = read_text(Path(settings.data))
+        if len(data) < _LEAST_BYTES:
+            raise ValueError(
+                f"{settings.data} has {len(data)} bytes of text, and needs {_LEAST_BYTES} or more"
+            )
+        self._workload = WORKLOADS[settings.model]
+        self.fingerprint = hashlib.sha256(data).hexdigest()
+        cut = len(data) - len(data) // 10
+        self.summary = f"{cut:,} training and {len(data) - cut:,} test bytes of text"
+        parts = np.split(np.frombuffer(data, np.uint8), [cut])
+        train, test = (_windows(part, *self._workload.shape) for part in parts)
+        self.batch_size = size = min(settings.batch_size, len(train[0]))
+        self.batches = DeviceLoader(*train, batch_size=size, drop_last=True)
+        self._test, self._tests = DeviceLoader(*test, batch_size=size, shuffle=False), len(test[0])
+        self._prompt, self._seed = train[0][:1], settings.seed
+
+    def network(self) -> Module:
+        return self._workload.network()
+
+    def loss(self, model: Module, batch: tuple[Tensor, ...]) -> Tensor:
+        tokens, following = batch
+        return F.cross_entropy(model(tokens), following, axis=-1)
+
+    def evaluate(self, model: Module) -> dict[str, float]:
+        total = sum(self.loss(model, batch) * len(batch[0]) for batch in self._test)
+        return {"test_loss": float(total) / self._tests}
+
+    def preprocessing(self) -> dict[str, np.ndarray]:
+        return {}
+
+    def sample(self, model: Module) -> str:
+        """How the model goes on from the start of the text."""
+        rng, window, drawn = RNG(self._seed), Tensor(self._prompt, "int32"), []
+        for _ in range(_SAMPLE_BYTES):
+            drawn.append(rng.multinomial(F.softmax(model(window)[:, -1]), 1))
+            window = F.concat([window[:, 1:], drawn[-1]], 1)
+        text = bytes(F.concat(drawn).flatten().tolist()).decode(errors="replace")
+        # A young model draws control characters, which a terminal would obey.
+        return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
