@@ -5,11 +5,9 @@ import math
 import triton
 import triton.language as tl
 
-from .dtypes import TRITON_TYPES, int32, working_dtype
+from .dtypes import TRITON_TYPES, working_dtype
 from .layout import merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
-from .pointwise import plan_dense
-from .scatter import search
 from .target import TILE, cdiv, fit
 from .tiles import block, offset, program, unravel
 
@@ -80,40 +78,3 @@ def plan_cumsum(plan: Plan, x: Buffer, axis: int, out: Buffer) -> None:
             ROWS=TILE // columns,
             BLOCK=columns,
         )
-
-
-@triton.jit
-def find_places(
-    out: tl.tensor,
-    sums: tl.tensor,
-    keys: tl.tensor,
-    size: tl.tensor,
-    keys_in_row: tl.tensor,
-    length: tl.tensor,
-    steps: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    """One program per block of keys."""
-    index = block(program(size), BLOCK)
-    key = tl.load(keys + index, index < size, other=0)
-    first = index // keys_in_row * length
-    end = tl.where(index < size, first + length, first)
-    tl.store(out + index, search(sums, first, end, key, steps) - first, index < size)
-
-
-def plan_find_places(plan: Plan, sums: Buffer, keys: Buffer) -> Buffer:
-    """For each key, the first place in its row of rising `sums` that holds more."""
-    out, length = plan.empty(keys.shape, int32), sums.shape[-1]
-    plan.launch(
-        find_places,
-        cdiv(out.size, TILE),
-        out=out,
-        sums=plan_dense(plan, sums),
-        keys=plan_dense(plan, keys),
-        size=out.size,
-        keys_in_row=keys.shape[-1],
-        length=length,
-        steps=length.bit_length(),
-        BLOCK=TILE,
-    )
-    return out

@@ -14,6 +14,7 @@ from .module import Module
 from .pool import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
 from .recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from .resize import Pad, PixelShuffle, Upsample
+from .sync_batch_norm import SyncBatchNorm
 
 __all__ = [
     "GELU",
@@ -52,6 +53,7 @@ __all__ = [
     "SiLU",
     "Sigmoid",
     "Softmax",
+    "SyncBatchNorm",
     "Tanh",
     "Upsample",
     "init",

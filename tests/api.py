@@ -16,6 +16,9 @@ Generated from the docstrings by `python -m tests.api`. [ops.md](ops.md) has an 
 # Importing tilegrad does not import these.
 _APART = ("tilegrad.testing", "tilegrad.compat")
 
+# Methods that only other parts of tilegrad call.
+_INTERNAL = {"profile.note"}
+
 
 def modules(name="tilegrad"):
     """The public modules by name, each before those below it."""
@@ -51,6 +54,8 @@ def _members(kind, public):
         if _is_ours(base) and (base is kind or id(base) not in public):
             found = {name: x for name, x in vars(base).items() if name[0] != "_"} | found
     for name, x in sorted(found.items()):
+        if f"{kind.__name__}.{name}" in _INTERNAL:
+            continue
         x = getattr(x, "__func__", x)
         overrides = any(name in vars(base) for base in kind.__mro__[1:] if id(base) in public)
         if (inspect.isfunction(x) or isinstance(x, property)) and (x.__doc__ or not overrides):

@@ -21,9 +21,11 @@ from ..state import check_keys
 from ..tensor import Tensor
 from .arguments import as_count, as_shape, tensor_argument
 from .copies import astype
-from .pointwise import log, where
+from .creation import zeros_like
+from .gather import gather
+from .pointwise import log, minimum, where
 from .reduce import argmax
-from .scan import FindPlaces, cumsum
+from .scan import cumsum
 from .sort import argsort
 from .take import RowNumbers
 
@@ -68,6 +70,15 @@ def _integer(op: str, what: str, value: Any) -> int:
 
 def _shape(op: str, size: Any) -> Ints:
     return () if size is None else as_shape(op, size)
+
+
+def _first_above(sums: Tensor, keys: Tensor) -> Tensor:
+    """For each key, the first place in its row of rising `sums` that holds more, bit by bit."""
+    length, place = sums.shape[-1], zeros_like(keys)
+    for bit in reversed(range(length.bit_length())):
+        further = minimum(place + (1 << bit), length)
+        place = where(gather(sums, -1, further - 1) <= keys, further, place)
+    return place
 
 
 def as_seed(seed: int) -> int:
@@ -180,7 +191,7 @@ class RNG:
         else:  # sums of integers are exact, so a weight of zero is never drawn
             sums = cumsum(astype(shares * 2.0**31, int64), -1)
             bits = self._draw(DrawIntegers((*weights.shape[:-1], count)), 0, 2**31, device=device)
-            drawn = apply(FindPlaces(), sums, bits * sums[..., -1:] // 2**31)
+            drawn = _first_above(sums, bits * sums[..., -1:] // 2**31)
         valid = (total < math.inf) & ((weights > 0).sum(-1, True) >= needed)
         return apply(RowNumbers(weights.shape[-1:]), where(valid, drawn, weights.shape[-1]))
 

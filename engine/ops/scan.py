@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...kernels.dtypes import FLOATS, working_dtype
 from ...kernels.plan import Buffer, Plan
-from ...kernels.scan import plan_cumsum, plan_find_places
+from ...kernels.scan import plan_cumsum
 from ..dispatch import Call, Gradients, Op, apply
 from ..tensor import Tensor
 from .arguments import as_axis, tensor_argument
@@ -30,11 +30,3 @@ def cumsum(inp: Tensor, axis: int) -> Tensor:
     """The running sum along an axis, in the shape of the input. Its dtype is that of `sum`."""
     inp = tensor_argument(inp)
     return apply(Cumsum(as_axis("cumsum", axis, inp.ndim)), inp)
-
-
-@dataclass(frozen=True)
-class FindPlaces(Op):
-    """For each key, the first place in its row of running sums that holds more."""
-
-    def plan(self, plan: Plan, sums: Buffer, keys: Buffer) -> Buffer:
-        return plan_find_places(plan, sums, keys)

@@ -1,5 +1,6 @@
 """Functions on tensors, usually imported as `F`."""
 
+from ..engine.distributed.batch_norm import sync_batch_norm
 from ..engine.ops.activation import (
     gelu,
     hsigmoid,
@@ -122,7 +123,7 @@ from ..engine.ops.views import (
     transpose,
 )
 from ..engine.ops.warp import warp_affine, warp_perspective
-from . import loss, metric, nn, vision
+from . import distributed, loss, metric, nn, vision
 
 __all__ = [
     "abs",
@@ -159,6 +160,7 @@ __all__ = [
     "cross_entropy",
     "cumsum",
     "diag",
+    "distributed",
     "div",
     "dot",
     "dropout",
@@ -262,6 +264,7 @@ __all__ = [
     "sub",
     "sum",
     "swapaxes",
+    "sync_batch_norm",
     "tan",
     "tanh",
     "tile",

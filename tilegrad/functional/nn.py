@@ -1,5 +1,6 @@
 """The functions that layers are made of."""
 
+from ..engine.distributed.batch_norm import sync_batch_norm
 from ..engine.ops.activation import (
     gelu,
     hsigmoid,
@@ -71,6 +72,7 @@ __all__ = [
     "softmax",
     "softplus",
     "square_loss",
+    "sync_batch_norm",
     "warp_affine",
     "warp_perspective",
 ]
