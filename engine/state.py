@@ -1,5 +1,6 @@
 """Fits saved values to the tensors that they are loaded into."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +10,12 @@ from .tensor import Tensor
 
 def _is_other_spelling(saved: Ints, own: Ints) -> bool:
     """Whether MegEngine gives this tensor the shape `saved`, or we do if it has MegEngine's."""
-    if len(saved) < len(own):
-        saved, own = own, saved
-    if len(saved) == 5:  # a grouped convolution's weight
-        return own == (saved[0] * saved[1], *saved[2:])
-    return len(own) <= 1 and [n for n in saved if n != 1] == [n for n in own if n != 1]
+    if saved == (math.prod(own),):  # a norm's tensors are saved flat
+        return True
+    short, long = sorted((saved, own), key=len)
+    if len(short) >= 3:  # a grouped convolution's weight
+        return short == (long[0] * long[1], *long[2:])
+    return len(short) <= 1 and [n for n in long if n != 1] == [n for n in short if n != 1]
 
 
 def check_keys(whose: str, state: Any, *keys: str) -> None:
@@ -25,6 +27,8 @@ def check_keys(whose: str, state: Any, *keys: str) -> None:
 def fitted(key: str, value: Any, target: Tensor) -> Tensor:
     """`value` with the shape, dtype and device of `target`. An error names `key`."""
     try:
+        if isinstance(value, Tensor) and value.dtype != target.dtype:
+            value = value.numpy()  # only the host checks that the values fit
         tensor = Tensor(value, target.dtype, target.device)
     except (TypeError, ValueError, OverflowError) as error:
         raise type(error)(f"load_state_dict: {key}: {error}") from None

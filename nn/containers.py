@@ -1,5 +1,6 @@
 """Layers that arrange other layers or their values, and compute nothing."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,11 +16,22 @@ class Sequential(Module):
         super().__init__(name)
         named = len(args) == 1 and isinstance(args[0], Mapping)
         layers = dict(args[0]) if named else {str(i): layer for i, layer in enumerate(args)}
-        self._order = list(layers)
-        for key, layer in layers.items():
-            if not isinstance(layer, Module):
-                raise TypeError(f"Sequential: takes modules one by one, got {type(layer).__name__}")
-            setattr(self, key, layer)
+        self._order = list(map(str, layers))
+        for key, layer in zip(self._order, layers.values(), strict=True):
+            if hasattr(Sequential, key):
+                raise ValueError(
+                    f"Sequential: a layer cannot be named {key!r}, which it uses itself"
+                )
+            self._set_layer(key, layer)
+
+    def _set_layer(self, key: str, layer: Any) -> None:
+        if not isinstance(layer, Module):
+            raise TypeError(f"Sequential: takes modules one by one, got {type(layer).__name__}")
+        setattr(self, key, layer)
+
+    def _shown_children(self) -> list[tuple[str, Module]]:
+        others = [(key, child) for key, child in self.named_children() if key not in self._order]
+        return [*zip(self._order, self, strict=True), *others]
 
     def __len__(self) -> int:
         return len(self._order)
@@ -28,12 +40,23 @@ class Sequential(Module):
         return (getattr(self, key) for key in self._order)
 
     def __getitem__(self, index: int | slice) -> Any:
-        if isinstance(index, slice):
-            return Sequential({key: getattr(self, key) for key in self._order[index]})
-        return getattr(self, self._order[index])
+        if not isinstance(index, slice):
+            return getattr(self, self._order[index])
+        # A copy, since a subclass's `__init__` may take anything. The hooks were for the whole.
+        part = copy.copy(self)
+        part._order, part._hooks = self._order[index], None
+        for key in set(self._order) - set(part._order):
+            delattr(part, key)
+        return part
 
     def __setitem__(self, index: int, layer: Module) -> None:
-        setattr(self, self._order[index], layer)
+        self._set_layer(self._order[index], layer)
+
+    def __delitem__(self, index: int | slice) -> None:
+        """The other layers keep their names, and so their keys in the state."""
+        for key in self._order[index] if isinstance(index, slice) else [self._order[index]]:
+            delattr(self, key)
+        del self._order[index]
 
     def forward(self, x: Any) -> Any:
         for layer in self:

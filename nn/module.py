@@ -256,12 +256,19 @@ class Module:
     ) -> IncompatibleKeys:
         """Sets the parameters and buffers, and returns (missing keys, unexpected keys).
 
-        With `strict`, either kind of key is an error. Nothing changes if this raises.
+        A value of None counts as missing. With `strict`, either kind of key is an error. Nothing
+        changes if this raises.
         """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(
+                "load_state_dict: needs a dict, as tilegrad.load(path) and state_dict() give, "
+                f"got {type(state_dict).__name__}"
+            )
         own = self._state()
-        missing = [key for key in own if key not in state_dict]
+        given = {str(key): value for key, value in state_dict.items() if value is not None}
+        missing = [key for key in own if key not in given]
         unexpected = [
-            key for key in state_dict if key not in own and not key.endswith("num_batches_tracked")
+            key for key in given if key not in own and not key.endswith("num_batches_tracked")
         ]
         if strict and (missing or unexpected):
             kinds = {"missing": missing, "unexpected": unexpected}
@@ -269,9 +276,7 @@ class Module:
                 f"{kind} keys: {', '.join(keys)}" for kind, keys in kinds.items() if keys
             )
             raise KeyError(f"load_state_dict: {listed}")
-        values = [
-            (x, fitted(key, state_dict[key], x)) for key, x in own.items() if key in state_dict
-        ]
+        values = [(x, fitted(key, given[key], x)) for key, x in own.items() if key in given]
         for tensor, value in values:
             tensor.set_value(value)
         return IncompatibleKeys(missing, unexpected)
@@ -280,10 +285,13 @@ class Module:
         """What `repr` shows between the brackets."""
         return ""
 
+    def _shown_children(self) -> list[tuple[str, Module]]:
+        return self.named_children()
+
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
         children = [
-            f"({name}): {child!r}".replace("\n", "\n  ") for name, child in self.named_children()
+            f"({name}): {child!r}".replace("\n", "\n  ") for name, child in self._shown_children()
         ]
         inside = "".join(f"\n  {line}" for line in children) + "\n" * bool(children)
         return f"{type(self).__name__}({self._settings()}{inside})"

@@ -120,3 +120,72 @@ def test_to_moves_parameters_gradients_and_buffers(gpu):
     assert all(x.device == "cpu" for x in [*tensors, leaf.weight.grad])
     assert_close(leaf.to(gpu).weight.grad, X)
     assert all(x.device is gpu for x in [*tensors, leaf.weight.grad])
+
+
+def holding(shape, dtype="float32"):
+    module = nn.Module()
+    module.weight = Parameter(np.zeros(shape), dtype)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("saved", "own"),
+    [
+        ((6,), (2, 3)),
+        ((12,), (1, 2, 3, 2, 1)),
+        ((2, 2, 2, 3), (4, 2, 3)),
+        ((4, 2, 3), (2, 2, 2, 3)),
+        ((2, 2, 1, 3, 3), (4, 1, 3, 3)),
+    ],
+)
+def test_flattened_norms_and_grouped_weights_load(saved, own):
+    module, values = holding(own), np.arange(np.prod(own))
+    module.load_state_dict({"weight": values.reshape(saved)})
+    np.testing.assert_array_equal(module.weight.numpy(), values.reshape(own))
+
+
+@pytest.mark.parametrize(
+    ("saved", "own"), [((3, 2), (2, 3)), ((2, 3), (6,)), ((4, 2, 3, 3), (2, 4, 3, 3))]
+)
+def test_other_shapes_of_the_same_size_do_not_load(saved, own):
+    with pytest.raises(ValueError, match="needs the shape"):
+        holding(own).load_state_dict({"weight": np.zeros(saved)})
+
+
+def test_loading_checks_what_it_is_given():
+    module = holding(1, "float16")
+    with pytest.raises(OverflowError, match=r"weight: the value .* does not fit in float16"):
+        module.load_state_dict({"weight": Tensor([1e6])})
+    with pytest.raises(TypeError, match=r"needs a dict.* got str"):
+        module.load_state_dict("model.pkl", strict=False)
+    assert module.load_state_dict({"weight": None, 0: X}, strict=False) == (["weight"], ["0"])
+
+
+def test_sequential_prints_in_its_order_and_deletes():
+    shared = nn.Identity()
+    net = nn.Sequential({"z": shared, "a": nn.Flatten(), 7: shared})
+    assert repr(net).split()[1:-1:2] == ["(z):", "(a):", "(7):"]
+    del net[1]
+    assert list(net) == [shared, shared] and not hasattr(net, "a")
+    del net[:]
+    assert net.children() == []
+
+
+def test_a_slice_of_a_sequential_keeps_its_class_and_mode():
+    class Block(nn.Sequential):
+        def __init__(self):
+            super().__init__(Leaf(), Leaf())
+
+    class Chain(nn.Sequential):
+        pass
+
+    part = Chain(Leaf(), Leaf()).eval()[1:]
+    assert type(part) is Chain and not part.training
+    assert keys(Block()[1:].named_children()) == ["1"]
+
+
+def test_sequential_refuses_what_would_break_it():
+    with pytest.raises(ValueError, match="cannot be named 'forward'"):
+        nn.Sequential({"forward": Leaf()})
+    with pytest.raises(TypeError, match="got function"):
+        nn.Sequential(Leaf())[0] = lambda x: x
