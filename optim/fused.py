@@ -32,10 +32,12 @@ class FusedOptimizer(Optimizer):
 
     def _not_negative(self, group: Group, *names: str) -> tuple[float, ...]:
         for name in names:
-            if not group[name] >= 0:
-                raise ValueError(
-                    f"{type(self).__name__}: {name} must be 0 or more, got {group[name]}"
+            if not hasattr(value := group[name], "__float__"):
+                raise TypeError(
+                    f"{type(self).__name__}: {name} must be a number, got {value!r:.60}"
                 )
+            if not value >= 0:
+                raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, got {value}")
         return tuple(float(group[name]) for name in names)
 
     def _create_state(self, group: Group) -> None:

@@ -21,6 +21,8 @@ from .verdict import forget_verdicts, verdict_on
 
 Group = dict[str, Any]
 
+_PYTORCH_ONLY = ("amsgrad", "dampening", "maximize")  # settings that change its updates
+
 
 class Optimizer:
     """Updates parameters from their `.grad`.
@@ -48,6 +50,11 @@ class Optimizer:
         if isinstance(params, set | frozenset):
             raise TypeError(
                 f"{type(self).__name__}: a set has no order to number saved state by: pass a list"
+            )
+        if not isinstance(params, Iterable):
+            raise TypeError(
+                f"{type(self).__name__}: needs parameters, as model.parameters() gives, "
+                f"got {type(params).__name__}"
             )
         return [params] if isinstance(params, Tensor | dict) else list(params)
 
@@ -166,6 +173,10 @@ class Optimizer:
             raise ValueError(
                 f"load_state_dict: the groups hold {own_sizes} parameters, the saved ones {sizes}"
             )
+        self._check_settings(saved_groups)
+        numbers = [number for group in saved_groups for number in group["params"]]
+        if strays := [key for key in state["state"] if key not in numbers]:
+            raise KeyError(f"load_state_dict: the state of {strays[0]!r} is no listed parameter's")
         pairs = zip(self.param_groups, saved_groups, strict=True)
         groups = [{**own, **copy.deepcopy(saved), "params": own["params"]} for own, saved in pairs]
         # The saved settings may call for other state, such as a momentum that was 0 until now.
@@ -173,7 +184,6 @@ class Optimizer:
         staged._state = {}
         for group in groups:
             staged._create_state(group)
-        numbers = [number for group in saved_groups for number in group["params"]]
         for number, p in zip(numbers, self._parameters(), strict=True):
             staged._load_state(p, number, state["state"].get(number, {}))
         for owner, values in staged._state.items():
@@ -184,6 +194,19 @@ class Optimizer:
         self._state = staged._state
         for own, group in zip(self.param_groups, groups, strict=True):
             own.update(group)
+
+    def _check_settings(self, saved_groups: Iterable[Group]) -> None:
+        """Raises if these groups are of another kind of optimizer."""
+        name = type(self).__name__
+        for group in saved_groups:
+            # MegEngine keeps `nesterov` outside its groups.
+            if missing := sorted(self._defaults.keys() - group.keys() - {"nesterov"}):
+                raise KeyError(
+                    f"load_state_dict: this is not {name}'s state: it lacks {', '.join(missing)}"
+                )
+            for key in _PYTORCH_ONLY:
+                if group.get(key) and key not in self._defaults:
+                    raise ValueError(f"load_state_dict: {name} cannot follow {key}={group[key]}")
 
     def _load_state(self, param: Parameter, number: int, saved: Mapping[str, Any]) -> None:
         if param not in self._state:  # an optimizer may make its state at its first step

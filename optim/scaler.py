@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from ..engine.autodiff.manager import GradManager, Tensors, seeds
 from ..engine.dispatch import apply
@@ -18,6 +19,9 @@ from ..kernels.dtypes import float32
 from ..kernels.gradients import scaled
 from ..kernels.loss_scale import LEAST_SCALE, MOST_SCALE
 from .verdict import forget_verdicts, give_verdict, verdict_on
+
+# The gradients that `unscale` has made, by id. Dividing one again would silently shrink the step.
+_unscaled: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
 def _checked_scale(scale: float) -> float:
@@ -96,21 +100,27 @@ class GradScaler:
         ys, dys = seeds("backward", y, dy)
         # What earlier calls have left must be in the same units as what is about to be added.
         map_gradients([x for x in earlier if id(x) not in self._still_scaled], scaled, self._scale)
-        self._still_scaled.update(map(id, earlier))
         forget_verdicts(x for x in attached if x.grad is None)
-        gm.backward(ys, [dy * as_tensor(self._scale, float32, dy.device) for dy in dys])
-        self._still_scaled.difference_update(map(id, attached))
-        self._still_scaled.update(id(x) for x in attached if x.grad is not None)
-        if unscale_grad:
-            self.unscale(attached)
-            if update_scale:
-                self.update()
+        try:
+            gm.backward(ys, [dy * as_tensor(self._scale, float32, dy.device) for dy in dys])
+        finally:  # an exception must not leave scaled gradients behind either
+            self._still_scaled.difference_update(map(id, attached))
+            self._still_scaled.update(id(x) for x in attached if x.grad is not None)
+            if unscale_grad:
+                self.unscale(attached)
+        if unscale_grad and update_scale:
+            self.update()
 
     def unscale(self, grad_tensors: Iterable[Tensor | None]) -> Self:
         """Divides these tensors' gradients by the scale, and decides whether they may be used."""
         owners = with_gradients("unscale", grad_tensors)
         if not owners:
             return self
+        if any(id(x.grad) in _unscaled for x in owners):
+            raise RuntimeError(
+                "unscale: these gradients have been unscaled already: backward does that itself, "
+                "unless it gets unscale_grad=False"
+            )
         self._still_scaled.difference_update(map(id, owners))
         device = self._scale.device
         if (skip := self._verdicts.get(id(owners[0]))) is None:
@@ -125,6 +135,7 @@ class GradScaler:
         map_gradients(owners, scaled, factor)
         for x in owners:
             give_verdict(x, skip)
+            _unscaled[id(x.grad)] = x.grad
         return self
 
     def update(self, new_scale: float | None = None) -> None:

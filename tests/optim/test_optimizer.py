@@ -131,6 +131,9 @@ def test_state_loads_from_megengines_shapes():
         (lambda s: s["state"][1].pop("step"), "parameter 1 needs"),
         (lambda s: s["param_groups"][0]["params"].pop(), r"hold \[2\] parameters"),
         (lambda s: s["param_groups"][0].update(lr=-1), "lr must be 0 or more"),
+        (lambda s: s["param_groups"][0].pop("betas"), "not Adam's state: it lacks betas"),
+        (lambda s: s["param_groups"][0].update(maximize=True), "cannot follow maximize=True"),
+        (lambda s: s["state"].update({"0": s["state"].pop(0)}), "state of '0' is no listed"),
         (lambda s: s.pop("param_groups"), "not an optimizer's state"),
     ],
 )
@@ -158,6 +161,10 @@ def test_bad_parameters_are_named():
         optim.SGD([{"params": [p]}, {"params": [p]}], 1)
     with pytest.raises(TypeError, match="a set has no order"):
         optim.SGD({p}, 1)
+    with pytest.raises(TypeError, match=r"needs parameters.* got builtin_function"):
+        optim.SGD([p].copy, 1)
+    with pytest.raises(TypeError, match="lr must be a number, got '1e-3'"):
+        optim.SGD([p], "1e-3")
     p.grad = Tensor([1.0, 2.0])
     with pytest.raises(ValueError, match=r"shape \(1,\) has a gradient of shape \(2,\)"):
         optim.SGD([p], 1).step()

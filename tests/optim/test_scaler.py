@@ -153,3 +153,19 @@ def test_bad_arguments_are_named():
         GradScaler(backoff_factor=2)
     with pytest.raises(KeyError, match="not a GradScaler's state: it lacks scale_factor"):
         GradScaler().load_state_dict({})
+
+
+def test_gradients_are_not_unscaled_twice():
+    p, scaler = Parameter([1.0]), GradScaler()
+    backward(scaler, [p], [3])
+    with pytest.raises(RuntimeError, match="unscaled already"):
+        scaler.unscale([p])
+    assert p.grad.item() == 3
+
+
+def test_an_exception_leaves_true_gradients():
+    p, scaler = Parameter([1.0]), GradScaler()
+    backward(scaler, [p], [3])
+    with pytest.raises(RuntimeError, match="needs a recording"):
+        scaler.backward(GradManager().attach(p), p)
+    assert p.grad.item() == 3
