@@ -12,7 +12,7 @@ from typing import Any
 from ..dispatch import Call, Gradients, Op, is_recorded, observers
 from ..nested import leaves, map_leaves
 from ..tensor import Tensor
-from .function import snapshots
+from .function import check_output, snapshots
 from .tape import Crossing, Tape, is_recording, no_grad
 
 
@@ -75,14 +75,8 @@ def _tensors(nest: Any) -> list[Tensor]:
 
 
 def _as_output(y: Any) -> Any:
-    if isinstance(y, Tensor):
-        return y.detach()
-    if _tensors(getattr(y, "__dict__", None)):
-        raise TypeError(
-            f"checkpoint: no gradient would reach the tensors in a {type(y).__name__}: "
-            "f must return them bare, or in tuples, lists or dicts"
-        )
-    return y
+    check_output("checkpoint", y)
+    return y.detach() if isinstance(y, Tensor) else y
 
 
 @dataclass(eq=False)

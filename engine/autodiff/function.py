@@ -8,6 +8,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ...kernels.dtypes import FLOATS
 from ..device.base import Device
 from ..dispatch import Call, Gradients, Op, is_recorded, observers
@@ -80,6 +82,8 @@ class Function:
 
         # A new output keeps its key, so that a second derivative flows through it if it is saved.
         values, taken = leaves(result), set()
+        if tracked:
+            _check_outputs(f"{self._rule_name()} would never run", values)
         for i, y in enumerate(values):
             if isinstance(y, Tensor):
                 values[i] = (
@@ -98,6 +102,25 @@ class Function:
         for tape in observers.tapes:
             tape.record(op, inputs, [y for y in values if isinstance(y, Tensor)])
         return with_leaves(result, values)
+
+
+def check_output(source: str, y: Any) -> None:
+    """Raises if one of the values that `source` returns hides tensors from the tapes."""
+    if isinstance(y, Tensor):
+        return
+    names = [*getattr(y, "__dict__", ()), *getattr(y, "__dataclass_fields__", ())]
+    if any(isinstance(x, Tensor) for x in leaves([getattr(y, name, None) for name in names])):
+        raise TypeError(
+            f"{source}: no gradient would reach the tensors in a {type(y).__name__}: "
+            "return them bare, or in tuples, lists or dicts"
+        )
+
+
+def _check_outputs(source: str, values: Sequence[Any]) -> None:
+    for y in values:
+        check_output(source, y)
+    if {type(y) for y in values} == {np.ndarray}:
+        raise TypeError(f"{source}: no gradient would reach a NumPy array: return Tensor(array)")
 
 
 def snapshots(nest: Any) -> Any:

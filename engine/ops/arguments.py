@@ -9,16 +9,26 @@ import numpy as np
 from ...kernels.dtypes import FLOATS
 from ...kernels.layout import Ints
 from ...kernels.window import Pair
+from ..dispatch import is_recorded, observers
+from ..nested import leaves
 from ..tensor import Axes, Tensor
+
+
+def check_constant(data: Any) -> None:
+    """Raises if making a tensor of `data` would cut off the gradient of a tensor in it."""
+    if observers.tapes and isinstance(data, list | tuple) and is_recorded(*leaves(data)):
+        raise TypeError(
+            "no gradient would reach the tensors in this list: join them with F.stack, "
+            "or detach them"
+        )
 
 
 def tensor_argument(x: Any, like: Any = None) -> Tensor:
     """`x` if it is a tensor, or else a tensor of its data on the device of `like`."""
-    return (
-        x
-        if isinstance(x, Tensor)
-        else Tensor(x, device=like.device if isinstance(like, Tensor) else None)
-    )
+    if isinstance(x, Tensor):
+        return x
+    check_constant(x)
+    return Tensor(x, device=like.device if isinstance(like, Tensor) else None)
 
 
 def as_ints(op: str, what: str, values: Any) -> Ints:

@@ -11,7 +11,7 @@ from ..device import DeviceLike, get_device
 from ..device.base import Device
 from ..dispatch import Call, Gradients, Op, apply, is_recorded, observers
 from ..tensor import Tensor, new_key
-from .arguments import tensor_argument
+from .arguments import check_constant, tensor_argument
 from .views import alias, broadcast_to, check_broadcasts
 
 
@@ -36,6 +36,7 @@ def astype(inp: Tensor, dtype: Any) -> Tensor:
 def as_tensor(value: Any, dtype: DType, device: Device) -> Tensor:
     """A tensor of this dtype on this device. Gradients flow back to a tensor that is given."""
     if not isinstance(value, Tensor):
+        check_constant(value)
         return Tensor(value, dtype, device)
     value = value if value.device is device else copy(value, device)
     return value if value.dtype == dtype else astype(value, dtype)

@@ -1,4 +1,6 @@
 import copy
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -172,3 +174,16 @@ def test_a_gradient_that_could_not_be_returned_is_refused(call):
     f = function(lambda _, xs: xs[0], lambda _, dy: dy)
     with pytest.raises(TypeError, match="by keyword or in a list"):
         gradients(lambda x: call(f, x))
+
+
+@dataclass(slots=True)
+class Box:
+    y: object
+
+
+@pytest.mark.parametrize("wrapped", [Box, lambda y: SimpleNamespace(y=[y]), np.asarray])
+def test_an_output_that_no_gradient_would_reach_raises(wrapped):
+    f = function(lambda self, x: wrapped(x), lambda self, dy: dy)
+    f(vector())  # which is harmless while nothing is recorded
+    with pytest.raises(TypeError, match=r"Custom\.backward would never run: no gradient would"):
+        gradients(f)

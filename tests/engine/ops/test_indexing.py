@@ -275,3 +275,20 @@ def test_every_kernel_on_every_device(each_device):
 def test_every_kernel_with_64_bit_offsets():
     with default_device(CpuDevice(Target(0, 2, 0, narrow_index_limit=0))):
         check_every_kernel()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda parts: Tensor([0.0, 0.0]).__setitem__(ALL, parts),
+        lambda parts: Tensor([0.0, 0.0]).set_value(parts),
+        lambda parts: Tensor([0.0, 0.0]) + parts,
+        tilegrad.functional.mean,
+    ],
+)
+def test_a_list_does_not_swallow_the_gradients_of_its_tensors(use):
+    x = Tensor([1.0, 2.0])
+    with GradManager().attach(x):
+        use([x[0].detach(), 1.0])
+        with pytest.raises(TypeError, match=r"join them with F\.stack"):
+            use([x[0], x[1]])
