@@ -1,6 +1,7 @@
 """`tilegrad check` and `tilegrad run`."""
 
 import json
+import os
 
 from ..devices import run_python
 
@@ -58,3 +59,14 @@ def test_run_gives_a_script_megengine_its_arguments_and_its_status(tmp_path):
     (tmp_path / "script.py").write_text(script)
     done = run_python("-m", "tilegrad", "run", tmp_path / "script.py", "--epochs", 1)
     assert (done.returncode, done.stdout) == (3, "[2] ['--epochs', '1']\n"), done.stderr
+
+
+def test_a_script_stays_the_main_module_to_the_end(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import atexit, os, pickle\n"
+        "class Net: pass\n"
+        "os.chdir('/')\n"
+        "atexit.register(lambda: print(os.path.isfile(__file__), bool(pickle.dumps(Net()))))\n"
+    )
+    done = run_python("-m", "tilegrad", "run", os.path.relpath(tmp_path / "script.py"))
+    assert (done.stdout, done.stderr) == ("True True\n", "")

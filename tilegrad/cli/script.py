@@ -1,10 +1,10 @@
 """Runs a user's script as `python SCRIPT ARGS` would."""
 
 import argparse
-import runpy
 import sys
 import traceback
 from pathlib import Path
+from types import ModuleType
 
 from .errors import UserError
 
@@ -23,8 +23,11 @@ def run_script(script: Path, args: list[str]) -> int:
     """Returns the script's exit status. An exception is printed from the script's own frame on."""
     sys.argv = [str(script), *args]
     sys.path.insert(0, str(script.resolve().parent))
+    # runpy would take the module away again, while the script's threads and exit hooks need it.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = path = str(script.absolute())
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        exec(compile(script.read_bytes(), path, "exec"), vars(main))
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return stop.code or 0
@@ -32,7 +35,7 @@ def run_script(script: Path, args: list[str]) -> int:
         return 1
     except Exception as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != str(script):
+        while frames and frames.tb_frame.f_code.co_filename != path:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
         return 1
