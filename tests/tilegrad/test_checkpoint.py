@@ -177,3 +177,10 @@ def test_a_bad_path_is_named(tmp_path):
             call(tmp_path / "absent" / "file")
         with pytest.raises(IsADirectoryError):
             call(tmp_path)
+
+
+def test_what_is_no_file_is_named():
+    with pytest.raises(TypeError, match="the object and then a path"):
+        save("run.safetensors", {"epoch": 1})
+    with pytest.raises(TypeError, match="load: needs a path or a binary file, got NoneType"):
+        load(None)

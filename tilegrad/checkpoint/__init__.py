@@ -27,6 +27,10 @@ def save(obj: Any, f: File) -> None:
 
     `f` is a path or a binary file. A file at that path stays whole until the new one is on disk.
     """
+    if not (isinstance(f, str | os.PathLike) or hasattr(f, "write")):
+        raise TypeError(
+            f"save: takes the object and then a path or a binary file, not a {type(f).__name__}"
+        )
     write_bytes(f, pack(*flatten(obj)))
 
 
@@ -42,6 +46,8 @@ def read_bytes(op: str, f: File) -> tuple[str, bytes]:
     """A name to blame, and all that the file holds."""
     if isinstance(f, str | os.PathLike):
         return os.fspath(f), Path(f).expanduser().read_bytes()
+    if not hasattr(f, "read"):
+        raise TypeError(f"{op}: needs a path or a binary file, got {type(f).__name__}")
     if not isinstance(data := f.read(), bytes):
         raise TypeError(f'{op}: the file must be opened with "rb"')
     return getattr(f, "name", "the file"), data
