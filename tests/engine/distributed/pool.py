@@ -11,7 +11,7 @@ from tilegrad import distributed as dist
 from tilegrad.engine.distributed.rank import pickled
 from tilegrad.engine.distributed.server import in_background
 
-PATIENCE = 200  # a rank on a loaded machine may have many kernels to compile
+PATIENCE = 90  # a rank on a loaded machine may have many kernels to compile
 
 
 def _serve(folder):

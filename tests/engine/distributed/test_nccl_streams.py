@@ -17,6 +17,7 @@ from tilegrad.distributed import functional as D
 from tilegrad.engine.device.sim import api
 from tilegrad.engine.distributed import transport
 from tilegrad.engine.distributed.groups import the_world
+from tilegrad.jit import trace
 
 
 def on_host(x):
@@ -74,30 +75,43 @@ class Work:
             api.current_stream().wait_event(self._done)
 
 
-def collectives(rank):
+def collectives(rank, wrap):
     """Each input is computed just before its collective, and each result is used just after."""
-    x = Tensor(np.arange(4, dtype=np.float32)) + 10.0 * rank
     names = "all_reduce_sum reduce_sum broadcast all_gather gather scatter reduce_scatter_sum"
-    ys = [getattr(D, name)(x + 1.0) for name in [*names.split(), "all_to_all"]]
-    ys = [None if y is None else y + 1.0 for y in ys]
+
+    @wrap
+    def step(x):
+        ys = [getattr(D, name)(x + 1.0) for name in [*names.split(), "all_to_all"]]
+        return [None if y is None else y + 1.0 for y in ys]
+
+    for shift in (2, 1, 0):
+        ys = step(Tensor(np.arange(4, dtype=np.float32) + 10 * rank + shift))
     tilegrad.synchronize()
     return [None if y is None else y.tolist() for y in ys]
 
 
-def buckets(rank):
+def buckets(rank, wrap):
     weights = [Parameter(np.ones(size)) for size in (4, 200_000, 200_000)]
     gm = GradManager().attach(weights, dist.make_allreduce_cb("sum"))
-    for step in range(3):  # the host runs ahead, and the allocator reuses each step's memory
+
+    @wrap
+    def step(x):
         with gm:
-            gm.backward([w * (rank + step + 1.0) for w in weights])
+            gm.backward([w * x for w in weights])
+
+    for i in range(5):  # the host runs ahead, and the allocator reuses each step's memory
+        step(Tensor(rank + i + 1.0))
     tilegrad.synchronize()
     return [sorted(set(w.grad.tolist())) for w in weights]
 
 
-def there_and_back(rank):
-    x = Tensor(np.arange(4, dtype=np.float32))
-    for _ in range(3):
-        with GradManager().attach(x) as gm:
+def there_and_back(rank, wrap):
+    x = Parameter(np.arange(4, dtype=np.float32))
+    gm = GradManager().attach(x)
+
+    @wrap
+    def step():
+        with gm:
             if rank == 0:
                 D.remote_send(x + 1.0, 1)
                 y = D.remote_recv(1)
@@ -105,6 +119,9 @@ def there_and_back(rank):
             else:
                 D.remote_send(D.remote_recv(0) * 3.0, 0)
                 gm.backward()
+
+    for _ in range(5):
+        step()
     tilegrad.synchronize()
     return None if rank else x.grad.tolist()
 
@@ -114,8 +131,8 @@ def run_all():
     gpu = tilegrad.get_default_device()
     assert gpu == f"gpu{rank}"
 
-    def run(name):
-        found[name] = [case(rank) for case in (collectives, buckets, there_and_back)]
+    def run(name, wrap=lambda step: step):
+        found[name] = [collectives(rank, wrap), buckets(rank, wrap), there_and_back(rank, wrap)]
 
     run("gloo")
     transport._nccl, the_world("test").transport.gpu = StandIn, gpu
@@ -123,9 +140,10 @@ def run_all():
     run(dist.get_backend())
     with api.stream(api.Stream()):
         run("on another stream")
+    run("between graphs", trace(static=True))
     dist.group_barrier()  # by now the last sends have ended
     StandIn.waits = False
-    found["broken"] = collectives(rank)
+    found["broken"] = collectives(rank, lambda step: step)
     return found
 
 
@@ -137,13 +155,13 @@ def found():
         return dist.launcher(run_all, device_type="gpu", timeout=90)()
 
 
-@pytest.mark.parametrize("route", ["gloo", "nccl", "on another stream"])
+@pytest.mark.parametrize("route", ["gloo", "nccl", "on another stream", "between graphs"])
 def test_kernels_and_transfers_run_in_order(found, route):
     total, both = [13, 15, 17, 19], [2, 3, 4, 5, 12, 13, 14, 15]
     first = [total, total, [2, 3, 4, 5], both, both, [2, 3], [13, 15], [2, 3, 12, 13]]
     second = [total, None, [2, 3, 4, 5], both, None, [4, 5], [17, 19], [4, 5, 14, 15]]
-    assert found[0][route] == [first, [[15]] * 3, [54, 108, 162, 216]]
-    assert found[1][route] == [second, [[15]] * 3, None]
+    assert found[0][route] == [first, [[35]] * 3, [90, 180, 270, 360]]
+    assert found[1][route] == [second, [[35]] * 3, None]
 
 
 def test_a_missing_wait_would_show(found):
