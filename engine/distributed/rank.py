@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import io
 import os
@@ -64,6 +65,8 @@ def main(pipe: Connection) -> None:
     )
     attendant.start()
     from .mail import RankLost
+
+    gc.freeze()  # collecting torch's objects would take most of the time that ending does
 
     try:
         init_process_group(**settings)
