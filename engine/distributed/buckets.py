@@ -19,7 +19,7 @@ from ..ops.copies import astype
 from ..tensor import Tensor
 from .collectives import all_reduce_sum
 from .exchange import start, with_route
-from .groups import WORLD, Group, check_backend, check_same_call, get_backend, members
+from .groups import WORLD, Group, check_backend, check_same_call, get_backend, members, repeatable
 
 if TYPE_CHECKING:
     from .transport import Ranks
@@ -95,8 +95,10 @@ class _Pass:
         self._places = {id(x): place for place, x in enumerate(tensors)}
         self._filling: dict[Device, _Bucket] = {}
         self._finishes: list[Callable[[], None]] = []
+        self._silent = len(self._ranks) > 1
 
     def add(self, tensor: Tensor, grad: Tensor, deliver: Deliver) -> None:
+        self._silent = False
         if len(self._ranks) == 1 or not grad.size:
             return deliver(grad)
         if is_recorded(grad):  # for a higher order, which a bucket does not have
@@ -117,6 +119,9 @@ class _Pass:
         self._finishes.append(self._filling.pop(device).send(self._ranks, factor))
 
     def finish(self) -> bool:
+        if self._silent:  # or the others would take this rank's next backward for the present one
+            self._silent, ranks, note = False, self._ranks, {"call": "a backward with no gradients"}
+            repeatable(_OP, lambda: check_same_call(_OP, ranks, note, _ADVICE))
         for device in list(self._filling):
             self._send(device)
         finishes, self._finishes = self._finishes, []

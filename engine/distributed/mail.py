@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from ..device.base import Storage
+from .server import RankLost
 from .transport import Ranks, Transport
 
 Note = dict[str, Any]
@@ -28,10 +29,6 @@ _NOTE_BYTES = 4096  # the receiver must know the size beforehand
 _MOST_UNREAD = 256  # a rank that is this far ahead of its receiver waits
 _FAREWELL = "farewell"
 _FAREWELL_SECONDS = 3.0  # closing a connection may drop what its other end has yet to read
-
-
-class RankLost(RuntimeError):
-    """Another rank has not done its part. The cause is there, not here."""
 
 
 class _Outbox:

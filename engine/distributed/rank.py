@@ -19,6 +19,7 @@ from typing import Any
 from ..device import get_default_device, synchronize
 from ..device.base import Device
 from .groups import init_process_group, the_world
+from .server import RankLost
 
 
 def pickled(value: Any) -> bytes:
@@ -59,17 +60,16 @@ def _attend(pipe: Connection, lock: threading.Lock, main: int) -> None:
 def main(pipe: Connection) -> None:
     """Joins the run, calls the function, and reports (outcome, text, pickled value)."""
     settings, job = pipe.recv()
+    os.set_inheritable(pipe.fileno(), False)
     lock = threading.Lock()
     attendant = threading.Thread(
         target=_attend, args=(pipe, lock, threading.get_ident()), daemon=True
     )
     attendant.start()
-    from .mail import RankLost
-
-    gc.freeze()  # collecting torch's objects would take most of the time that ending does
 
     try:
         init_process_group(**settings)
+        gc.freeze()  # collecting torch's objects would be most of the time that ending takes
         func, args, kwargs = pickle.loads(job)
         result = func(*args, **kwargs)
         try:

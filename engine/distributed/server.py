@@ -19,6 +19,10 @@ _ANSWER_SECONDS = 8
 _serving: set[Server] = set()  # a server lasts until it is closed, whether or not it is held
 
 
+class RankLost(RuntimeError):
+    """Another rank has not done its part. The cause is there, not here."""
+
+
 def whole_number(op: str, what: str, value: Any, least: int, most: int | None = None) -> int:
     try:
         number = operator.index(value)

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch.distributed import PrefixStore
 
-from .mail import Mail, RankLost
-from .server import Server, connect, in_background, own_address
+from .mail import Mail
+from .server import RankLost, Server, connect, in_background, own_address
 from .transport import Transport
 
 

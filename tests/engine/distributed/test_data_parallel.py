@@ -178,6 +178,8 @@ def test_ranks_that_reach_different_tensors_are_told(ranks):
         gm = GradManager().attach(weights, dist.make_allreduce_cb("sum"))
         with gm, pytest.raises(ValueError, match=r"rank 1 is in .* must reach the same ones"):
             gm.backward(weights[dist.get_rank() == 1] * 2)
+        with gm, pytest.raises(ValueError, match="rank 1 is in a backward with no gradients"):
+            gm.backward(None if dist.get_rank() == 1 else weights[0] * 2)
         with pytest.raises(ValueError, match="the run's backend is gloo, not nccl"):
             dist.make_allreduce_cb("sum", backend="nccl")
 
