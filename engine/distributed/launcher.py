@@ -15,7 +15,7 @@ from multiprocessing.connection import Pipe, wait
 from typing import Any
 
 from .groups import DEFAULT_TIMEOUT, gpus_to_use
-from .rank import pickled
+from .pickling import pickled
 from .server import Server, connect, in_background, whole_number
 
 # A new interpreter, since CUDA does not survive a fork. It does not import the main script again.
@@ -158,7 +158,7 @@ def _failure(processes: list[_Process]) -> RuntimeError:
 def _run(job: bytes, ranks: range, settings: dict[str, Any]) -> list[Any]:
     size, master_ip, timeout = (settings[x] for x in ("world_size", "master_ip", "timeout"))
     threads = max(1, len(os.sched_getaffinity(0)) // len(ranks))
-    environment = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", **os.environ}
+    environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
     with ExitStack() as stack:
         port = settings["port"]
         if ranks.start == 0:  # hosted here, the store outlives any rank

@@ -1,9 +1,8 @@
-"""What runs in each process that `launcher` starts, and how values cross to and from it."""
+"""What runs in each process that `launcher` starts."""
 
 from __future__ import annotations
 
 import gc
-import importlib
 import io
 import os
 import pickle
@@ -13,30 +12,12 @@ import threading
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from types import ModuleType
 from typing import Any
 
-from ..device import get_default_device, synchronize
-from ..device.base import Device
+from ..device import synchronize
 from .groups import init_process_group, the_world
+from .pickling import pickled
 from .server import RankLost
-
-
-def pickled(value: Any) -> bytes:
-    """Takes closures too. A tensor on the default device arrives on the reader's default one."""
-    import cloudpickle
-
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, x: Any) -> Any:
-            if isinstance(x, Device) and x is get_default_device():
-                return get_default_device, ()
-            if isinstance(x, ModuleType) and type(x) is not ModuleType:  # cloudpickle misses these
-                return importlib.import_module, (x.__name__,)
-            return super().reducer_override(x)
-
-    file = io.BytesIO()
-    Pickler(file).dump(value)
-    return file.getvalue()
 
 
 def _report(pipe: Connection, lock: threading.Lock, *message: Any) -> None:
@@ -61,6 +42,8 @@ def main(pipe: Connection) -> None:
     """Joins the run, calls the function, and reports (outcome, text, pickled value)."""
     settings, job = pipe.recv()
     os.set_inheritable(pipe.fileno(), False)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whole lines, so that the ranks' do not mingle
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)
     lock = threading.Lock()
     attendant = threading.Thread(
         target=_attend, args=(pipe, lock, threading.get_ident()), daemon=True

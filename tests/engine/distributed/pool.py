@@ -8,7 +8,7 @@ from multiprocessing.connection import Client, Listener, wait
 import pytest
 
 from tilegrad import distributed as dist
-from tilegrad.engine.distributed.rank import pickled
+from tilegrad.engine.distributed.pickling import pickled
 from tilegrad.engine.distributed.server import in_background
 
 PATIENCE = 90  # a rank on a loaded machine may have many kernels to compile

@@ -1,5 +1,6 @@
 """Runs that start, and above all runs that end."""
 
+import linecache
 import os
 import re
 import signal
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import pytest
@@ -68,6 +70,42 @@ def test_a_closure_runs_after_the_parent_has_used_a_gpu(gpu, tmp_path):
     check_all_gone(tmp_path)
 
 
+# A notebook keeps the source of a cell in `linecache`, under a name that is no file's.
+CELL = """
+import triton, triton.language as tl
+from tilegrad import Out, Tensor, launch, jit
+
+@triton.jit
+def doubled(x):
+    return x + x
+
+@triton.jit
+def double(x, y):
+    tl.store(y, doubled(tl.load(x)))
+
+@jit.trace(static=True)
+def step(x):
+    return launch(double, (1,), x, Out((1,), "float32"))[0]
+
+def main(number):
+    return step(Tensor([1 / number])).item()
+"""
+
+
+def test_a_cells_kernels_traces_and_source_go_along(ranks, monkeypatch):
+    monkeypatch.setitem(linecache.cache, "<cell>", (0, None, CELL.splitlines(True), "<cell>"))
+    exec(compile(CELL, "<cell>", "exec"), scope := {"__name__": "__main__"})
+    main = scope["main"]
+
+    def work():
+        with pytest.raises(ZeroDivisionError) as caught:
+            main(0)
+        assert "[1 / number]" in traceback.format_tb(caught.tb)[-1]
+        return main(4)
+
+    assert [main(4), *ranks(work)] == [0.5] * 4
+
+
 def raises():
     raise KeyError("no such batch")
 
@@ -105,7 +143,7 @@ def test_one_rank_fails_and_all_end(tmp_path, fault, words):
 
 # As in a notebook, the function has no file, and nothing guards the call.
 STUCK = """
-import os, subprocess, sys
+import os, signal, subprocess, sys
 from tilegrad import distributed as dist
 
 @dist.launcher(n_gpus=2, device_type="cpu")
@@ -114,7 +152,7 @@ def main():
         open(f"{sys.argv[1]}/{pid}", "w").close()
     dist.functional.remote_recv(1 - dist.get_rank())
 
-__import__("signal").signal(2, __import__("signal").default_int_handler)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 main()
 """
 
