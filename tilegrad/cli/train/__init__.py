@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ... import distributed as dist
 from ... import random
 from ...engine.device import get_default_device, set_default_device
 from ...models import WORKLOADS
@@ -19,6 +20,7 @@ from .classification import Classification
 from .folder import RunFolder
 from .language import Language
 from .loop import Stopped, describe, fit
+from .ranks import run_on_ranks
 from .settings import Settings, new_settings, resumed_settings
 from .task import Task
 from .trainer import Trainer
@@ -71,6 +73,7 @@ def add_parser(commands: Any) -> None:
     )
     option("--eager", action="store_true", help="run op by op, not as a static trace")
     option("--device", help="cpu, gpu0, ... (default: a GPU if there is one)")
+    option("--ranks", type=_at_least(1, int), default=1, help="processes that share each batch")
     option("--out", type=_path, metavar="DIR", help="keep a checkpoint, metrics and a plot here")
     option(
         "--resume",
@@ -98,11 +101,16 @@ def _open_folder(args: argparse.Namespace) -> tuple[RunFolder | None, dict[str, 
 
 
 def run(args: argparse.Namespace) -> int:
+    return run_on_ranks(_train, args) if args.ranks > 1 else _train(args)
+
+
+def _train(args: argparse.Namespace) -> int:
     started = time.perf_counter()
     with blaming_the_input():
         folder, saved = _open_folder(args)
         settings = resumed_settings(args, saved["settings"]) if saved else new_settings(args)
-        set_default_device(args.device or "xpux")
+        if not dist.is_distributed():
+            set_default_device(args.device or "xpux")
         random.seed(settings.seed)
         task = _TASKS[settings.model](settings)
         usual_epochs = min(max(3, _ENOUGH_STEPS // len(task.batches)), 100)
@@ -111,6 +119,8 @@ def run(args: argparse.Namespace) -> int:
         if saved:
             trainer.load_state_dict(saved)
     device = get_default_device().describe()
+    if dist.get_world_size() > 1:
+        device = f"{dist.get_world_size()} ranks over {dist.get_backend()}, the first on {device}"
     parameters = sum(p.size for p in trainer.model.parameters())
     precision = f", mixed precision in {settings.amp}" if settings.amp else ""
     print(f"device: {device}\ndata: {task.summary}")
@@ -121,7 +131,7 @@ def run(args: argparse.Namespace) -> int:
             print(describe(trainer), flush=True)
 
     try:
-        fit(trainer, folder)
+        fit(trainer, None if dist.get_rank() else folder)
     except Stopped as stop:
         print(f"tilegrad: {stop}", file=sys.stderr)
         return 128 + stop.signal

@@ -10,6 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ...distributed import get_rank
 from ...engine.device.cpu.build import BuildError
 from ..errors import blaming_the_input
 from .folder import RunFolder
@@ -71,6 +72,7 @@ def _epoch(trainer: Trainer) -> Generator[None, None, None]:
         total=len(batches) * size,
         unit=" samples",
         leave=False,
+        disable=get_rank() > 0,
         **quiet,
     ) as bar:
         for batch in batches:

@@ -4,8 +4,9 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from ... import distributed as dist
 from ... import functional as F
-from ... import random
+from ... import nn, random
 from ...amp import GradScaler, autocast
 from ...autodiff import GradManager
 from ...engine.tensor import Tensor
@@ -27,6 +28,7 @@ class Trainer:
         self.model = task.network()
         parameters = self.model.parameters()
         self._gm = GradManager().attach(parameters)
+        self._share = self._join_ranks() if dist.get_world_size() > 1 else None
         self._optimizer = WORKLOADS[settings.model].optimizer(parameters, lr=settings.lr)
         self._schedule = LambdaLR(self._optimizer, self._share_of_peak_rate)
         self._precision = autocast(bool(settings.amp), settings.amp or "float16")
@@ -35,6 +37,25 @@ class Trainer:
         self._loss_sum = F.zeros(())  # over this epoch
         self._loss_sum._claim()
         self._run_update = self._update if eager else trace(self._update, static=True)
+
+    def _join_ranks(self) -> slice:
+        """Makes the ranks train one model. Returns the rows of each batch that are this rank's."""
+        rank, ranks, size = dist.get_rank(), dist.get_world_size(), self.task.batch_size
+        if size < ranks:
+            raise UserError(f"a batch of {size} cannot be shared by {ranks} ranks")
+        for layer in self.model.modules():
+            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+                layer.__class__ = nn.SyncBatchNorm  # type: ignore[assignment]
+                layer.group = dist.WORLD
+        self._gm.attach(self.model.parameters(), dist.make_allreduce_cb("sum"))
+        return slice(rank * size // ranks, (rank + 1) * size // ranks)
+
+    def _loss(self, batch: tuple[Tensor, ...]) -> Tensor:
+        """This rank's part of the batch's mean loss."""
+        if self._share is None:
+            return self.task.loss(self.model, batch)
+        mine = tuple(x[self._share] for x in batch)
+        return self.task.loss(self.model, mine) * (len(mine[0]) / len(batch[0]))
 
     @property
     def steps(self) -> int:
@@ -56,13 +77,13 @@ class Trainer:
     def _update(self, batch: tuple[Tensor, ...]) -> None:
         """The device's part of a step. It reads nothing back."""
         with self._gm, self._precision:
-            loss = self.task.loss(self.model, batch)
+            loss = self._loss(batch)
             if self._scaler:
                 self._scaler.backward(self._gm, loss)
             else:
                 self._gm.backward(loss)
         self._optimizer.step().clear_grad()
-        self._loss_sum += loss
+        self._loss_sum += F.distributed.all_reduce_sum(loss)
 
     def mean_loss(self) -> float:
         """The mean over this epoch so far. Raises if it is not finite."""
