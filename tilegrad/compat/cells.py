@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from .. import functional as F
 from ..engine.ops.arguments import as_pair
 from ..engine.ops.conv import padding_pairs
 from ..engine.ops.hooks import Handle
+from .for_mindspore import value_and_grad
 
 __all__ = [
     "GELU",
@@ -40,6 +42,8 @@ __all__ = [
     "Softmax",
     "SoftmaxCrossEntropyWithLogits",
     "Tanh",
+    "TrainOneStepCell",
+    "WithLossCell",
 ]
 
 
@@ -96,14 +100,15 @@ class SequentialCell(nn.Sequential, Cell):
     def __init__(self, *args: Any) -> None:
         super().__init__(*(args[0] if len(args) == 1 and isinstance(args[0], list) else args))
 
+    def append(self, cell: Cell) -> None:
+        """Adds a cell at the end."""
+        key = next(str(i) for i in itertools.count(len(self)) if str(i) not in self._order)
+        self._set_layer(key, cell)
+        self._order.append(key)
+
 
 class CellList(SequentialCell):
     """Holds cells as a list does."""
-
-    def append(self, cell: Cell) -> None:
-        """Adds a cell at the end."""
-        self._order.append(str(len(self)))
-        self[-1] = cell
 
 
 _INITIALISERS: dict[str, Callable[[Tensor], None]] = {
@@ -369,6 +374,10 @@ class SoftmaxCrossEntropyWithLogits(CrossEntropyLoss):
     def __init__(self, sparse: bool = False, reduction: str = "none") -> None:
         super().__init__(reduction=reduction)
 
+    def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
+        one_hot = labels.shape == logits.shape
+        return super().construct(logits, labels.astype(logits.dtype) if one_hot else labels)
+
 
 class _Optimizer:
     """Is called with a gradient for each of its `parameters`."""
@@ -376,6 +385,16 @@ class _Optimizer:
     def __init__(self, optimizer: optim.Optimizer) -> None:
         self._optimizer = optimizer
         self.parameters = tuple(p for group in optimizer.param_groups for p in group["params"])
+
+    @property
+    def learning_rate(self) -> float:
+        """The first group's rate. Setting it sets every group's."""
+        return float(self._optimizer.param_groups[0]["lr"])
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = float(rate)
 
     def __call__(self, gradients: Sequence[Tensor]) -> None:
         if len(gradients) != len(self.parameters):
@@ -432,3 +451,25 @@ class Adam(_Optimizer):
         weight_decay: float = 0.0,
     ) -> None:
         super().__init__(optim.Adam(params, learning_rate, (beta1, beta2), eps, weight_decay))
+
+
+class WithLossCell(Cell):
+    """loss_fn(backbone(data), label)."""
+
+    def __init__(self, backbone: Cell, loss_fn: Cell) -> None:
+        self.backbone_network, self._loss_fn = backbone, loss_fn
+
+    def construct(self, data: Tensor, label: Tensor) -> Any:
+        return self._loss_fn(self.backbone_network(data), label)
+
+
+class TrainOneStepCell(Cell):
+    """Computes the loss that `network` gives, makes a step of `optimizer`, and returns the loss."""
+
+    def __init__(self, network: Cell, optimizer: _Optimizer) -> None:
+        self.network, self.optimizer = network, optimizer
+
+    def construct(self, *inputs: Any) -> Any:
+        loss, grads = value_and_grad(self.network, None, self.optimizer.parameters)(*inputs)
+        self.optimizer(grads)
+        return loss

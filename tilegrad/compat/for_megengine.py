@@ -11,8 +11,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from .. import Parameter, Tensor, autodiff, get_device_count, nn, optim, synchronize
+from .. import Parameter, Tensor, autodiff, data, get_device_count, nn, optim, synchronize
 from .. import functional as F
+from ..engine.nested import map_leaves
 from ..engine.ops.arguments import as_choice, as_ints, check_images, tensor_argument
 from . import graphs
 from .mirror import Names
@@ -77,6 +78,12 @@ def _padding_leading_axes(pad: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return padded
 
 
+def _warp(warp: Callable[..., Tensor], format: str, inp: Tensor, *settings: Any) -> Tensor:
+    if as_choice(warp.__name__, "the format", format, ("nhwc", "nchw")) == "nchw":
+        return warp(inp, *settings)
+    return warp(F.transpose(inp, (0, 3, 1, 2)), *settings).transpose(0, 2, 3, 1)
+
+
 def warp_affine(
     inp: Tensor,
     mat: Tensor,
@@ -87,10 +94,22 @@ def warp_affine(
     interp_mode: str = "linear",
 ) -> Tensor:
     """As tilegrad's, but the channels come last unless `format` is "NCHW"."""
-    settings = mat, out_shape, border_mode, border_val, interp_mode
-    if as_choice("warp_affine", "the format", format, ("nhwc", "nchw")) == "nchw":
-        return F.warp_affine(inp, *settings)
-    return F.warp_affine(F.transpose(inp, (0, 3, 1, 2)), *settings).transpose(0, 2, 3, 1)
+    return _warp(F.warp_affine, format, inp, mat, out_shape, border_mode, border_val, interp_mode)
+
+
+def warp_perspective(
+    inp: Tensor,
+    mat: Tensor,
+    out_shape: Any,
+    mat_idx: Tensor | None = None,
+    border_mode: str = "replicate",
+    border_val: float = 0.0,
+    format: str = "NCHW",
+    interp_mode: str = "linear",
+) -> Tensor:
+    """As tilegrad's, but the channels come last if `format` is "NHWC"."""
+    settings = mat, out_shape, mat_idx, border_mode, border_val, interp_mode
+    return _warp(F.warp_perspective, format, inp, *settings)
 
 
 def cross_entropy_with_softmax(
@@ -108,8 +127,31 @@ _FUNCTIONS = {
         adaptive_avg_pool2d,
         adaptive_max_pool2d,
         warp_affine,
+        warp_perspective,
         cross_entropy_with_softmax,
     )
+}
+
+
+def _without_modes(op: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Drops the modes that ask for what tilegrad always does: to correlate, and sum in float32."""
+    modes = {"conv_mode": ("cross_correlation",), "compute_mode": ("default", "float32")}
+    for name in modes.keys() & kwargs.keys():
+        as_choice(op, name, kwargs[name], modes[name])
+    return {name: value for name, value in kwargs.items() if name not in modes}
+
+
+def _taking_modes(f: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(f)
+    def with_modes(*args: Any, **kwargs: Any) -> Tensor:
+        return f(*args, **_without_modes(f.__name__, kwargs))
+
+    return with_modes
+
+
+_FUNCTIONS |= {
+    f.__name__: _taking_modes(f)
+    for f in (F.conv1d, F.conv2d, F.conv_transpose2d, F.linear, F.matmul)
 }
 
 
@@ -146,6 +188,16 @@ class Module(nn.Module):
     def named_parameters(self, prefix: str | None = None, recursive: bool = True) -> list[Any]:
         return _Members(super().named_parameters(prefix, recursive))
 
+    def train(self, mode: bool = True, recursive: bool = True) -> Self:
+        self.training = mode
+        return super().train(mode) if recursive else self
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True) -> Any:
+        """Also takes a function of a key and its tensor, which gives the value or None."""
+        if callable(state_dict) and not isinstance(state_dict, nn.Module):
+            state_dict = {key: state_dict(key, x) for key, x in self._state().items()}
+        return super().load_state_dict(state_dict, strict)
+
     def state_dict(self, keep_var: bool = False) -> dict[str, Any]:
         state = super().state_dict(keep_var)
         for key, _, owner in () if keep_var else self._walk():
@@ -177,7 +229,7 @@ def _layer(name: str, base: Any) -> Any:
 
     @functools.wraps(base.__init__)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        base.__init__(self, *args, **kwargs)
+        base.__init__(self, *args, **_without_modes(name, kwargs))
         for key, x in self.named_parameters(recursive=False) + self.named_buffers(recursive=False):
             if shape := _shape_in_megengine(name, self, key, x.shape):
                 setattr(self, key, type(x)(x.reshape(shape)))
@@ -300,6 +352,21 @@ def _optimizer(name: str, base: Any) -> Any:
 # Odds and ends
 
 
+class DataLoader(data.DataLoader):
+    """tilegrad's. With `preload`, the arrays of a batch come as tensors."""
+
+    def __init__(self, *args: Any, preload: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.preload = preload
+
+    def __iter__(self) -> Iterator[Any]:
+        def uploaded(x: Any) -> Any:
+            return Tensor(x) if isinstance(x, np.ndarray) else x
+
+        batches = super().__iter__()
+        return (map_leaves(uploaded, batch) for batch in batches) if self.preload else batches
+
+
 def assertTensorClose(
     v0: Any, v1: Any, *, max_err: float = 1e-6, allow_special_values: bool = False, name: Any = None
 ) -> None:
@@ -382,7 +449,11 @@ MODULES = {
         Names("tilegrad.optim", {"Optimizer": Optimizer}, _optimizer),
     ),
     **_each("megengine.autodiff", "grad_manager", _AUTODIFF),
-    **_each("megengine.data", "collator dataloader sampler", Names("tilegrad.data")),
+    **_each(
+        "megengine.data",
+        "collator dataloader sampler",
+        Names("tilegrad.data", {"DataLoader": DataLoader}),
+    ),
     **_each("megengine.jit", "tracing", Names("tilegrad.jit")),
     **_each(
         "megengine.distributed",

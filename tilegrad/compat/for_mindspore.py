@@ -51,15 +51,28 @@ def get_context(attr_key: str) -> Any:
 # Gradients
 
 
+def _holds_tensors(nest: Any) -> bool:
+    return any(isinstance(x, Tensor) for x in leaves(nest))
+
+
+def _aliases(args: Sequence[Any]) -> list[Any]:
+    """The same values in tensors of their own, so that each use gets its own gradient."""
+
+    def own(x: Any) -> Any:
+        return +x if isinstance(x, Tensor) else x
+
+    return [map_leaves(own, x) if _holds_tensors(x) else x for x in args]
+
+
 def _differentiate(
     f: Callable[..., Any], args: Sequence[Any], weights: Any, sens: Any = None, aux: bool = False
-) -> tuple[Any, list[Tensor | None], Any]:
-    """The result of `f`, a gradient for each argument that is a tensor, and the weights'."""
+) -> tuple[Any, list[Any], Any]:
+    """The result of `f`, a gradient for each argument with tensors, and the weights'."""
     found: dict[Tensor, Tensor] = {}
-    args = [+x if isinstance(x, Tensor) else x for x in args]
+    args = _aliases(args)
     variables = [x for x in leaves([args, weights]) if isinstance(x, Tensor) and x.dtype in FLOATS]
     with Grad().wrt(*variables, callback=found.__setitem__) as backward:
-        result = f(*(+x if isinstance(x, Tensor) else x for x in args))
+        result = f(*_aliases(args))
         backward(leaves(result[0] if aux else result), None if sens is None else leaves(sens))
 
     def gradient(x: Any) -> Tensor | None:
@@ -68,7 +81,8 @@ def _differentiate(
         return found[x] if x in found else F.zeros_like(x)
 
     weights = tuple(weights) if isinstance(weights, list) else weights
-    return result, [gradient(x) for x in args], map_leaves(gradient, weights)
+    dxs = [map_leaves(gradient, x) if _holds_tensors(x) else None for x in args]
+    return result, dxs, map_leaves(gradient, weights)
 
 
 @dataclass
@@ -139,7 +153,7 @@ def _primitive(f: Callable[..., Any]) -> Callable[[], Callable[..., Any]]:
 
 def _reduction(f: Callable[..., Tensor]) -> Callable[..., Callable[..., Tensor]]:
     def make(keep_dims: bool = False) -> Callable[..., Tensor]:
-        return lambda x, axis=(): f(x, None if axis == () else axis, keep_dims)
+        return lambda x, axis=(): f(x, None if axis in ((), []) else axis, keep_dims)
 
     return make
 
@@ -198,10 +212,20 @@ _CONTEXT = {
 }
 _GRADIENTS = {"grad": grad, "value_and_grad": value_and_grad}
 _COMPOSITE = {"GradOperation": GradOperation}
-_FUNCTIONAL = _FUNCTIONS | _GRADIENTS | {"stop_gradient": Tensor.detach}
+_FUNCTIONAL = {
+    **_FUNCTIONS,
+    **_GRADIENTS,
+    "stop_gradient": Tensor.detach,
+    "depend": lambda value, expr: value,  # ops run in the order that they are called
+}
 _ADVICE = {
     "dataset": "use tilegrad.data",
     "Model": "write the loop with mindspore.value_and_grad",
+    "save_checkpoint": "use tilegrad.save(net.state_dict(), path)",
+    **dict.fromkeys(
+        ("load_checkpoint", "load_param_into_net"), "use net.load_state_dict(tilegrad.load(path))"
+    ),
+    "initializer": 'pass a layer a tensor or a name such as "he_normal", or use tilegrad.nn.init',
     **dict.fromkeys(("jit", "ms_function"), "use tilegrad.jit.trace"),
 }
 

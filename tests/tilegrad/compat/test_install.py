@@ -29,13 +29,13 @@ def test_names_are_tilegrads_own():
 
 def test_a_name_that_tilegrad_gains_is_there_too(monkeypatch):
     module = types.ModuleType("tilegrad.jit")
-    module.__all__, module.load_graph, module.internal = ["load_graph"], len, len
+    module.__all__, module.gained, module.internal = ["gained"], len, len
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    import megengine.core.tensor.megbrain_graph as G
+    from megengine import jit
 
-    assert G.load_graph is len
+    assert jit.gained is len
     with pytest.raises(NotImplementedError):
-        G.internal([])
+        jit.internal([])
 
 
 @pytest.mark.parametrize(

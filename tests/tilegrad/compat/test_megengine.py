@@ -142,3 +142,35 @@ def test_a_model_with_pretrained_weights_builds_without_them(mge):
     assert build(width=3) == 3
     with pytest.raises(NotImplementedError, match=r"download weights\.pkl"):
         build(pretrained=True)
+
+
+def test_modes_that_change_nothing_are_taken(mge):
+    layer = mge.module.Conv2d(4, 2, 1, conv_mode="CROSS_CORRELATION", compute_mode="float32")
+    x = Tensor(IMAGES)
+    y = mge.functional.conv2d(x, layer.weight, layer.bias, compute_mode="default")
+    assert_close(y, layer(x).numpy())
+    with pytest.raises(ValueError, match="conv_mode must be one of cross_correlation"):
+        mge.module.Conv2d(4, 2, 1, conv_mode="convolution")
+
+
+def test_warp_perspective_takes_a_format(mge):
+    shift = Tensor(np.tile([[1.0, 0, 1], [0, 1, 0], [0, 0, 1]], (2, 1, 1)))
+    images = Tensor(IMAGES.transpose(0, 2, 3, 1))
+    warped = mge.functional.vision.warp_perspective(images, shift, (5, 4), format="NHWC")
+    assert_close(warped, images.numpy()[:, :, 1:])
+
+
+def test_a_module_takes_megengines_further_arguments(mge):
+    net = mge.module.Sequential(mge.module.LayerNorm((2, 3)))
+    assert isinstance(net[:1], mge.module.Module)
+    assert [m.training for m in net.train(False, recursive=False).modules()] == [False, True]
+    net.load_state_dict(net.state_dict())
+    skipped = net.load_state_dict(lambda key, x: x + 2 if "bias" in key else None, strict=False)
+    assert skipped.missing_keys == ["0.weight"]
+    assert_close(net[0].bias, np.full((2, 3), 2))
+
+
+def test_a_preloading_loader_gives_tensors(mge):
+    ((batch,),) = mge.data.DataLoader(mge.data.dataset.ArrayDataset(X[:1]), preload=True)
+    assert_close(batch, X[None, 0])
+    assert isinstance(batch, Tensor)

@@ -138,3 +138,29 @@ def test_any_device_target_means_the_default_device(ms):
     before = vector().device
     ms.context.set_context(mode=ms.context.PYNATIVE_MODE, device_target="Ascend")
     assert ms.get_context("device_target") == "Ascend" and vector().device is before
+
+
+def test_a_list_of_inputs_gets_a_list_of_gradients(ms):
+    x = vector()
+    grads = ms.grad(lambda xs: xs[0] * xs[1] * 2 + xs[0])([x, x])
+    assert_close(grads[0], 2 * X + 1)
+    assert_close(grads[1], 2 * X)
+
+
+def test_a_step_cell_trains_at_the_rate_that_is_set(ms):
+    net = ms.nn.SequentialCell()
+    net.append(ms.nn.Dense(1, 1, weight_init="ones", has_bias=False))
+    optimizer = ms.nn.SGD(net.trainable_params(), 0.1)
+    optimizer.learning_rate = 0.25
+    step = ms.nn.TrainOneStepCell(ms.nn.WithLossCell(net, ms.nn.MSELoss()), optimizer).set_train()
+    assert [step(Tensor([[1.0]]), Tensor([[3.0]])).item() for _ in range(3)] == [4, 1, 0.25]
+    assert net[0].training and isinstance(net[:1], ms.nn.Cell)
+
+
+def test_one_hot_labels_may_be_integers(ms):
+    loss = ms.nn.SoftmaxCrossEntropyWithLogits()(Tensor([[0.0, 0.0]]), Tensor([[0, 1]]))
+    assert_close(loss, [np.log(2)])
+
+
+def test_an_empty_list_of_axes_means_all(ms):
+    assert ms.ops.ReduceSum()(vector(), []).item() == pytest.approx(X.sum())
