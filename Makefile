@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: train test test-full test-tritons lint format
+.PHONY: train test test-full test-tritons gpu-report lint format
 
 train: $(READY)
 	$(BIN)/python -m tilegrad train $(ARGS)
@@ -19,6 +19,10 @@ test-tritons: $(VENV)/triton-3.6 $(VENV)/triton-3.9
 	for triton in $^; do \
 		PYTHONPATH=$$(realpath $$triton) $(MAKE) test ARGS="tests/engine/device $(ARGS)" || exit; \
 	done
+
+# It installs nothing, so that it also works with no network.
+gpu-report:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m bench report $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -8,11 +8,21 @@ from typing import TYPE_CHECKING, Any
 from ..engine.device.base import KernelFault
 from ..engine.device.cpu.checks import checked
 from .gradients import check_grads
+from .timer import benchmark
 
 if TYPE_CHECKING:
     from .strategies import LAYOUTS, arrays, shapes, sizes
 
-__all__ = ["LAYOUTS", "KernelFault", "arrays", "check_grads", "checked", "shapes", "sizes"]
+__all__ = [
+    "LAYOUTS",
+    "KernelFault",
+    "arrays",
+    "benchmark",
+    "check_grads",
+    "checked",
+    "shapes",
+    "sizes",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -143,6 +143,11 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def stop_executing() -> None:
+    """From now on a launch does nothing, which leaves the host's cost to be measured."""
+    ctypes.c_void_p.in_dll(library(), "sim_launch").value = None
+
+
 def add_device(chip: Target) -> int:
     """Plugs in one more GPU, and returns its number."""
     attributes = (ctypes.c_int * 256 * 64).in_dll(library(), "sim_attributes")[len(chips)]

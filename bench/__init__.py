@@ -1,0 +1,1 @@
+"""Benchmarks of tilegrad beside PyTorch: `python -m bench --help`."""

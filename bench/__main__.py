@@ -1,0 +1,60 @@
+"""The command line of the benchmarks."""
+
+import argparse
+import importlib
+import os
+from pathlib import Path
+
+from .results import Results, compare
+
+_SUMMARIES = {
+    "kernels": "each kernel family, forward and backward, beside PyTorch's op",
+    "steps": "training steps of the reference workloads, beside PyTorch's",
+    "host": "the host's cost of the CUDA path, through a driver that runs nothing",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _SUMMARIES.items():
+        option = commands.add_parser(name, help=summary, description=summary).add_argument
+        option("--filter", default="", metavar="REGEX", help="only the cases whose names match")
+        option("--seconds", type=float, default=0.3, help="to time each contestant for")
+        option("--json", type=Path, metavar="FILE", help="save the results, after each case")
+        option("--plot", type=Path, metavar="FILE", help="draw the ratios")
+        option("--quick", action="store_true", help="leave out what is large or slow to start")
+    option = commands.add_parser("compare", help="two saved runs, case by case").add_argument
+    option("runs", nargs=2, type=Path, metavar="FILE")
+    option = commands.add_parser(
+        "report", help="the GPU tests and all three benchmarks"
+    ).add_argument
+    option("--out", type=Path, default=Path(os.environ.get("OUT") or "gpu-report"), metavar="DIR")
+    option("--seconds", type=float, default=500, help="the time allowed in all")
+    option("--quick", action="store_true", help="a rehearsal at small sizes")
+    args = parser.parse_args()
+
+    if args.command == "compare":
+        try:
+            print(compare(*args.runs))
+        except (OSError, ValueError, KeyError) as error:
+            parser.error(f"cannot compare these runs: {error!r}")
+    elif args.command == "report":
+        from .report import run
+
+        raise SystemExit(run(args.out, args.seconds, args.quick))
+    else:
+        if args.command == "host":  # before anything can load NVIDIA's driver
+            os.environ["TILEGRAD_DEVICE"] = "sim:sm_90"
+        results = Results(args.command, args.filter, args.json)
+        importlib.import_module(f".{args.command}", __package__).run(
+            results, args.seconds, args.quick
+        )
+        if not results.rows:
+            parser.error(f"no case matches {args.filter!r}")
+        if args.plot:
+            results.plot(args.plot)
+        raise SystemExit(any("error" in row for row in results.rows))
+
+
+main()

@@ -1,0 +1,156 @@
+"""Each kernel family, forward and backward, beside PyTorch's op."""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import tilegrad
+from tilegrad import Parameter, Tensor, optim
+from tilegrad.autodiff import GradManager, no_grad
+from tilegrad.testing.timer import side_by_side
+
+from . import rival
+from .cases import Case, cases
+from .results import Results, Row, duration
+
+_DTYPES = ("float32", "float16", "bfloat16")
+_TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}  # of the result's norm
+_CALLS_IN_A_GRAPH = 10
+_rng = np.random.default_rng(0)
+_ROW = "{:<52}{:>10}{:>8}{:>10}{:>7}{:>16}{:>10}"
+
+
+def _timed(ours: Callable[[], Any], theirs: Callable[[], Any], seconds: float) -> Row:
+    """On a GPU both are replayed as graphs, so that no time of the host's counts."""
+    capture, calls = tilegrad.get_default_device().capture, 1
+
+    def repeated(f: Callable[[], Any]) -> None:
+        for _ in range(calls):
+            f()
+
+    if capture:
+        calls = _CALLS_IN_A_GRAPH
+        replay = capture(partial(repeated, ours))
+        contestants = (
+            replay,
+            (rival.captured if rival.ON_GPU else lambda f: f)(partial(repeated, theirs)),
+        )
+    else:
+        contestants = ours, theirs
+    mine, other = side_by_side(dict(zip("ab", contestants, strict=True)), seconds).values()
+    return {
+        "seconds": mine / calls,
+        "spread": mine.spread,
+        "torch": other / calls,
+        "ratio": mine / other,
+    }
+
+
+@cache
+def _roofline(dtype: str, quick: bool) -> tuple[float, float]:
+    """The bytes a second of a large copy, and the FLOP/s of a large matmul, both PyTorch's."""
+    side = 256 if quick else 8192 if rival.ON_GPU else 2048
+    kind = getattr(torch, dtype) if rival.ON_GPU else torch.float32  # which the CPU computes in
+    a = torch.randn(side, side, device=rival.DEVICE, dtype=kind)
+    source, target = torch.zeros(2, 32 * side**2, dtype=torch.uint8, device=rival.DEVICE)
+    times = side_by_side({"copy": lambda: target.copy_(source), "matmul": lambda: a @ a}, 0.2)
+    return 2 * source.numel() / times["copy"], 2 * side**3 / times["matmul"]
+
+
+def _with_rates(row: Row, nbytes: int, flops: float, dtype: str, quick: bool) -> Row:
+    bandwidth, peak = _roofline(dtype, quick)
+    share = max(nbytes / bandwidth, flops / peak) / row["seconds"]
+    return row | {
+        "bytes/s": nbytes / row["seconds"],
+        "flop/s": flops / row["seconds"],
+        "roofline": share,
+    }
+
+
+def _check(ours: Any, theirs: Any, dtype: str) -> None:
+    for x, y in zip(ours, theirs, strict=True):
+        found, expected = x.numpy().astype(np.float32), y.detach().float().cpu().numpy()
+        error = np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-30)
+        if not error <= _TOLERANCES[dtype]:
+            raise AssertionError(f"the results differ by {error:.2g} of their norm")
+
+
+def _pair(shape: tuple[int, ...], dtype: str, channels_last: bool) -> tuple[Tensor, Any]:
+    data = _rng.standard_normal(shape, np.float32)
+    if len(shape) == 4 and channels_last:
+        return Tensor(data.transpose(0, 2, 3, 1), dtype).transpose(0, 3, 1, 2), rival.tensor(
+            data, dtype
+        )
+    return Tensor(data, dtype), rival.tensor(np.asarray(data), dtype).contiguous()
+
+
+def _measure(case: Case, dtype: str, backward: bool, seconds: float, quick: bool) -> Row:
+    images = not case.name.startswith("attention")
+    xs, theirs = map(
+        list, zip(*(_pair(shape, dtype, images) for shape in case.shapes), strict=True)
+    )
+    labels = [np.random.default_rng(0).integers(0, *case.labels)] if case.labels else []
+    ours = partial(case.ours, *xs, *map(Tensor, labels))
+    other = partial(case.theirs, *theirs, *map(rival.tensor, labels))
+    y = ours()
+    _check([y], [other()], dtype)
+    nbytes = sum(x.size * x.dtype.itemsize for x in (*xs, y))
+    if not backward:
+        return _with_rates(_timed(ours, other, seconds), nbytes, case.flops, dtype, quick)
+
+    dy, their_dy = _pair(y.shape, dtype, images)
+    for x in theirs:
+        x.requires_grad_()
+
+    def their_pass() -> Any:
+        return torch.autograd.grad(other(), theirs, their_dy)
+
+    def our_pass() -> Any:
+        with GradManager().attach(xs) as gm:
+            y = ours()
+            with no_grad():
+                return gm.grad(y, xs, dy)
+
+    _check(our_pass(), their_pass(), dtype)
+    flops = case.flops * (1 + case.backward_flops)
+    return _with_rates(_timed(our_pass, their_pass, seconds), 3 * nbytes, flops, dtype, quick)
+
+
+def _measure_adamw(sizes: list[int], seconds: float, quick: bool) -> Row:
+    ours, theirs = [], []
+    for size in sizes:
+        x, y = _pair((size,), "float32", False)
+        ours.append(Parameter(x))
+        theirs.append(torch.nn.Parameter(y.clone()))
+        ours[-1].grad, theirs[-1].grad = x, y
+    mine = optim.AdamW(ours, 1e-3)
+    other = torch.optim.AdamW(theirs, 1e-3, fused=True, capturable=rival.ON_GPU)
+    mine.step(), other.step()
+    _check(ours, theirs, "float32")
+    return _with_rates(_timed(mine.step, other.step, seconds), 28 * sum(sizes), 0, "float32", quick)
+
+
+def _show(row: Row) -> str:
+    rate = (
+        f"{row['flop/s'] / 1e9:,.0f} GFLOP/s"
+        if row["flop/s"]
+        else f"{row['bytes/s'] / 1e9:,.1f} GB/s"
+    )
+    times = duration(row["seconds"]), f"±{row['spread'] / 2:.0%}", duration(row["torch"])
+    return _ROW.format(row["name"], *times, f"{row['ratio']:.2f}", rate, f"{row['roofline']:.0%}")
+
+
+def run(results: Results, seconds: float, quick: bool) -> None:
+    print(_ROW.format("", "tilegrad", "spread", "PyTorch", "ratio", "rate", "roofline"))
+    sizes = [math.prod(shape) for shape in [(256, 784), (128, 256), (100, 128), (10, 100)]]
+    results.add("adamw mlp", partial(_measure_adamw, sizes, seconds, quick), _show)
+    # On a GPU the 16-bit figures matter most, and a report may run out of time.
+    for dtype in _DTYPES[1::-1] + _DTYPES[2:] if rival.ON_GPU else _DTYPES:
+        for case in cases(rival.ON_GPU, quick):
+            for backward in (False, True):
+                name = f"{case.name} {dtype} {'with backward' if backward else 'forward'}"
+                results.add(name, partial(_measure, case, dtype, backward, seconds, quick), _show)
