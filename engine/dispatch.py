@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -35,7 +35,7 @@ class Call:
     inputs: list[Any]
     outputs: list[Any]
     wanted: list[bool]  # for each input, whether its gradient is
-    autocast: Any = field(default_factory=lambda: observers.autocast)
+    autocast: Any = None  # what was in force, and so is for the rule too
 
 
 class Op:
@@ -157,7 +157,7 @@ def _run_now(op: Op, inputs: Sequence[Operand], device: Device | None) -> tuple[
             values.append(0 if x is None else x)
             places.append(None)
     device = device or get_device()
-    loaded = planned(tuple(key), device)
+    loaded = device.plans.get(signature := tuple(key)) or planned(signature, device)
     if loaded.is_view:
         return loaded, places
 
@@ -181,8 +181,9 @@ def apply(op: Op, *inputs: Operand, device: Device | None = None) -> Any:
     """
     if observers.autocast is not None:
         inputs = observers.autocast.cast(op, inputs)
-    for position in op.writes:
-        inputs[position]._claim()  # type: ignore[union-attr]
+    if op.writes:
+        for position in op.writes:
+            inputs[position]._claim()  # type: ignore[union-attr]
     tracer = observers.tracer
     loaded, places = (_run_now if tracer is None else tracer.defer)(op, inputs, device)
     outputs = []

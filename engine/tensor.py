@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Axes = int | tuple[int, ...] | list[int] | None
 
 new_key = itertools.count().__next__
+_new = object.__new__
 
 
 def bind_ops(module: Any) -> None:
@@ -33,7 +34,7 @@ def bind_ops(module: Any) -> None:
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Any:
-        if other is None or isinstance(other, str):
+        if other is None or type(other) is str:
             return NotImplemented
         return getattr(ops, name)(other, self) if swapped else getattr(ops, name)(self, other)
 
@@ -403,7 +404,9 @@ class Parameter(Tensor):
 
 def wrap(storage: Storage, offset: int, layout: Layout) -> Tensor:
     """A tensor over existing memory."""
-    tensor = object.__new__(Tensor)
-    tensor._storage, tensor._offset, tensor._layout = storage, offset, layout
+    tensor = _new(Tensor)
+    tensor._storage = storage
+    tensor._offset = offset
+    tensor._layout = layout
     tensor._born = tensor._key = new_key()
     return tensor

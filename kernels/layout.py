@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from .dtypes import DType
+from .dtypes import FLOATS, DType
 
 Ints = tuple[int, ...]
 
@@ -31,12 +31,13 @@ class Layout:
     Equal layouts are one object, so the plan cache hashes and compares them by address.
     """
 
-    __slots__ = ("__weakref__", "aligned", "dtype", "reach", "shape", "size", "strides")
+    __slots__ = ("__weakref__", "aligned", "dtype", "is_float", "reach", "shape", "size", "strides")
     shape: Shape
     strides: Ints
     dtype: DType
     aligned: bool
     size: int
+    is_float: bool
     reach: tuple[int, int]  # the lowest offset of an element, and one past the highest
 
     _known: ClassVar[WeakValueDictionary[tuple[Any, ...], Layout]] = WeakValueDictionary()
@@ -49,7 +50,7 @@ class Layout:
         if self is None:
             self = super().__new__(cls)
             self.shape, self.strides, self.dtype = Shape(shape), strides, dtype
-            self.aligned, self.size = aligned, math.prod(shape)
+            self.aligned, self.size, self.is_float = aligned, math.prod(shape), dtype in FLOATS
             ends = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
             low, high = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + 1
             self.reach = (low, high) if self.size else (0, 0)

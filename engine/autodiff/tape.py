@@ -8,11 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from ...kernels.dtypes import FLOATS
 from ..dispatch import Call, Gradients, Op, observers
 from ..ops import alias, astype
 from ..ops.hooks import Handle, as_gradient, hooks_of
@@ -22,7 +21,8 @@ Deliver = Callable[[Tensor], None]
 Crossing = Literal["collective", "message"]
 
 
-class Node(NamedTuple):
+@dataclass(slots=True)
+class Node:
     op: Op
     call: Call
     input_keys: list[int | None]  # None where the input is not tracked
@@ -80,22 +80,36 @@ class Tape:
     def record(self, op: Op, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
         if self.pauses:
             return
+        # This runs for every op of every step, hence plain loops.
         tracked = self.tracked
-        keys = [x._key if isinstance(x, Tensor) and x._key in tracked else None for x in inputs]
-        wanted = [key is not None for key in keys]
+        keys: list[int | None] = []
+        wanted, kept = [], []
+        for x in inputs:
+            is_tensor = isinstance(x, Tensor)
+            want = is_tensor and x._key in tracked
+            wanted.append(want)
+            keys.append(x._key if want else None)
+            kept.append(x._layout if is_tensor else x)
         if True not in wanted:
             return
-        results = [y._key for y in outputs if y._layout.dtype in FLOATS]
-        if not results:
+        results, made, differentiable = [], [], False
+        for y in outputs:
+            results.append(y._key)
+            made.append(y._layout)
+            if y._layout.is_float:
+                tracked.add(y._key)
+                differentiable = True
+        if not differentiable:
             return
-        tracked.update(results)
-        values = [*inputs, *outputs]
-        kept = [x._layout if isinstance(x, Tensor) else x for x in values]
         for i in op.saves(wanted):
-            if isinstance(values[i], Tensor):
-                kept[i] = values[i]._snapshot()
-        call = Call(kept[: len(inputs)], kept[len(inputs) :], wanted)
-        self._add(Node(op, call, keys, [y._key for y in outputs]))
+            i -= len(inputs) + len(outputs) if i >= len(inputs) else 0
+            if i < 0:
+                made[i] = outputs[i]._snapshot()
+            elif isinstance(inputs[i], Tensor):
+                kept[i] = inputs[i]._snapshot()
+        if self._unused:
+            self._mark_first_uses(keys)
+        self._entries.append(Node(op, Call(kept, made, wanted, observers.autocast), keys, results))
 
     def record_identity(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Records that each output is its input's value, with a rule that every walk runs."""
@@ -178,7 +192,7 @@ class Tape:
                 downstream.update(node.output_keys)
             if True in wanted or node.always:
                 call = replace(node.call, wanted=wanted)
-                entries.append(node._replace(call=call, input_keys=keys))
+                entries.append(replace(node, call=call, input_keys=keys))
             entries += [watches[key] for key in node.output_keys if key in watches]
         self._walk(entries, ys, dys)
         return [found.get(x._key) for x in xs]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -24,31 +26,46 @@ class KernelFault(RuntimeError):
     """A kernel or its launch did something that would fail, or give wrong results, on a GPU."""
 
 
+@dataclass(slots=True)
+class Block:
+    memory: Any
+    address: int
+    kept: bool  # whether it waits for another storage once this one has gone
+
+
 class Storage:
     """A block of device memory, shared by a tensor and its views.
 
     Until a trace runs the op that makes it, it has a `slot` there, no memory and no address.
     """
 
-    __slots__ = ("__weakref__", "address", "device", "is_state", "memory", "nbytes", "slot")
-    address: int
+    __slots__ = ("__weakref__", "address", "block", "device", "is_state", "nbytes", "slot")
 
-    def __init__(self, device: Device, memory: Any, nbytes: int, slot: int | None = None) -> None:
-        self.device, self.memory, self.nbytes, self.slot = device, memory, nbytes, slot
+    def __init__(self, device: Device, block: Any, nbytes: int, slot: int | None = None) -> None:
+        self.device = device
+        self.block = block
+        self.nbytes = nbytes
+        self.slot = slot
+        self.address: int = block and block.address
         self.is_state = False  # whether one tensor owns it and may overwrite it
-        if slot is None:
-            self.address = memory.data_ptr()
+
+    @property
+    def memory(self) -> Any:
+        """A torch tensor of bytes. It may be handed out again as soon as this storage has gone."""
+        return self.block.memory
 
     def __del__(self) -> None:
-        if self.slot is None:
-            self.device.release(self.memory, self.nbytes)
+        if block := self.block:
+            self.device.allocated -= self.nbytes
+            if block.kept:
+                self.device._spare[self.nbytes].append(block)
 
     def swap(self, other: Storage) -> None:
         """Exchanges the memory of two storages of one size, behind the backs of their holders."""
-        for name in ("address", "is_state", "memory", "slot"):
-            mine, theirs = getattr(self, name, None), getattr(other, name, None)
-            setattr(self, name, theirs)
-            setattr(other, name, mine)
+        self.address, other.address = other.address, self.address
+        self.block, other.block = other.block, self.block
+        self.slot, other.slot = other.slot, self.slot
+        self.is_state, other.is_state = other.is_state, self.is_state
 
     def hand_over(self) -> Storage:
         """Gives this memory to a new storage, and moves all who hold this one to a copy."""
@@ -62,6 +79,9 @@ class Device(ABC):
     """A place where tensors live. It prints as its name, and equals any of its names."""
 
     is_real_gpu = False
+    # Freed blocks up to this size are kept for reuse, and all are let go when four times as many
+    # bytes lie idle. Asking torch costs as much as a launch, and fresh pages cost a fault each.
+    _largest_spare = 1 << 28
     # If the device has graphs: takes a function that launches, and returns its replay.
     capture: Callable[[Callable[[], None]], Callable[[], None]] | None = None
 
@@ -70,6 +90,9 @@ class Device(ABC):
         self.plans: dict[Any, Any] = {}  # the dispatcher's cache
         self.allocated = self.peak_allocated = 0
         self.may_have_faulted = False
+        self._side_stream: Callable[[], int] | None = None  # gives 0 for the default one
+        self._spare: defaultdict[int, list[Block]] = defaultdict(list)
+        self._obtained = 0  # the bytes of blocks that may be kept, since the idle ones were counted
 
     def __repr__(self) -> str:
         return self.name
@@ -86,14 +109,26 @@ class Device(ABC):
         return get_device, (self.name,)
 
     def allocate(self, nbytes: int) -> Storage:
-        storage = Storage(self, self._obtain(nbytes), nbytes)
-        self.allocated += nbytes
-        if self.allocated > self.peak_allocated:
-            self.peak_allocated = self.allocated
-        return storage
+        if self._side_stream and self._side_stream():  # reuse is safe only on the same stream
+            block = self._new_block(nbytes, kept=False)
+        else:
+            try:
+                block = self._spare[nbytes].pop()
+            except IndexError:
+                block = self._new_block(nbytes, nbytes <= self._largest_spare)
+        self.allocated = allocated = self.allocated + nbytes
+        if allocated > self.peak_allocated:
+            self.peak_allocated = allocated
+        return Storage(self, block, nbytes)
 
-    def release(self, memory: Any, nbytes: int) -> None:
-        self.allocated -= nbytes
+    def _new_block(self, nbytes: int, kept: bool) -> Block:
+        self._obtained += nbytes
+        if self._obtained > self._largest_spare or len(self._spare) > 4096:
+            self._obtained, lists = 0, list(self._spare.items())
+            if len(lists) > 4096 or sum(n * len(x) for n, x in lists) > 4 * self._largest_spare:
+                self._spare.clear()
+        memory = self._obtain(nbytes)
+        return Block(memory, memory.data_ptr(), kept)
 
     def upload(self, data: np.ndarray) -> Storage:
         """New memory with the bytes of a row-major array."""

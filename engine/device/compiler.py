@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 from triton._C.libtriton import ir
@@ -40,6 +40,17 @@ class Parameter:
     name: str
     type: str
     value: Buffer | int | float
+
+
+class Launcher(NamedTuple):
+    """For `call(*grid, stream, *handles, *parameters)`. If `packed`, the last are one tuple."""
+
+    call: Callable[..., None]
+    handles: tuple[Any, ...]
+    packed: bool
+
+
+_loaded: list[Any] = []
 
 
 class Specialization:
@@ -123,19 +134,28 @@ class Specialization:
     def _compile(self, arch: int) -> Any:
         return triton.compile(self._source(), GPUTarget("cuda", arch, 32), dict(self.options))
 
-    def load(self, arch: int) -> tuple[Callable[..., None], tuple[Any, ...]]:
-        """Compiles the kernel and loads it on the current GPU.
-
-        Returns `run` and `handles`, for `run(*grid, stream, *handles, *parameters)`.
-        """
+    def load(self, arch: int) -> Launcher:
+        """Compiles the kernel and loads it on the current GPU."""
         compiled = self._compile(arch)
         # The launcher is built from this signature. With no tuples or constants in it, a launch
         # passes only what the GPU receives.
         flat = {f"p{i}": parameter.type for i, parameter in enumerate(self.parameters)}
         compiled.src = SimpleNamespace(signature=flat, constants={}, fn=self.kernel)
         run = compiled.run  # loads the module, so it comes before `function` is read
-        run.owner = compiled  # the module is unloaded with its owner
-        return run, (compiled.function, compiled.packed_metadata, None, None, None)
+        _loaded.append(compiled)  # the module would be unloaded with it
+        handles = compiled.function, compiled.packed_metadata, None, None, None
+        if run.global_scratch_size or run.profile_scratch_size:
+            return Launcher(run, handles, False)
+        # `run` is Python around a C function, whose arguments differ between Triton's versions.
+        # One dry call shows them, and saves half of every launch's time.
+        direct, passed, marks = run.launch, [], tuple(object() for _ in flat)
+        run.launch = lambda *args: passed.extend(args[4:])
+        run(1, 1, 1, 0, *handles, *marks)
+        run.launch = direct
+        packed = isinstance(passed[-1], tuple) and passed[-1] == marks
+        return Launcher(
+            direct, tuple(passed[: len(passed) - (1 if packed else len(marks))]), packed
+        )
 
 
 def pruned_configs(tuner: Any, arguments: dict[str, Any], keywords: dict[str, Any]) -> list[Any]:

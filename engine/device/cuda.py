@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from ...kernels.plan import Buffer, Plan
 from ...kernels.target import Target
 from .base import Device, Run, Storage
-from .compiler import Specialization
+from .compiler import Launcher, Specialization
 
 # An upload up to this size goes through pinned memory, and so does not wait for the GPU.
 _PINNED_BYTES = 64 << 20
@@ -29,6 +30,7 @@ class CudaDevice(Device):
     """
 
     is_real_gpu = True
+    _largest_spare = 1 << 22  # torch's own cache is quick enough for what is larger
 
     def __init__(self, index: int, api: Any = torch) -> None:
         chip = api.cuda.get_device_properties(index)
@@ -41,9 +43,11 @@ class CudaDevice(Device):
         target = Target(arch, chip.multi_processor_count, chip.shared_memory_per_block_optin)
         super().__init__((f"gpu{index}", f"cuda:{index}"), target)
         self.index, self.api, self._chip_name = index, api, chip.name
+        self._current_stream = api._C._cuda_getCurrentRawStream
+        self._side_stream = partial(self._current_stream, index)
         self.capture = self._capture
         self._place = torch.device("cuda", index)
-        self._kernels: dict[str, tuple[Callable[..., None], tuple[Any, ...]]] = {}
+        self._kernels: dict[str, Launcher] = {}
 
     def describe(self) -> str:
         return f"{self.name} ({self._chip_name}, sm_{self.target.arch})"
@@ -93,7 +97,7 @@ class CudaDevice(Device):
         end.synchronize()
         return float(start.elapsed_time(end)) / 1000
 
-    def _kernel(self, kernel: Specialization) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    def _kernel(self, kernel: Specialization) -> Launcher:
         if kernel.key not in self._kernels:
             with self.api.cuda.device(self.index):
                 self._kernels[kernel.key] = kernel.load(self.target.arch)
@@ -102,7 +106,7 @@ class CudaDevice(Device):
     def load(self, plan: Plan, part: range) -> Run:
         """Prepares each launch so that its arguments are picked from one list in one call.
 
-        The list holds the slots, the stream, the constants, and then addresses within slots.
+        The list holds the slots, the constants, and then addresses within slots.
         """
         slots = plan.slots
         constants: list[Any] = []
@@ -111,7 +115,7 @@ class CudaDevice(Device):
         def position(value: Any) -> int:
             if not isinstance(value, Buffer):
                 constants.append(value)
-                return len(slots) + len(constants)
+                return len(slots) + len(constants) - 1
             if not value.offset:
                 return value.slot
             inner.insert(0, (value.slot, value.offset))
@@ -120,25 +124,30 @@ class CudaDevice(Device):
         steps = []
         for launch in plan.launches[part.start : part.stop]:
             kernel = Specialization(launch)
-            launcher, handles = self._kernel(kernel)
-            after = [*handles, *(parameter.value for parameter in kernel.parameters)]
-            positions = [*map(position, launch.grid), len(slots), *map(position, after)]
-            steps.append((launcher, itemgetter(*positions)))
+            launcher = self._kernel(kernel)
+            positions = [position(parameter.value) for parameter in kernel.parameters]
+            steps.append((launcher, *launch.grid, _picker(positions)))
 
         index, cuda = self.index, self.api.cuda
-        current_device, current_stream = (
-            self.api._C._cuda_getDevice,
-            self.api._C._cuda_getCurrentRawStream,
-        )
+        current_device, current_stream = self.api._C._cuda_getDevice, self._current_stream
 
         def run(values: list[Any]) -> None:
             if current_device() != index:  # Triton's launcher does not switch devices
                 with cuda.device(index):
                     return run(values)
-            arguments = [*values, current_stream(index), *constants]
+            stream, arguments = current_stream(index), values + constants
             for slot, offset in inner:
                 arguments.append(values[slot] + offset)
-            for launcher, pick in steps:
-                launcher(*pick(arguments))
+            for (call, handles, packed), x, y, z, pick in steps:
+                if packed:
+                    call(x, y, z, stream, *handles, pick(arguments))
+                else:
+                    call(x, y, z, stream, *handles, *pick(arguments))
 
         return run
+
+
+def _picker(positions: list[int]) -> Callable[[list[Any]], tuple[Any, ...]]:
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return lambda items: tuple(items[i] for i in positions)

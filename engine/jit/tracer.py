@@ -80,7 +80,7 @@ class Tracer:
                 key.append(type(x))
                 places.append(None)
         device = device or get_device()
-        loaded = planned(tuple(key), device)
+        loaded = device.plans.get(signature := tuple(key)) or planned(signature, device)
         if not loaded.is_view:
             segment = self.segment
             if segment is None or segment.device is not device or len(segment.calls) >= _MOST_OPS:
@@ -103,8 +103,8 @@ class Tracer:
         for result, filled in zip(
             results, program.run(segment.windows, segment.fixed), strict=True
         ):
-            result.address, result.memory = filled.address, filled.memory
-            result.slot, filled.slot = None, result.slot
+            filled.is_state = result.is_state
+            result.swap(filled)
         self.note_run(program, segment, results)
 
     def claim(self, x: Tensor) -> None:

@@ -89,6 +89,8 @@ class Pointwise(Op):
         return plan_pointwise(plan, steps, operands, shape)
 
     def saves(self, wanted: Sequence[bool]) -> Collection[int]:
+        if not any(self.needs):
+            return ()
         return [i for needs, want in zip(self.needs, wanted, strict=True) if want for i in needs]
 
     def backward(self, call: Call, grad: Tensor) -> Gradients:

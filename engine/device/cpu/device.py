@@ -25,36 +25,18 @@ from .checks import Watch, checked_code
 class CpuDevice(Device):
     """Runs each launch at once, on all cores."""
 
-    # Freed blocks are kept for reuse up to this many bytes: fresh pages cost a fault each.
-    _most_spare = 1 << 30
-
     def __init__(self, target: Target | None = None) -> None:
         # Plans follow the machine's cores, not the threads in use, which then cannot change a sum.
         super().__init__(("cpu0", "cpu"), target or Target(0, os.cpu_count() or 1, 0))
-        self._spare: dict[int, list[Any]] = {}
-        self._spare_bytes = 0
 
     def describe(self) -> str:
         return f"{self.name} (the CPU, {native.thread_count()} threads)"
 
     def _obtain(self, nbytes: int) -> Any:
         try:
-            memory = self._spare[nbytes].pop()
-        except (KeyError, IndexError):
-            try:
-                return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-            except RuntimeError:
-                raise MemoryError(f"{self.name} cannot allocate {nbytes:,} bytes") from None
-        self._spare_bytes -= nbytes
-        return memory
-
-    def release(self, memory: Any, nbytes: int) -> None:
-        self.allocated -= nbytes
-        if self._spare_bytes + nbytes > self._most_spare or len(self._spare) > 1024:
-            self._spare, self._spare_bytes = {}, 0
-        if nbytes <= self._most_spare:
-            self._spare.setdefault(nbytes, []).append(memory)
-            self._spare_bytes += nbytes
+            return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+        except RuntimeError:
+            raise MemoryError(f"{self.name} cannot allocate {nbytes:,} bytes") from None
 
     def write(self, storage: Storage, data: np.ndarray) -> None:
         ctypes.memmove(storage.address, data.ctypes.data, data.nbytes)

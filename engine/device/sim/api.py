@@ -20,6 +20,7 @@ class _Current(threading.local):
     def __init__(self) -> None:
         self.device = 0
         self.streams: dict[int, Stream] = {}
+        self.handles = [0] * 64  # of the current stream, by device
 
 
 _current = _Current()
@@ -95,18 +96,19 @@ def current_stream(device: Any = None) -> Stream:
 
 
 def _raw_stream(device: int) -> int:
-    return current_stream(device)._queue.handle
+    return _current.handles[device]
 
 
 @contextmanager
 def stream(stream: Stream) -> Iterator[None]:
     number = stream._queue.device
     before, _current.streams[number] = current_stream(number), stream
+    _current.handles[number] = stream._queue.handle
     try:
         with device(number):
             yield
     finally:
-        _current.streams[number] = before
+        _current.streams[number], _current.handles[number] = before, before._queue.handle
 
 
 class Event:

@@ -29,6 +29,8 @@ class SimulatedDevice(CudaDevice):
 
     def load(self, plan: Plan, part: range) -> Run:
         launch_all = super().load(plan, part)
+        if not driver.is_executing():
+            return launch_all
 
         def run(values: list[Any]) -> None:
             watch = Watch.of(plan, part) if open_scopes else None

@@ -143,6 +143,10 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def is_executing() -> bool:
+    return bool(ctypes.c_void_p.in_dll(library(), "sim_launch"))
+
+
 def stop_executing() -> None:
     """From now on a launch does nothing, which leaves the host's cost to be measured."""
     ctypes.c_void_p.in_dll(library(), "sim_launch").value = None
