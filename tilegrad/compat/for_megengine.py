@@ -11,11 +11,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from .. import Parameter, Tensor, autodiff, data, get_device_count, nn, optim, synchronize
+from .. import Parameter, Tensor, autodiff, data, nn, optim, synchronize
 from .. import functional as F
 from ..engine.nested import map_leaves
 from ..engine.ops.arguments import as_choice, as_ints, check_images, tensor_argument
-from . import graphs
+from . import graphs, ranks
 from .mirror import Names
 
 GENERATION = "TILEGRAD_MEGENGINE"  # kept in the environment, where child processes find it
@@ -455,12 +455,7 @@ MODULES = {
         Names("tilegrad.data", {"DataLoader": DataLoader}),
     ),
     **_each("megengine.jit", "tracing", Names("tilegrad.jit")),
-    **_each(
-        "megengine.distributed",
-        "group helper server util",
-        Names("tilegrad.distributed", {"get_device_count_by_fork": get_device_count}),
-    ),
-    "megengine.distributed.functional": Names("tilegrad.functional.distributed"),
+    **ranks.MODULES,
     "megengine.device": Names("tilegrad"),
     "megengine.serialization": Names("tilegrad"),
     "megengine.tensor": Names(own=_TENSORS),
