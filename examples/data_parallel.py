@@ -42,7 +42,7 @@ def train(epochs):
         return loss
 
     points, arms = spirals(2560)
-    dataset = data.ArrayDataset(points[:2048], arms[:2048])
+    dataset = data.dataset.ArrayDataset(points[:2048], arms[:2048])
     sampler = data.RandomSampler(dataset, batch_size=64, drop_last=True)  # this rank's share
     for epoch in range(epochs):
         losses = [step(x, labels) for x, labels in data.DataLoader(dataset, sampler)]
@@ -56,11 +56,13 @@ def train(epochs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--quick", action="store_true", help="train for fewer epochs")
     args = parser.parse_args()
     device_type = "gpu" if tilegrad.get_device_count("gpu") >= args.ranks else "cpu"
-    accuracies = dist.launcher(train, args.ranks, device_type=device_type)(args.epochs)
+    accuracies = dist.launcher(train, args.ranks, device_type=device_type)(3 if args.quick else 10)
     print("accuracy on each rank:", *(f"{accuracy:.1%}" for accuracy in accuracies))
+    assert len(set(accuracies)) == 1, "the ranks have drifted apart"
+    assert accuracies[0] > 0.9, "the network has not learnt the spirals"
 
 
 if __name__ == "__main__":

@@ -79,9 +79,14 @@ def test_a_process_outside_a_run_is_a_group_of_one(name, options, reference):
     check([value_and_gradient(name, options, [0])], reference, [0])
 
 
-def test_every_dtype_travels_and_sums_do_not_wrap(ranks):
+@pytest.mark.parametrize(
+    "dtypes",
+    [["bool", "int16"], pytest.param(list(TRITON_TYPES), marks=pytest.mark.full)],
+    ids=["those that gloo cannot sum", "all"],
+)
+def test_dtypes_travel_and_sums_do_not_wrap(ranks, dtypes):
     def work():
-        for dtype in TRITON_TYPES:
+        for dtype in dtypes:
             x = np.array([0, 1, 100]).astype(dtype)
             assert_array_equal(D.all_gather(Tensor(x, dtype)).numpy(), np.tile(x, 3), strict=True)
             total = D.all_reduce_sum(Tensor(x, dtype))

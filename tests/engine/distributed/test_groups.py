@@ -143,6 +143,7 @@ else:
             assert (process.returncode, output[-len(expected) :]) == (0, expected), errors
 
 
+@pytest.mark.full
 def test_rank_0_picks_a_port_and_hears_of_a_failure_with_no_launcher():
     first = "dist.init_process_group('localhost', 0, 2, 0); print(dist.get_master_port())\n"
     with started(first + "dist.group_barrier()") as host:

@@ -157,7 +157,11 @@ main()
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda x: x.name)
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.full)],
+    ids=lambda x: x.name,
+)
 def test_no_rank_outlives_its_launcher(tmp_path, number):
     command = [sys.executable, "-c", STUCK, tmp_path]
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as parent:
@@ -182,6 +186,7 @@ def test_two_launchers_make_one_run():
     assert [run.result(120) for run in on_two_machines(main)] == [[(0, 3)], [(1, 3)]]
 
 
+@pytest.mark.full
 def test_a_failure_reaches_the_other_launcher():
     for run in on_two_machines(lambda: remote_recv(0) if dist.get_rank() else raises()):
         with pytest.raises(RuntimeError, match=r"(?s)rank 0 raised.*no such batch"):

@@ -24,21 +24,26 @@ def status(*words):
         return main(arguments(*words))
 
 
-def test_uneven_shares_give_the_run_of_one_process(ranks, tmp_path):
+@pytest.mark.parametrize("model", ["xor", pytest.param("cnn", marks=pytest.mark.full)])
+def test_uneven_shares_give_the_run_of_one_process(model, tmp_path):
     rng = np.random.default_rng(0)
-    x, y = rng.normal(size=(48, 8, 8)), rng.integers(0, 10, 48)
-    np.savez(tmp_path / "data.npz", x_train=x, y_train=y, x_test=x[:16], y_test=y[:16])
-    words = "--model", "cnn", "--data", tmp_path / "data.npz", "--batch-size", 16, "--epochs", 1
-    assert status(*words, "--out", tmp_path / "one") == 0
-    # Inside a run, the command is one of its ranks.
-    assert ranks(status, *words, "--out", tmp_path / "three") == [0, 0, 0]
-    one, three = (load(tmp_path / name / "checkpoint.safetensors") for name in ("one", "three"))
-    assert three["history"] == [pytest.approx(one["history"][0], rel=1e-4)]
+    x, y = rng.normal(size=(27, 8, 8)), rng.integers(0, 10, 27)
+    np.savez(tmp_path / "data.npz", x_train=x, y_train=y, x_test=x[:9], y_test=y[:9])
+    words = "--model", model, "--data", tmp_path / "data.npz", "--batch-size", 9, "--epochs", 1
+    assert [status(*words, "--ranks", n, "--out", tmp_path / str(n)) for n in (1, 2)] == [0, 0]
+    one, two = (load(tmp_path / name / "checkpoint.safetensors") for name in "12")
+    assert two["history"] == [pytest.approx(one["history"][0], rel=1e-4)]
     for key, value in one["model"].items():
-        assert_allclose(three["model"][key], value, rtol=1e-3, atol=1e-5, err_msg=key)
-    assert ranks(status, "--batch-size", 2) == [1, 1, 1]
+        assert_allclose(two["model"][key], value, rtol=1e-3, atol=1e-5, err_msg=key)
 
 
+@pytest.mark.full
+def test_a_mistake_that_the_ranks_find_takes_one_line(capfd):
+    assert status("--batch-size", 1, "--ranks", 2) == 1
+    assert capfd.readouterr().err == "tilegrad: error: a batch of 1 cannot be shared by 2 ranks\n"
+
+
+@pytest.mark.full
 def test_ctrl_c_saves_and_ends_the_ranks(tmp_path):
     code = "import signal, sys, tilegrad.cli as c; signal.signal(2, signal.default_int_handler); "
     words = arguments("--model", "xor", "--ranks", 2, "--epochs", 10**6, "--out", tmp_path)
