@@ -85,7 +85,6 @@ class Module:
     def _add_guards(self, guards: Any, name: str) -> None:
         """Tells a static trace what it depends on."""
         guards.everything(self, name)
-        guards.reach(self, name, ("forward", "bprop"))
 
     def __setattr__(self, name: str, value: Any) -> None:
         replaced = vars(self).get(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
@@ -22,6 +23,11 @@ from .verdict import forget_verdicts, verdict_on
 Group = dict[str, Any]
 
 _PYTORCH_ONLY = ("amsgrad", "dampening", "maximize")  # settings that change its updates
+
+
+def _unless_read(follow: Callable[[], bool], named: set[str]) -> bool:
+    """The kernels can follow a new rate, but a trace's own Python that reads it cannot."""
+    return follow() and "param_groups" not in named
 
 
 class Optimizer:
@@ -96,16 +102,19 @@ class Optimizer:
         """Tells a static trace what it depends on."""
         for i, group in enumerate(self.param_groups):
             label = f"{name}.param_groups[{i}]"
-            guards.contents(group["params"], f"{label}['params']")
-            guards.probe([*(f"{label}[{k!r}]" for k in group), label], *self._follower(group))
+            guards.reach(group["params"], f"{label}['params']")
+            read, follow = self._follower(group)
+            names = [*(f"{label}[{key!r}]" for key in group), label]
+            guards.probe(names, read, partial(_unless_read, follow, guards.named))
         guards.probe([f"{name}.param_groups"], lambda: self.param_groups)
         guards.weights(self._parameters())
         guards.probe(
             [f"the state of {name}"], lambda: chain(*map(dict.values, self._state.values()))
         )
         for key in vars(self).keys() - {"_defaults", "_state", "param_groups", "_sent"}:
-            guards.contents(*guards.attributes(self, [key], name), f"{name}.{key}")
-        guards.reach(self, name, ("_updates", "step"))
+            guards.reach(*guards.attributes(self, [key], name), f"{name}.{key}")
+        guards.reach(type(self)._updates, name)
+        guards.reach(type(self).step, name)
 
     def _follower(self, group: Group) -> tuple[Callable[[], Iterable[Any]], Callable[[], bool]]:
         """What to watch of a group, and what tells whether a replay can follow a change in that."""

@@ -1,6 +1,6 @@
 """tilegrad trains small networks on NVIDIA GPUs, with every op a handwritten Triton kernel."""
 
-from . import amp, autodiff, data, distributed, functional, jit, models, nn, optim, random
+from . import amp, autodiff, data, distributed, functional, jit, models, nn, optim, random, testing
 from .checkpoint import load, save
 from .engine.device import (
     get_allocated_memory,
@@ -51,4 +51,5 @@ __all__ = [
     "set_matmul_precision",
     "synchronize",
     "tensor",
+    "testing",
 ]

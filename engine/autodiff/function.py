@@ -60,12 +60,13 @@ class Function:
         guards.attributes(
             self, [k for k, x in vars(self).items() if isinstance(x, int | float)], name
         )
-        guards.reach(self, name, ("forward", "backward"))
 
     def _rule_name(self) -> str:
         return f"{type(self).__name__}.backward"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if observers.tracer is not None:
+            observers.tracer.watch(self)
         if is_recorded(*leaves([kwargs, *(x for x in args if not isinstance(x, Tensor))])):
             raise TypeError(
                 f"{self._rule_name()} has no way to return the gradient of a tensor that is passed "

@@ -93,10 +93,10 @@ class GradManager:
 
     def _add_guards(self, guards: Any, name: str) -> None:
         guards.probe([f"what {name} has attached"], lambda: [self._edition])
-        tensors = [x for x in self.attached_tensors() if x._pinned]
+        tensors = self.attached_tensors()
         guards.weights(tensors)
         for x in tensors:
-            guards.contents((*x._hooks, *self._attached[id(x)][1]), f"a hook or callback of {name}")
+            guards.reach((*x._hooks, *self._attached[id(x)][1]), f"a hook or callback of {name}")
 
     def attach(
         self, tensors: Tensors, callbacks: Callback | Iterable[Callback] | None = None

@@ -92,7 +92,8 @@ class Tape:
             kept.append(x._layout if is_tensor else x)
         if True not in wanted:
             return
-        results, made, differentiable = [], [], False
+        made: list[Any] = []
+        results, differentiable = [], False
         for y in outputs:
             results.append(y._key)
             made.append(y._layout)

@@ -25,6 +25,12 @@ open_scopes: list[object] = []
 class KernelFault(RuntimeError):
     """A kernel or its launch did something that would fail, or give wrong results, on a GPU."""
 
+    raised = 0  # in this process, so that `tilegrad check` also knows of those that were caught
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        KernelFault.raised += 1
+
 
 @dataclass(slots=True)
 class Block:

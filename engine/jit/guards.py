@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import inspect
 import numbers
+import os
 import sysconfig
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from operator import attrgetter, call, is_
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -21,7 +24,13 @@ from ..tensor import Parameter, Tensor
 _PLAIN = (numbers.Number, str, bytes, np.generic, type(None))
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OWN = __name__.partition(".")[0] + "."
+_MOST_BYTES = 1 << 16  # of an array whose values are compared
+_MISSING = object()
 _CONTENTS = attrgetter("cell_contents")
+
+
+def is_plain(x: Any) -> bool:
+    return isinstance(x, (*_PLAIN, np.dtype, range, slice))
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -30,7 +39,9 @@ def is_same(a: Any, b: Any) -> bool:
         return a is b
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(is_same, a, b))
-    return isinstance(a, _PLAIN) and repr(a) == repr(b)
+    if isinstance(a, str | bytes):
+        return a == b
+    return isinstance(a, _PLAIN) and repr(a) == repr(b)  # which tells 0.0 from -0.0
 
 
 @dataclass
@@ -69,15 +80,15 @@ class Change:
         return all(isinstance(x, numbers.Number) and not isinstance(x, bool) for x in pair)
 
     def __str__(self) -> str:
-        shown = (
-            isinstance(self.old, _PLAIN) and isinstance(self.new, _PLAIN) and self.old != self.new
-        )
+        shown = all(isinstance(x, numbers.Number | str) for x in (self.old, self.new))
         return f"{self.name} changed" + (f" from {self.old!r} to {self.new!r}" if shown else "")
 
 
-def names_in(code: CodeType) -> set[str]:
-    inner = (names_in(x) for x in code.co_consts if isinstance(x, CodeType))
-    return set(code.co_names).union(*inner)
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
 
 
 def _is_users(function: FunctionType) -> bool:
@@ -90,6 +101,10 @@ class Guards:
 
     def __init__(self) -> None:
         self.tensors: dict[int, Tensor] = {}  # those that were found
+        # The attributes that the user's code names, wherever it does, and those that it sets.
+        self.named = {"__call__", "__getattr__", "__getitem__", "forward", "backward", "bprop"}
+        self._set: set[str] = set()
+        self._objects: list[tuple[Any, str]] = []
         self._probes: list[Probe] = []
         self._reads: list[Callable[[], Iterable[Any]]] = []
         self._values: list[Any] = []
@@ -128,105 +143,136 @@ class Guards:
         return values
 
     def attributes(self, thing: Any, names: Sequence[str], name: str) -> list[Any]:
-        read = partial(map, partial(getattr, thing), names)
-        return self.probe([*(f"{name}.{key}" for key in names), name], read) if names else []
+        read = partial(map, partial(getattr, thing), names, repeat(_MISSING))
+        return self.probe([f"{name}.{key}" for key in names], read) if names else []
 
     def weights(self, tensors: Iterable[Tensor]) -> None:
-        """Whether these are frozen, and their hooks."""
-        new = [x for x in tensors if isinstance(x, Parameter) and self._is_new(x)]
-        for field in ("requires_grad", "_hooks") if new else ():
-            names = [f"{field.strip('_')} of a parameter of shape {x.shape}" for x in new]
-            self.probe(names, partial(map, attrgetter(field), new))
+        """Their hooks, and whether they are frozen."""
+        new = [x for x in tensors if self._is_new(x)]
+        for field, owners in [
+            ("_hooks", new),
+            ("requires_grad", [x for x in new if isinstance(x, Parameter)]),
+        ]:
+            if names := [f"{field.strip('_')} of a tensor of shape {x.shape}" for x in owners]:
+                self.probe(names, partial(map, attrgetter(field), owners))
+
+    def has_seen(self, thing: Any) -> bool:
+        return (id(thing),) in self._seen
 
     def _is_new(self, thing: Any, *how: Any) -> bool:
         key = id(thing), *how
         return key not in self._seen and self._seen.setdefault(key, thing) is thing
 
-    def contents(self, nest: Any, name: str, keys: str = "{}[{!r}]") -> None:
-        """All that is in a list, tuple or dict, at any depth."""
-        if isinstance(nest, set) and self._is_new(nest):
-            self.probe([name], lambda: [bool(nest)])
-        if not isinstance(nest, list | tuple | dict):
-            return self.reach(nest, name)
-        if self._is_new(nest):
-            items = list(nest.items() if isinstance(nest, dict) else enumerate(nest))
-            names = [keys.format(name, key if isinstance(key, _PLAIN) else ...) for key, _ in items]
-            if not isinstance(nest, tuple):
-                self.probe([*names, name], nest.values if isinstance(nest, dict) else nest.__iter__)
-            for inner, (_, item) in zip(names, items, strict=True):
-                self.contents(item, inner)
-
     def everything(self, thing: Any, name: str) -> None:
-        self.contents(vars(thing), name, "{}.{}")
+        """All of an object's own attributes."""
+        own = vars(thing)
+        for key, value in zip(
+            own, self.probe([*(f"{name}.{key}" for key in own), name], own.values), strict=True
+        ):
+            self.reach(value, f"{name}.{key}")
 
-    def reach(self, thing: Any, name: str, used: Iterable[str] = ()) -> None:
-        """What the body may read of a value. Of a plain object, that is the attributes `used`."""
+    def reach(self, thing: Any, name: str) -> None:
+        """What the body may read of a value: all in a container, and of an object what is named."""
         if isinstance(thing, Tensor):
             self.tensors[id(thing)] = thing
-        elif isinstance(thing, list | tuple | dict):
-            self.contents(thing, name)
+        elif is_plain(thing) or thing is _MISSING or not self._is_new(thing):
+            pass
+        elif isinstance(thing, np.ndarray):
+            if thing.nbytes <= _MOST_BYTES:
+                self.probe([f"the array {name}"], lambda: [thing.tobytes()])
         elif isinstance(thing, MethodType):
+            self.reach(thing.__self__, "self")
             self.reach(thing.__func__, name)
-            code = getattr(thing.__func__, "__code__", None)
-            self.reach(thing.__self__, "self", names_in(code) if code else ())
         elif isinstance(thing, partial):
-            self.contents((thing.func, thing.args, thing.keywords), name)
+            self.reach((thing.func, thing.args, thing.keywords), name)
         elif isinstance(thing, FunctionType):
             self._function(thing)
-        elif not isinstance(thing, _PLAIN):
-            if hasattr(type(thing), "_add_guards") and self._is_new(thing):
+        elif isinstance(thing, ModuleType) and _is_library(thing):
+            pass
+        else:
+            if hasattr(type(thing), "_add_guards"):
                 thing._add_guards(self, name)
-            self._object(thing, name, {*used, "__call__"})
+            elif isinstance(thing, Mapping | Sequence | Set) and thing is not os.environ:
+                self._contents(thing, name)
+            if type(thing) not in (tuple, list, dict, set):
+                self._objects.append((thing, name))
+                self._object(thing, name, self.named)
+
+    def _contents(self, nest: Any, name: str) -> None:
+        keyed = bool(isinstance(nest, Mapping))
+        items = list(nest.items() if keyed else enumerate(nest))
+        names = [f"{name}[{key if isinstance(key, _PLAIN) else ...!r}]" for key, _ in items]
+        if keyed:
+            self.probe([f"the keys of {name}"], nest.keys)
+        if not isinstance(nest, tuple):
+            self.probe([*names, name], nest.values if keyed else nest.__iter__)
+        for inner, (_, item) in zip(names, items, strict=True):
+            self.reach(item, inner)
 
     def _function(self, function: FunctionType) -> None:
-        if not self._is_new(function):
-            return
         self.reach(getattr(function, "__wrapped__", None), function.__name__)
         if not _is_users(function):
             return
         code, scope = function.__code__, function.__globals__
-        used, cells = names_in(code), {}
+        words: defaultdict[str, set[str]] = defaultdict(set)
+        for x in _instructions(code):
+            if isinstance(x.argval, str):
+                words[x.opname].add(x.argval)
+        found, cells = {}, []
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it has no value yet
-                cells[name] = cell, cell.cell_contents
-        known = sorted(used & scope.keys())
+                found[name] = cell.cell_contents
+                cells.append(cell)
         if cells:
-            self.probe([*cells], partial(map, _CONTENTS, [cell for cell, _ in cells.values()]))
-        if known:
-            self.probe(known, partial(map, scope.get, known))
-        for name, value in [
-            *((k, v) for k, (_, v) in cells.items()),
-            *((k, scope[k]) for k in known),
-        ]:
-            self.reach(value, name, used)
-        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            self.reach(default, f"a default of {function.__name__}", used)
+            self.probe([*found], partial(map, _CONTENTS, cells))
+        if known := sorted(words["LOAD_GLOBAL"] & scope.keys() | words["STORE_GLOBAL"]):
+            found |= zip(known, self.probe(known, partial(map, scope.get, known)), strict=True)
+        found[f"the defaults of {function.__name__}"] = (
+            function.__defaults__,
+            function.__kwdefaults__,
+        )
 
-    def _object(self, thing: Any, name: str, used: set[str]) -> None:
-        if isinstance(thing, ModuleType) and _is_library(thing):
-            return
-        found = []
-        for key in sorted(used):
+        # A string counts too, for `getattr`.
+        named = words["LOAD_ATTR"] | words["LOAD_METHOD"] | words["LOAD_CONST"]
+        fresh = named - self.named | words["STORE_ATTR"] - self._set
+        self.named |= fresh
+        self._set |= words["STORE_ATTR"]
+        for thing, name in self._objects[:] if fresh else ():
+            self._object(thing, name, fresh)
+        for name, value in found.items():
+            self.reach(value, name)
+
+    def _object(self, thing: Any, name: str, keys: set[str]) -> None:
+        has_own = hasattr(type(thing), "_add_guards")  # and so has seen to its own attributes
+        found, methods = [], []
+        for key in sorted(keys):
             member = inspect.getattr_static(thing, key, _MISSING)
-            if member is _MISSING or not self._is_new(thing, key):
+            may_appear = key in self._set and not has_own and not isinstance(thing, type)
+            if (member is _MISSING and not may_appear) or not self._is_new(thing, key):
                 continue
             method = member.fget if isinstance(member, property) else member
-            method = getattr(method, "__func__", method)
-            if isinstance(method, FunctionType):
-                if _is_users(method):
-                    self.reach(method, key)
-                    self._object(thing, name, names_in(method.__code__))
-            elif not hasattr(type(member), "__get__") or (
-                isinstance(member, MemberDescriptorType) and hasattr(thing, key)
+            method = (
+                getattr(method, "__func__", method)
+                if isinstance(method, staticmethod | classmethod)
+                else method
+            )
+            is_own = key in getattr(thing, "__dict__", ())
+            if isinstance(method, FunctionType) and not is_own:
+                methods.append(method)
+            elif has_own and (is_own or key.startswith("_")):
+                continue
+            elif (
+                is_own
+                or isinstance(member, MemberDescriptorType)
+                or not hasattr(type(member), "__get__")
             ):
                 found.append(key)
-        if hasattr(type(thing), "_add_guards"):  # which has seen to the object's own attributes
-            found = [key for key in found if key not in vars(thing) and not key.startswith("_")]
+            elif hasattr(type(member), "_add_guards"):  # a traced method
+                methods.append(member)
         for key, value in zip(found, self.attributes(thing, found, name), strict=True):
-            self.reach(value, f"{name}.{key}", used)
-
-
-_MISSING = object()
+            self.reach(value, f"{name}.{key}")
+        for method in methods:
+            self.reach(method, name)
 
 
 def _is_library(module: ModuleType) -> bool:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import itemgetter
+from operator import is_, itemgetter
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -15,7 +14,7 @@ from ..dispatch import LoadedPlan, Op, Operand, Places
 from ..nested import leaves, map_leaves
 from ..observers import observers
 from ..tensor import Tensor, new_key
-from .guards import names_in
+from .guards import is_plain
 from .program import Program
 from .recording import Action, Place, Recording, Run, Source, Value, copied
 from .segment import Segment
@@ -61,13 +60,14 @@ class Recorder(Tracer):
         # A storage's register, and the offset that the register stands for.
         self._registers: WeakKeyDictionary[Storage, tuple[int, int]] = WeakKeyDictionary()
 
-    def begin(self, function: Callable[..., Any], others: dict[str, list[Any]]) -> None:
-        """Takes the function, and by each argument's name the values in it that are not tensors."""
+    def begin(self, function: Callable[..., Any], arguments: dict[str, Any]) -> None:
+        """Takes the function, and its arguments by name."""
         self.watch(function, "the function")
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        for name, values in others.items():
+        self._nests = [(name, nest, leaves(nest)) for name, nest in arguments.items()]
+        for name, _, values in self._nests:
             for value in values:
-                self.recording.guards.reach(value, name, names_in(code) if code else ())
+                if not isinstance(value, Tensor):
+                    self.watch(value, name)
         for i, x in enumerate(self._arguments):
             self._found(x, itemgetter(i), f"tensor argument {i}")
 
@@ -104,6 +104,7 @@ class Recorder(Tracer):
     def note_use(self, x: Tensor) -> None:
         if x._born < self._first_key and x not in self._used:
             self._use(x, f"a tensor of shape {x.shape}")
+        super().note_use(x)
 
     def _use(self, x: Tensor, name: str) -> None:
         recording, place = self.recording, self._place(x)
@@ -130,6 +131,7 @@ class Recorder(Tracer):
         if x._born < self._first_key:
             self.note_use(x)
             self._moved[x] = None
+        super().note_move(x, value)
 
     def note_attribute(self, x: Tensor, field: str, written: bool) -> None:
         if x._born < self._first_key:
@@ -220,6 +222,12 @@ class Recorder(Tracer):
                     "repeat: do that between its calls, or keep the number in a Tensor"
                 )
             self.flaw = self.flaw or f"{change} in the body"
+        for name, nest, before in self._nests:
+            if len(now := leaves(nest)) != len(before) or not all(map(is_, now, before)):
+                self.flaw = f"the body changes what {name} holds"
+        for y in leaves(result):
+            if not (isinstance(y, Tensor) or is_plain(y) or recording.guards.has_seen(y)):
+                self.flaw = f"it returns a {type(y).__name__}, and not a tuple, a list or a dict"
         if any(not tape.closed for tape in observers.tapes):
             self.flaw = "the body leaves a GradManager recording"
         recording.overwritten = [*self._overwritten]

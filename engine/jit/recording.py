@@ -88,6 +88,10 @@ class Recording:
                     return f"{name} is now {'None' if x is None else 'a tensor'}"
             elif x._layout is not layout or x._storage.device is not device or x._pinned:
                 return f"{name} changed its shape, strides, dtype or device"
+        if self.moves or self.attributes:  # a write to one would reach the other
+            found = [id(source.place(arguments)) for source in self.sources if source.layout]
+            if len(set(found)) < len(found):
+                return "one tensor now stands where there were two"
         for first, second in self.identities:
             if first(arguments) is not second(arguments):
                 return "an argument or a gradient is another tensor than it was"

@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 
 from ..device import get_device
+from ..device.base import open_scopes
 from ..nested import leaves
 from ..observers import observers
 from ..ops.matmul import allows_tf32
 from ..profiler import profile
 from ..tensor import Tensor
-from .guards import Change
+from .guards import Change, is_plain
 from .program import Program
 from .recorder import Recorder
 from .recording import Recording
@@ -75,11 +76,7 @@ def _outline(nest: Any) -> Any:
         return type(nest), *map(_outline, nest)
     if isinstance(nest, dict):
         return type(nest), *((key, _outline(item)) for key, item in nest.items())
-    if isinstance(
-        nest, numbers.Number | str | bytes | np.generic | np.dtype | slice | range | None
-    ):
-        return type(nest), repr(nest)
-    return _Same(nest)
+    return (type(nest), repr(nest)) if is_plain(nest) else _Same(nest)
 
 
 class Traced:
@@ -130,7 +127,9 @@ class Traced:
 
     def _traced_by(self, tracer: Tracer, args: Any, kwargs: Any) -> Any:
         if tracer.log:
-            tracer.log.begin([x for x in leaves((args, kwargs)) if isinstance(x, Tensor)])
+            tracer.log.begin(
+                self._function, [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+            )
         observers.tracer = tracer
         try:
             result = _converted(_as_result, self._function(*args, **kwargs))
@@ -155,7 +154,7 @@ class Traced:
 
     def _replay_or_record(self, args: Any, kwargs: Any, tensors: Any) -> Any:
         outline = [x._layout for x in args] if tensors is args else _outline((args, kwargs))
-        key = outline, observers.autocast, allows_tf32(), get_device()
+        key = outline, observers.autocast, allows_tf32(), get_device(), not open_scopes
         obstacles = []
         for i, (known, recording, log) in enumerate(self._recordings):
             if known == key:
@@ -169,12 +168,7 @@ class Traced:
         self._note_why(key, obstacles)
 
         recorder = Recorder(self._programs, self._new_log and self._new_log(), tensors)
-        named = {f"argument {i}": x for i, x in enumerate(args)} | kwargs
-        others = {
-            name: [x for x in leaves(nest) if not isinstance(x, Tensor)]
-            for name, nest in named.items()
-        }
-        recorder.begin(self._function, others)
+        recorder.begin(self._function, {f"argument {i}": x for i, x in enumerate(args)} | kwargs)
         result = self._traced_by(recorder, args, kwargs)
         recorder.finish(result)
         self._flaw = recorder.flaw
@@ -200,6 +194,7 @@ class Traced:
                 "autocast",
                 "the matmul precision",
                 "the device",
+                "checked mode",
             )
             pairs = zip(parts, key, self._recordings[0][0], strict=True)
             self._reason = f"{next(part for part, new, old in pairs if new != old)} changed"

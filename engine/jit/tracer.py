@@ -8,10 +8,11 @@ from typing import Any
 from weakref import WeakSet
 
 from ..device import get_device
-from ..device.base import Device, Storage
+from ..device.base import Device, Storage, open_scopes
 from ..dispatch import LoadedPlan, Op, Operand, Places, mixed_devices, planned
 from ..observers import observers
 from ..ops.copies import Cast
+from ..ops.launch import UserKernel
 from ..tensor import Tensor, wrap
 from .arena import Arena
 from .passes import optimized
@@ -82,11 +83,19 @@ class Tracer:
         device = device or get_device()
         loaded = device.plans.get(signature := tuple(key)) or planned(signature, device)
         if not loaded.is_view:
-            segment = self.segment
-            if segment is None or segment.device is not device or len(segment.calls) >= _MOST_OPS:
+            # In a program of its own, a user's kernel is checked just as it is in eager code.
+            segment, alone = self.segment, open_scopes and isinstance(op, UserKernel)
+            if (
+                alone
+                or not segment
+                or segment.device is not device
+                or len(segment.calls) >= _MOST_OPS
+            ):
                 self.flush()
                 segment = self.segment = Segment(device)
             segment.add(loaded, inputs, places)
+            if alone:
+                self.flush()
         if self.log:
             self.log.add(loaded, inputs, places)
         return loaded, places
@@ -155,11 +164,15 @@ class Tracer:
         finally:
             observers.tracer = self
 
+    def note_use(self, x: Tensor) -> None:
+        if self.log:
+            self.log.note_use(x)
+
+    def note_move(self, x: Tensor, value: Tensor) -> None:
+        if self.log:
+            self.log.note_move(x, value)
+
     # Only a static trace needs to know of these. See recorder.py.
-
-    def note_use(self, x: Tensor) -> None: ...
-
-    def note_move(self, x: Tensor, value: Tensor) -> None: ...
 
     def note_attribute(self, x: Tensor, field: str, written: bool) -> None: ...
 

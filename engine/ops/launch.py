@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import triton.language as tl
 from triton.runtime import Autotuner, Heuristics, JITFunction
 
 from ...kernels.dtypes import DType, int32
@@ -17,7 +18,7 @@ from ...kernels.plan import Buffer, Const, Launch, Multiple, Plan, leaves
 from ...kernels.pointwise import plan_copy, plan_dense
 from ..conversion import as_dtype
 from ..device import DeviceLike, get_device
-from ..device.base import Device
+from ..device.base import Device, open_scopes
 from ..device.compiler import UNFIT_CONFIG, pruned_configs
 from ..dispatch import Call, Gradients, Op, Operand, apply
 from ..observers import observers
@@ -28,7 +29,7 @@ from .views import check_broadcasts
 
 Grid = int | Sequence[int] | Callable[[dict[str, Any]], Any]
 
-_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion")
+_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug")
 
 
 class Out:
@@ -79,7 +80,7 @@ class UserKernel(Op):
 
         def planned(argument: Any) -> Any:
             if isinstance(argument, tuple):
-                return tuple(map(planned, argument))
+                return getattr(argument, "_make", tuple)(map(planned, argument))
             if not isinstance(argument, _Operand):
                 return argument
             x = next(remaining)
@@ -105,14 +106,14 @@ class UserKernel(Op):
 def _declared(parameter: Any, value: Any, operands: list[Operand]) -> Any:
     """What of one argument is compiled in, by Triton's own rules. The rest joins `operands`."""
     value = value.item() if isinstance(value, np.generic) else value
-    if parameter.is_constexpr or value is None or isinstance(value, str | JITFunction):
+    if parameter.is_constexpr or value is None or isinstance(value, str | JITFunction | tl.dtype):
         if isinstance(value, Tensor | Out | list | dict):
             raise TypeError(
                 f"launch: {parameter.name} is a constexpr, and cannot be a {type(value).__name__}"
             )
         return _Constant(value, repr(value))
     if isinstance(value, tuple):
-        return tuple(_declared(parameter, item, operands) for item in value)
+        return getattr(value, "_make", tuple)(_declared(parameter, x, operands) for x in value)
     if isinstance(value, Out):
         operands.append(value.init)
         return _Operand((value.shape, value.dtype))
@@ -185,7 +186,7 @@ def _launch_tuned(
     positional = dict(zip(tuner.arg_names, args, strict=False))
     named = positional | keywords
     dtypes = [x.dtype for x in named.values() if isinstance(x, Tensor | Out)]
-    key = (device, *(named.get(name) for name in tuner.keys), *dtypes)
+    key = (device, not open_scopes, *(named.get(name) for name in tuner.keys), *dtypes)
     chosen = _chosen.setdefault(tuner, {})
     if key not in chosen:
         tracer = observers.tracer
@@ -203,9 +204,10 @@ def _best(configs: list[Any], run: Callable[[Any], Any], device: Device) -> Any:
         except UNFIT_CONFIG as error:
             refusal = error
             continue
-        if not device.is_real_gpu:  # no time taken here says anything of a GPU
-            return config
-        times[config] = _seconds(partial(run, config), device)
+        # With no GPU no time would mean anything, and the first config wins.
+        times[config] = _seconds(partial(run, config), device) if device.is_real_gpu else 0.0
+        if not (device.is_real_gpu or open_scopes):  # but a GPU would run them all, so checks do
+            break
     if not times:
         raise ValueError(f"launch: no config of the kernel fits {device}: {refusal}")
     return min(times, key=times.__getitem__)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -30,8 +30,11 @@ class Pointwise(Op):
     name of an input. `kind` is "same", "float" (integers become float32), "compare" or "logic".
     """
 
+    every: ClassVar[list["Pointwise"]] = []  # by which a saved graph finds them
+
     def __init__(self, function: Any, kind: str = "same", **rules: Rule) -> None:
         self.function, self.kind = function, kind
+        self.every.append(self)
         places = {name: i for i, name in enumerate(function.arg_names)} | {"out": OUTPUT}
         self.rules = [rules.get(name) for name in function.arg_names]
         self.needs = [

@@ -66,6 +66,29 @@ def test_what_the_function_reaches_becomes_a_constant():
         loaded(f, Tensor([3]), output_names=["a", "a"])
 
 
+@pytest.mark.parametrize("kind", [Tensor, tilegrad.Parameter])
+@pytest.mark.parametrize("static", [False, True])
+def test_weights_are_saved_as_they_are_at_the_dump(kind, static):
+    w, file = kind([1.0]), io.BytesIO()
+    f = trace(lambda x: x * w.detach() + w, capture_as_const=True, static=static)
+    f(Tensor([1.0]))
+    w.set_value([3.0])
+    f.dump(file)
+    assert load_graph(io.BytesIO(file.getvalue()))([1.0]).tolist() == [6]
+    for argument in (w, w.detach()):
+        f = trace(lambda x: x + w, capture_as_const=True)
+        f(argument)
+        with pytest.raises(TraceError, match="also a tensor that it names"):
+            f.dump(file)
+
+
+def test_gpt_comes_back_whole():
+    model, tokens = tilegrad.models.gpt().eval(), np.arange(16 * 64).reshape(16, 64) % 251
+    assert_array_equal(
+        loaded(model, tokens)(tokens[::-1]).numpy(), model(Tensor(tokens[::-1])).numpy()
+    )
+
+
 def test_a_network_runs_in_a_fresh_process(tmp_path):
     f = trace(network(), capture_as_const=True)
     expected = f(IMAGES).numpy()

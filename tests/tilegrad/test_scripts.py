@@ -48,6 +48,16 @@ def test_a_fault_fails_it(tmp_path):
     assert kernels["double"]["widest_load_bits"] == 32
 
 
+def test_a_fault_that_the_script_catches_fails_it_too(tmp_path):
+    (tmp_path / "inner.py").write_text(SCRIPT)
+    catching = (
+        "import runpy\ntry: runpy.run_module('inner', run_name='__main__')\nexcept Exception: pass"
+    )
+    (tmp_path / "script.py").write_text(catching)
+    done = run_python("-m", "tilegrad", "check", tmp_path / "script.py", "-x", 513)
+    assert (done.returncode, done.stderr) == (1, "the script caught 1 KernelFault(s)\n")
+
+
 def test_a_missing_script_is_one_line():
     done = run_python("-m", "tilegrad", "check", "absent.py")
     assert (done.returncode, done.stderr) == (1, "tilegrad: error: absent.py does not exist\n")

@@ -86,3 +86,39 @@ def test_a_wrong_second_order_fails(reference):
 def test_there_must_be_something_to_differentiate():
     with pytest.raises(ValueError, match="needs a float tensor"):
         check_grads(F.abs, Tensor([1, 2]))
+
+
+def with_gradient_of(value, other):
+    return value.detach() + other - other.detach()
+
+
+WIDE = np.random.default_rng(0).normal(size=(63, 101)).astype(np.float32)
+LABELS = np.arange(63)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "x"),
+    [
+        (lambda x: (x * x).mean(), lambda x: (x * x).mean() * 0.5, WIDE),
+        (lambda x: x * x, lambda x: x * x * 0.5, X * 1e-3),
+        (lambda x: F.cross_entropy(x, LABELS), lambda x: -x[LABELS, LABELS].mean(), WIDE),
+    ],
+)
+def test_a_faint_gradient_is_still_checked(right, wrong, x):
+    check_grads(right, x)
+    with pytest.raises(AssertionError):
+        check_grads(lambda x: with_gradient_of(right(x), wrong(x)), x)
+
+
+@pytest.mark.parametrize(
+    ("f", "reference", "values"),
+    [
+        (F.log, None, [1e-3, 0.5, 2]),
+        (F.sqrt, np.sqrt, [1e-6, 0.5, 2]),
+        (F.sin, None, [300, 1000, 2000]),
+        (F.softmax, None, [-np.inf, 0.5, 2]),
+        (F.relu, None, WIDE.ravel()),
+    ],
+)
+def test_hard_inputs_do_not_fail_a_right_gradient(f, reference, values):
+    check_grads(f, Tensor(values, "float32"), reference=reference)

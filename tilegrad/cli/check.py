@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from ..engine.device import get_default_device, set_default_device
+from ..engine.device.base import KernelFault
 from ..engine.device.cpu.checks import checked
 from ..engine.device.report import KernelReport, report
 from ..engine.device.sim import driver
@@ -59,6 +60,9 @@ def run(args: argparse.Namespace) -> int:
     except IndexError as error:
         print(f"IndexError: {error}", file=sys.stderr)
         status = status or 1
+    if KernelFault.raised and not status:
+        print(f"the script caught {KernelFault.raised} KernelFault(s)", file=sys.stderr)
+        status = 1
     binaries = {function.binary.key: function.binary for function in driver.functions.values()}
     reports = sorted(map(report, binaries.values()), key=lambda x: x.name)
     print(f"\n{_table(reports)}")

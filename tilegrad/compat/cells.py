@@ -66,6 +66,10 @@ class Cell(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.construct(*args, **kwargs)
 
+    def _add_guards(self, guards: Any, name: str) -> None:
+        guards.named.add("construct")
+        super()._add_guards(guards, name)
+
     def _attributes(self) -> list[tuple[str, Any]]:
         """MindSpore's order of parameters: a cell's own and then its cells', as they were set."""
         return sorted(vars(self).items(), key=lambda item: not isinstance(item[1], Tensor))

@@ -42,15 +42,14 @@ def known() -> dict[str, dict[str, Any]]:
     for module in [x for name, x in sorted(sys.modules.items()) if name.startswith(_HOMES)]:
         for x in vars(module).values():
             own = isinstance(x, type) and x.__module__ == module.__name__
-            if isinstance(x, Pointwise):
-                table["op"][_name(x)] = x
-            elif own and issubclass(x, Op) and x not in (Pointwise, UserKernel):
+            if own and issubclass(x, Op) and x not in (Pointwise, UserKernel):
                 if x.writes == () and x.plan is not Op.plan:
                     table["op"][_name(x)] = x
             elif own and issubclass(x, tuple) and hasattr(x, "_fields"):
                 table["record"][_name(x)] = x
             elif isinstance(x, JITFunction) and x.fn.__module__ == module.__name__:
                 table["function"][f"{module.__name__.rpartition('.')[2]}.{_name(x)}"] = x
+    table["op"] |= {_name(x): x for x in Pointwise.every}
     return table
 
 

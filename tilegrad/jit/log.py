@@ -1,5 +1,6 @@
 """The log of one traced call, from which `dump` makes a listing."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,13 +10,16 @@ from ..engine.device import get_device
 from ..engine.device.base import Storage
 from ..engine.dispatch import LoadedPlan, Places
 from ..engine.jit.graph import Node
+from ..engine.jit.guards import Guards
 from ..engine.jit.passes.rewrites import rewrite
 from ..engine.jit.tracer import TraceError
 from ..engine.nested import leaves
 from ..engine.ops.copies import Cast
-from ..engine.tensor import Tensor
+from ..engine.tensor import Tensor, new_key, wrap
 from ..kernels.plan import Buffer
 from .listing import Listing
+
+_AMBIGUOUS = "an argument of its last call is also a tensor that it names: call it with new data"
 
 
 def _named(what: str, names: Sequence[str] | None, values: list[Buffer]) -> dict[str, Buffer]:
@@ -35,27 +39,45 @@ def _without_copies(listing: Listing, node: Node, inputs: list[Any]) -> Sequence
 class Log:
     """Knows a value by its place in memory, since `detach` and `assign` apply no op."""
 
-    def begin(self, arguments: Sequence[Tensor]) -> None:
+    def begin(self, function: Any, arguments: Sequence[Tensor]) -> None:
         self._listing = Listing(arguments[0].device if arguments else get_device())
         self._values: WeakKeyDictionary[Storage, dict[Any, Buffer]] = WeakKeyDictionary()
+        self._function, self._first_key = function, new_key()
         self._refusal: str | None = None
+        self._arguments = [weakref.ref(x) for x in arguments]
         self._inputs = [self._listing.value(x._layout) for x in arguments]
+        self._outside = dict(zip(map(id, arguments), self._inputs, strict=True))
         for x, value in zip(arguments, self._inputs, strict=True):
-            if (
-                self._values.setdefault(x._storage, {}).setdefault((x._offset, x._layout), value)
-                != value
-            ):
+            if self._known(x).setdefault((x._offset, x._layout), value) != value:
                 self.refuse("it was last called with one tensor as two arguments")
 
     def refuse(self, why: str) -> None:
         self._refusal = self._refusal or why
 
+    def _known(self, x: Tensor) -> dict[Any, Buffer]:
+        return self._values.setdefault(x._storage, {})
+
+    def note_use(self, x: Tensor) -> None:
+        """A tensor from outside is held as itself, so that `dump` saves what it holds by then."""
+        if x._born < self._first_key and id(x) not in self._outside:
+            self._outside[id(x)] = value = self._listing.constant(x)
+            if self._known(x).setdefault((x._offset, x._layout), value) in self._inputs:
+                self.refuse(_AMBIGUOUS)
+
+    def note_move(self, x: Tensor, value: Tensor) -> None:
+        self.note_use(value)
+        if x._born < self._first_key and self._outside.get(id(x)) not in self._inputs:
+            self.refuse(f"it writes to a tensor of shape {x.shape} from outside")
+
     def _value(self, x: Any) -> Buffer:
         if not isinstance(x, Tensor):
             return self._listing.constant(x)
-        known, place = self._values.setdefault(x._storage, {}), (x._offset, x._layout)
-        if place not in known:  # state is held as itself, so that a later dump sees it trained
-            known[place] = self._listing.constant(x if x._pinned else x.detach())
+        self.note_use(x)
+        if (value := self._outside.get(id(x))) in self._listing.constants:
+            return value
+        known, place = self._known(x), (x._offset, x._layout)
+        if place not in known:
+            known[place] = self._listing.constant(wrap(x._storage, *place))
         return known[place]
 
     def add(self, loaded: LoadedPlan, inputs: Sequence[Any], places: Places) -> None:
@@ -84,6 +106,12 @@ class Log:
     def listing(
         self, arg_names: Sequence[str] | None, output_names: Sequence[str] | None, opt_level: int
     ) -> Listing:
+        (reached := Guards()).reach(self._function, "")
+        if any(id(x()) in reached.tensors for x in self._arguments):
+            self.refuse(_AMBIGUOUS)
+        for value, x in self._listing.constants.items():
+            if isinstance(x, Tensor) and (x.shape, x.dtype) != (value.shape, value.dtype):
+                self.refuse(f"a tensor of shape {value.shape} has changed its shape or dtype since")
         if self._refusal:
             raise TraceError(f"the function cannot be saved, because {self._refusal}")
         inputs = _named("arg", arg_names, self._inputs)

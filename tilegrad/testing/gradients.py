@@ -1,7 +1,7 @@
 """`check_grads`, which compares gradients with finite differences."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -54,29 +54,67 @@ def _in_float32(terms: Terms, like: Sequence[Tensor], xs: Sequence[Any]) -> list
     return [_float64(term) for term in terms(tensors)]
 
 
-def _probes(shape: tuple[int, ...], rng: np.random.Generator) -> list[tuple[str, np.ndarray]]:
-    """Directions to difference in: single elements, the last among them, and all at once."""
-    size = int(np.prod(shape))
-    picked = sorted({size - 1, *rng.permutation(size)[:_MOST_ELEMENTS]}) if size else []
-    probes = [
-        (f"at {tuple(map(int, np.unravel_index(i, shape)))}", np.eye(1, size, i).reshape(shape))
-        for i in picked
-    ]
-    if size > _MOST_ELEMENTS:
-        probes.append(("in a random direction", rng.choice([-1.0, 1.0], shape)))
-    return probes
+def _units(x: np.ndarray) -> np.ndarray:
+    """A power of two near each value, by which it can move exactly, or 0 if it is not finite."""
+    return np.where(np.isfinite(x), np.ldexp(1.0, np.frexp(np.where(x, x, 1))[1] - 1), 0)
 
 
-def _slopes(
-    terms: Terms, xs: list[np.ndarray], here: list[Any], i: int, probe: np.ndarray, step: float
-) -> list[float]:
-    """The slopes to the left and to the right. Even at a kink the derivative lies between them."""
-    step *= 2 ** np.ceil(np.log2(max(1.0, np.abs(xs[i] * probe).max())))
-    return [
-        sum(np.sum(a - b) for a, b in zip(terms(moved), here, strict=True)) / h
-        for h in (-step, step)
-        for moved in [[x + h * probe if j == i else x for j, x in enumerate(xs)]]
-    ]
+def _probes(x: np.ndarray, grad: np.ndarray, rng: np.random.Generator) -> Iterator[tuple[str, Any]]:
+    """Directions to difference in: single elements, the last among them, and then all at once."""
+    if not (finite := np.isfinite(x)).any():
+        return
+    usual = float(_units(np.sqrt(np.mean(x[finite] ** 2))))
+    for i in sorted({x.size - 1, *rng.permutation(x.size)[:_MOST_ELEMENTS]}):
+        if finite.flat[i]:
+            where = f"at {tuple(map(int, np.unravel_index(i, x.shape)))}"
+            yield where, np.eye(1, x.size, i).reshape(x.shape) * np.fmax(usual, _units(x.flat[i]))
+    if x.size > 1:  # what is too faint to see in one element adds up in these
+        yield "along its own signs", np.sign(np.nan_to_num(grad)) * _units(x)
+        yield "along the input", np.sign(np.nan_to_num(x)) * _units(x)
+        yield "in a random direction", rng.choice([-1.0, 1.0], x.shape) * _units(x)
+
+
+def _slopes(move: Callable[[float], list[Any]], here: list[Any], step: float, eps: float) -> Any:
+    """The slopes to the left and to the right, and how far rounding may have taken their mean."""
+    slopes, squares = [], 0.0
+    for h in (-step, step):
+        pairs = [(a[a != b], b[a != b]) for a, b in zip(*map(_flat, (move(h), here)), strict=True)]
+        slopes.append(sum(np.sum(a - b) for a, b in pairs) / h)
+        squares += sum(np.sum(b**2) for _, b in pairs)
+    if not squares and (
+        largest := max(np.abs(b[np.isfinite(b)]).max(initial=0) for b in _flat(here))
+    ):
+        squares = largest**2  # nothing moved, which may be rounding too
+    return *slopes, 2 * eps * np.sqrt(squares) / step
+
+
+def _flat(terms: list[Any]) -> list[np.ndarray]:
+    return [np.nan_to_num(np.ravel(x), nan=np.inf, posinf=np.inf, neginf=-np.inf) for x in terms]
+
+
+def _disagreement(found: float, slack: float, slopes: Callable[[float], Any]) -> float | None:
+    """The derivative by differences, unless `found` agrees with it.
+
+    A large step errs by curvature and a small one by rounding. So steps shrink until one agrees
+    closely, and failing that, the one that is most like its neighbour decides.
+    """
+    best, previous = (np.inf, np.nan, 0.0), None
+    for step in 2.0 ** np.arange(-5, -28, -2):
+        left, right, noise = slopes(step)
+        mean, gap = (left + right) / 2, abs(right - left)
+        if not np.isfinite(mean):
+            continue
+        if abs(found - mean) <= slack and noise <= slack:
+            return None
+        if previous:
+            # On a kink the gap stays as the step shrinks, and any slope within it is right.
+            kink = gap / 2 if gap > previous[1] / 2 else 0.0
+            best = min(best, (abs(mean - previous[0]) + noise, mean, kink))
+        if noise > 4 * best[0]:
+            break
+        previous = mean, gap
+    error, mean, kink = best
+    return None if abs(found - mean) <= slack + 2 * error + kink else float(mean)
 
 
 def check_grads(
@@ -126,26 +164,31 @@ def check_grads(
     rtol = max(8 * eps, 1e-4 if reference else 2e-3) if rtol is None else rtol
     points = [_float64(x) for x in xs]
 
-    for level in range(1, order + 1):
-        step = 1e-14 ** (1 / (order + 1.5)) if exact else 2.0**-9
-        numeric = exact or partial(_in_float32, ours, xs)
+    inner_step = 1e-14 ** (1 / (order + 1.5))
+
+    def check(level: int, i: int, grad: np.ndarray, numeric: Terms) -> None:
         here = numeric(points)
-        # What float32 loses of the terms that move, divided by the step.
-        noise = 0 if exact else max(np.abs(x).max(initial=0) for x in here) * 2.0**-22 / step
-        grads = [_float64(grad) for grad in _gradients(ours, xs)]
-        for i in range(len(xs) if level > 1 else len(places)):
-            for where, probe in _probes(xs[i].shape, rng):
-                low, high = sorted(_slopes(numeric, points, here, i, probe, step))
-                found, spread = np.sum(grads[i] * probe), np.sqrt(np.abs(probe).sum())
-                floor = (
-                    rtol * max(np.abs(grads[i]).max(), 1e-3) / 4 + noise if atol is None else atol
+        rounding = 2.0**-52 / inner_step ** (level - 1) if exact else 2.0**-23 * level
+        floor = rtol * np.abs(grad[np.isfinite(grad)]).max(initial=0) / 4 if atol is None else atol
+        for where, probe in _probes(points[i], grad, rng):
+
+            def move(h: float, probe: Any = probe) -> list[Any]:
+                return numeric([x + h * probe if j == i else x for j, x in enumerate(points)])
+
+            found, size = np.sum(grad[probe != 0] * probe[probe != 0]), np.linalg.norm(probe)
+            slack = floor * size + rtol * abs(found)
+            other = _disagreement(found, slack, partial(_slopes, move, here, eps=rounding))
+            if size and other is not None:
+                raise AssertionError(
+                    f"the gradient of order {level} for {names[i]} is {found / size:.6g} {where}, "
+                    f"but differences give {other / size:.6g}"
                 )
-                slack = floor * spread + rtol * abs(low + high) / 2
-                if not (np.isfinite(slack) and low - slack <= found <= high + slack):
-                    raise AssertionError(
-                        f"the gradient of order {level} for {names[i]} is {found:.6g} {where}, "
-                        f"but differences give {(low + high) / 2:.6g}"
-                    )
+
+    for level in range(1, order + 1):
+        grads = _gradients(ours, xs)[: len(xs) if level > 1 else len(places)]
+        for i, grad in enumerate(grads):
+            with np.errstate(all="ignore"):  # a step may leave the function's domain
+                check(level, i, _float64(grad), exact or partial(_in_float32, ours, xs))
         directions = [random_like(x) for x in xs]
         ours = partial(_along, ours, directions)
-        exact = partial(_differenced, exact, directions, step) if exact else None
+        exact = partial(_differenced, exact, directions, inner_step) if exact else None

@@ -205,6 +205,12 @@ def test_approximate_instructions_are_two_ulp_off(exact, errors):
     assert set(ulps[0]) == set(ulps[1]) == errors
 
 
+def test_every_config_that_a_gpu_would_time_is_checked():
+    tuned = triton.autotune([triton.Config({"FAULTY": n}) for n in (0, 1)], [])(read_past_the_end)
+    with pytest.raises(KernelFault, match="element 40 of x"):
+        launch(tuned, 3, Tensor(np.arange(40.0)), Out(40))
+
+
 def test_a_profile_does_not_hide_a_fault():
     with tilegrad.profile(), pytest.raises(KernelFault, match="left unwritten"):
         launch(write_twice, 2, Tensor(np.arange(80.0))[::2], Out(40), FAULTY=0)

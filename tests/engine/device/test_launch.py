@@ -1,5 +1,7 @@
 """A user's own kernels run on tensors, on every device."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 import triton
@@ -81,14 +83,17 @@ def test_atomics_start_from_a_number_or_a_tensor():
 @triton.jit
 def echo(out, numbers, flag, nothing, wide: tl.int64, scale=0.5):
     tl.static_assert(nothing is None)
-    tl.store(out, numbers[0] + numbers[1])
+    tl.store(out, numbers.first + numbers.second)
     tl.store(out + 1, tl.where(flag, 7, 9))
     tl.store(out + 2, wide << 33)
     tl.store(out + 3, scale * 8)
 
 
+Pair = namedtuple("Pair", "first second")
+
+
 def test_numbers_arrive_whole():
-    (out,) = launch(echo, 1, Out(4, "int64"), (2**40, np.int32(-3)), True, None, wide=3)
+    (out,) = launch(echo, 1, Out(4, "int64"), Pair(2**40, np.int32(-3)), True, None, wide=3)
     assert out.tolist() == [2**40 - 3, 7, 3 << 33, 4]
 
 

@@ -2,6 +2,7 @@
 
 import types
 import warnings
+from collections import UserDict, deque
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import tilegrad
 import tilegrad.functional as F
 from tilegrad import Parameter, Tensor, amp, nn, optim
-from tilegrad.autodiff import GradManager
+from tilegrad.autodiff import Function, GradManager
 from tilegrad.jit import TraceError, exclude_from_trace, trace
 
 from .modes import compare, each_mode
@@ -235,6 +236,124 @@ def test_numbers_in_reach_are_guarded(monkeypatch, capsys):
     monkeypatch.setitem(globals(), "FACTOR", 1.0)
     check(105, "FACTOR changed")
     check(210, "the arguments' shapes or values changed", by=2.0)
+
+
+class Scaling(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config = config
+
+    def forward(self, x):
+        return x * self.config.k
+
+
+def scaled_by(x, config):
+    return x * config.k
+
+
+def in_a_function(config):
+    class Scale(Function):
+        def forward(self, x):
+            return x * config.k
+
+    return lambda x: Scale()(x)
+
+
+def set_k(config):
+    config.k = 3.0
+
+
+def set_first(container):
+    container[0] = 3.0
+
+
+def namespace():
+    return types.SimpleNamespace(k=2.0)
+
+
+def rate_three(optimizer):
+    optimizer.param_groups[0]["lr"] = 3.0
+
+
+# Each makes an object, a function that gives 2 by way of it, and a change that makes that 3.
+ROUTES = {
+    "a helper": (namespace, lambda c: lambda x: scaled_by(x, c), set_k),
+    "a module": (namespace, Scaling, set_k),
+    "a Function": (namespace, in_a_function, set_k),
+    "an array": (lambda: np.array([2.0]), lambda c: lambda x: x * float(c[0]), set_first),
+    "a deque": (lambda: deque([2.0]), lambda c: lambda x: x * c[0], set_first),
+    "a mapping": (lambda: UserDict({0: 2.0}), lambda c: lambda x: x * c[0], set_first),
+    "a set": (lambda: {1, 2}, lambda c: lambda x: x * len(c), lambda c: c.add(3)),
+    "a rate": (
+        lambda: optim.SGD([Parameter(1.0)], 2.0),
+        lambda c: lambda x: x * c.param_groups[0]["lr"],
+        rate_three,
+    ),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_number_is_guarded_however_it_is_reached(route):
+    make, function, change = ROUTES[route]
+    f = trace(function(thing := make()), static=True)
+    assert [f(Tensor(1.0)).item() for _ in range(2)] == [2, 2]
+    change(thing)
+    assert f(Tensor(1.0)).item() == 3
+
+
+def test_a_global_that_only_shares_a_methods_name_is_not_guarded(monkeypatch):
+    def scenario(traced):
+        rig = Rig()
+        f = traced(lambda x: rig.step(x))
+        return [(monkeypatch.setitem(globals(), "step", i), f(batch(i))) for i in range(4)]
+
+    assert compare(scenario, "static") == 1
+
+
+def test_a_hook_added_to_an_attached_tensor_is_followed():
+    def scenario(traced):
+        x = Tensor(1.0)
+        gm = GradManager().attach(x)
+
+        @traced
+        def f():
+            with gm:
+                gm.backward(x * 2)
+
+        return [(i == 3 and x.register_hook(F.neg) and None, f(), x.grad)[2] for i in range(6)]
+
+    compare(scenario, "static")
+
+
+def test_what_a_replay_could_not_repeat_runs_the_body():
+    def scenario(traced):
+        state, held = types.SimpleNamespace(), [Tensor(0.0)]
+        boxes = traced(lambda x: types.SimpleNamespace(y=x * 2))
+
+        @traced
+        def stores(x):
+            state.stored = x * 2
+
+        @traced
+        def accumulates(into, x):
+            into[0] = into[0] + x
+
+        for x in map(Tensor, [1.0, 2.0, 3.0]):
+            yield boxes(x).y, stores(x), accumulates(held, x), state.stored, held[0]
+
+    compare(lambda traced: list(scenario(traced)), "static")
+
+
+def test_one_tensor_may_come_as_two_arguments_later():
+    def scenario(traced):
+        @traced
+        def f(x, y):
+            x += 1.0
+            return x + y
+
+        return [f(Tensor(1.0), Tensor(1.0)) for _ in range(2)], f(x := Tensor(1.0), x)
+
+    compare(scenario, "static")
 
 
 def test_autocast_and_precision_are_guarded(capsys):

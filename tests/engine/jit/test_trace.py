@@ -220,7 +220,9 @@ def test_a_bad_label_is_still_reported(mode, each_device):
 
 
 def test_checked_mode_sees_into_a_trace():
-    f = trace(lambda x: launch(tutorials.add, 1, x, x, Out(7), 6, BLOCK=64), static=True)
+    f = trace(
+        lambda x: launch(tutorials.add, 1, x, x, Out(7), 6, BLOCK=64)[0][:6].sum(), static=True
+    )
     f(x := vector().to("cpu"))
     with checked(), pytest.raises(KernelFault, match="left unwritten"):
         f(x)
