@@ -7,7 +7,7 @@ from ...kernels.target import CHIPS, cdiv
 from .compiler import Binary
 
 _TENSOR_CORE = re.compile(r"\b(?:[HID]MMA|[HIQ]GMMA|UTC[HIQ]MMA|QMMA)\b")
-_LOAD = re.compile(r"\b(?:LDG|LDGSTS)((?:\.\w+)*)")
+_LOAD = re.compile(r"\bLDG(?:STS)?\b((?:\.\w+)*)")
 _WIDTH = re.compile(r"\.[US]?(8|16|64|128|256)\b")
 
 

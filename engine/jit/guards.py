@@ -149,10 +149,11 @@ class Guards:
     def weights(self, tensors: Iterable[Tensor]) -> None:
         """Their hooks, and whether they are frozen."""
         new = [x for x in tensors if self._is_new(x)]
-        for field, owners in [
+        watched: list[tuple[str, list[Any]]] = [
             ("_hooks", new),
             ("requires_grad", [x for x in new if isinstance(x, Parameter)]),
-        ]:
+        ]
+        for field, owners in watched:
             if names := [f"{field.strip('_')} of a tensor of shape {x.shape}" for x in owners]:
                 self.probe(names, partial(map, attrgetter(field), owners))
 
@@ -199,7 +200,7 @@ class Guards:
                 self._object(thing, name, self.named)
 
     def _contents(self, nest: Any, name: str) -> None:
-        keyed = bool(isinstance(nest, Mapping))
+        keyed = hasattr(nest, "keys")
         items = list(nest.items() if keyed else enumerate(nest))
         names = [f"{name}[{key if isinstance(key, _PLAIN) else ...!r}]" for key, _ in items]
         if keyed:

@@ -37,6 +37,7 @@ def test_it_lists_what_each_kernel_compiles_to(tmp_path):
     plain = {"spill_bytes": 0, "shared_bytes": 0, "tensor_cores": False, "widest_load_bits": 128}
     assert kernels["double"] == plain
     assert kernels["matmul"]["tensor_cores"] is True
+    assert kernels["matmul"]["widest_load_bits"] == 128
     assert kernels["matmul"]["shared_bytes"] > 0
 
 
