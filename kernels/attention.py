@@ -1,6 +1,6 @@
 """Flash attention: the scores are made a tile at a time, and never stored.
 
-An operand is (pointer, strides, rows, width): a batch of matrices with any strides. `dropout` is
+An operand is (pointer, rows, width, strides): a batch of matrices with any strides. `dropout` is
 None, or (two random words, the threshold, the boost).
 """
 
@@ -27,7 +27,7 @@ LARGEST_HEAD = 128
 @triton.jit
 def locate(x: tl.tuple, batch: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tuple:
     """The pointers to a tile, and the mask of those that exist."""
-    return x[0] + offset(batch + (row, column), x[1]), (row < x[2]) & (column < x[3])
+    return x[0] + offset(batch + (row, column), x[3]), (row < x[1]) & (column < x[2])
 
 
 @triton.jit
@@ -105,7 +105,7 @@ def attend(
     It leaves each query's peak and 1 / total. Joined in a logarithm, a peak of -1e9 from a mask
     would round the total away.
     """
-    queries, keys = q[2], k[2]
+    queries, keys = q[1], k[1]
     matrix, number = unravel(program(queries), (0, tl.cdiv(queries, OWN)))
     batch, query = unravel(matrix, batch_sizes), block(number, OWN)
     q_tile = load_heads(q, batch, query, HEAD)
@@ -139,8 +139,8 @@ def load_queries(
     HEAD: tl.constexpr,
 ) -> tl.tuple:
     """What backward needs of some queries. The last is Σ weight × its gradient, or out · dout."""
-    peak = tl.load(statistics + query, query < q[2], other=0)
-    share = tl.load(statistics + q[2] + query, query < q[2], other=0)
+    peak = tl.load(statistics + query, query < q[1], other=0)
+    share = tl.load(statistics + q[1] + query, query < q[1], other=0)
     dout_tile = load_heads(dout, batch, query, HEAD)
     products = load_heads(out, batch, query, HEAD).to(tl.float32) * dout_tile.to(tl.float32)
     return load_heads(q, batch, query, HEAD), dout_tile, peak, share, tl.sum(products, 1)
@@ -171,7 +171,7 @@ def attend_backward(
 
     Both kinds make the weights again. That is the price of having no atomics.
     """
-    queries, keys = q[2], k[2]
+    queries, keys = q[1], k[1]
     key_blocks = tl.cdiv(keys, OWN)
     matrix, number = unravel(program(queries), (0, key_blocks + tl.cdiv(queries, OWN)))
     batch = unravel(matrix, batch_sizes)
@@ -245,7 +245,8 @@ def _launch(
     for (name, x), outer in zip(given.items(), strides, strict=True):
         rows, columns = x.shape[-2:]
         width = vector_width(x.dtype, columns)
-        args[name] = x, hint_strides(outer + x.strides[-2:], width), rows, Multiple(columns, width)
+        # Triton 3.6 loses the constants of an inner tuple unless it comes last.
+        args[name] = x, rows, Multiple(columns, width), hint_strides(outer + x.strides[-2:], width)
 
     head = fit(max(q.shape[-1], v.shape[-1]), (32, 64, LARGEST_HEAD))
     tiles = _FORWARD_TILES if kernel is attend else _BACKWARD_TILES

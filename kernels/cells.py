@@ -71,31 +71,28 @@ def run_cell(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """One program per tile. An input that is None counts as zeros."""
+    """One program per tile. An input is (pointer, strides), or (number,)."""
     place = tile_of(columns, ROWS, COLUMNS)
     inside = (place[0] < rows) & (place[1] < columns)
     values: tl.tuple = ()
     for i in tl.static_range(len(inputs)):
-        if inputs[i] is None:
-            value = tl.zeros((ROWS, COLUMNS), tl.float32)
-        else:
-            value = tl.load(inputs[i][0] + offset(place, inputs[i][1]), inside, other=0)
+        value = inputs[i][0]
+        if len(inputs[i]) > 1:
+            value = tl.load(value + offset(place, inputs[i][1]), inside, other=0)
         values = values + (value.to(tl.float32),)
     results = CELL(values)
     for i in tl.static_range(len(outputs)):
         tl.store(outputs[i][0] + offset(place, outputs[i][1]), results[i], inside)
 
 
-def plan_cell(
-    plan: Plan, cell: Any, inputs: Sequence[Buffer | None], outputs: Sequence[Buffer]
-) -> None:
+def plan_cell(plan: Plan, cell: Any, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
     """Fills `outputs`. The last is (batch, hidden), and a wider buffer is cut into such parts."""
     rows, columns = outputs[-1].shape
     width = vector_width(outputs[-1].dtype, columns)
 
-    def parts(x: Buffer | None) -> list[Any]:
-        if x is None:
-            return [None]
+    def parts(x: Buffer) -> list[Any]:
+        if x.by_value:
+            return [(x,)]
         cut = (x.slice(1, range(i, i + columns)) for i in range(0, x.shape[1], columns))
         return [(part, hint_strides(part.strides, width)) for part in cut]
 

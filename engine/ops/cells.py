@@ -26,16 +26,17 @@ class LstmCell(_Cell):
         cells.plan_cell(plan, cells.lstm, (inputs, states, c), outputs)
         return outputs
 
-    def backward(self, call: Call, dh: Tensor | None, dc: Tensor | None) -> Gradients:
+    def backward(self, call: Call, *grads: Tensor | None) -> Gradients:
+        dh, dc = (0.0 if grad is None else grad for grad in grads)
         if not is_recorded(dh, dc, *call.inputs):
-            dgates, dc = apply(_LSTM_BACKWARD, *call.inputs, dh, dc)
-            return dgates, dgates, dc
+            dgates, dmemory = apply(_LSTM_BACKWARD, *call.inputs, dh, dc)
+            return dgates, dgates, dmemory
         inputs, states, c = call.inputs
         keep, forget, new, show = split(inputs + states, 4, 1)
         keep, forget, new, show = sigmoid(keep), sigmoid(forget), tanh(new), sigmoid(show)
         shown = tanh(forget * c + keep * new)
-        dshown = show * (0.0 if dh is None else dh)
-        dc = dshown * (1.0 - shown * shown) + (0.0 if dc is None else dc)
+        dshown = show * dh
+        dc = dshown * (1.0 - shown * shown) + dc
         dkeep, dforget = dc * new * keep * (1.0 - keep), dc * c * forget * (1.0 - forget)
         dnew, dshow = dc * keep * (1.0 - new * new), dshown * shown * (1.0 - show)
         dgates = concat([dkeep, dforget, dnew, dshow], 1)

@@ -53,27 +53,27 @@ def check(ours, theirs, *inputs, **options):
 IMAGES, STEPS = normal(3, 9, 5, 5), normal(3, 5, 7)
 
 TWINS = [
-    ("GELU", (), STEPS),
-    ("SiLU", (), STEPS),
-    ("LeakyReLU", (0.3,), STEPS),
-    ("PReLU", (7,), STEPS[0]),
-    ("LayerNorm", (7,), STEPS),
-    ("RMSNorm", (7,), STEPS),
     ("GroupNorm", (3, 9), IMAGES),
     ("Embedding", (11, 9, -2), np.array([1, 9, 3, 1, 9], np.int32)),
-    ("PixelShuffle", (3,), IMAGES),
-    ("Upsample", (None, 2), IMAGES[:, :3]),
-    ("AdaptiveAvgPool2d", (3,), IMAGES[:, :3]),
-    ("AdaptiveMaxPool2d", (1,), IMAGES[:, :3]),
-    ("Conv1d", (5, 3, 4, 1, "same", 1, 1, True, "reflect"), STEPS),
-    ("ConvTranspose2d", (3, 5, 3, 2, 1, 1), IMAGES[:, :3]),
-    ("LSTMCell", (7, 9), STEPS[0]),
-    ("GRUCell", (7, 9), STEPS[0]),
-    ("RNNCell", (7, 9, False, "relu"), STEPS[0]),
-    ("GRU", (7, 9, 2, True, True, 0.0, True), STEPS),
     *(
         pytest.param(*twin, marks=FULL)
         for twin in [
+            ("GRU", (7, 9, 2, True, True, 0.0, True), STEPS),
+            ("Conv1d", (5, 3, 4, 1, "same", 1, 1, True, "reflect"), STEPS),
+            ("ConvTranspose2d", (3, 5, 3, 2, 1, 1), IMAGES[:, :3]),
+            ("RNNCell", (7, 9, False, "relu"), STEPS[0]),
+            ("GRUCell", (7, 9), STEPS[0]),
+            ("LSTMCell", (7, 9), STEPS[0]),
+            ("PixelShuffle", (3,), IMAGES),
+            ("Upsample", (None, 2), IMAGES[:, :3]),
+            ("AdaptiveAvgPool2d", (3,), IMAGES[:, :3]),
+            ("AdaptiveMaxPool2d", (1,), IMAGES[:, :3]),
+            ("PReLU", (7,), STEPS[0]),
+            ("RMSNorm", (7,), STEPS),
+            ("LayerNorm", (7,), STEPS),
+            ("GELU", (), STEPS),
+            ("SiLU", (), STEPS),
+            ("LeakyReLU", (0.3,), STEPS),
             ("RNN", (7, 9, 2), STEPS),
             ("LSTM", (7, 9, 3, False, False, 0.0, True), STEPS),
             ("Conv2d", (9, 9, 3, 1, (2, 1), 1, 9, True, "circular"), IMAGES),
@@ -107,10 +107,10 @@ FUTURE = np.triu(np.ones((5, 9), bool), 1)
     ("settings", "inputs", "options"),
     [
         ({}, (QUERIES,) * 3, {}),
-        ({}, (QUERIES, KEYS, KEYS), {"key_padding_mask": PADDING, "attn_mask": FUTURE}),
         *(
             pytest.param(*case, marks=FULL)
             for case in [
+                ({}, (QUERIES, KEYS, KEYS), {"key_padding_mask": PADDING, "attn_mask": FUTURE}),
                 ({"bias": False}, (QUERIES,) * 3, {"need_weights": True}),
                 ({}, (QUERIES, KEYS, KEYS), {"need_weights": True, "average_attn_weights": True}),
                 ({"kdim": 7, "vdim": 7}, (QUERIES, STEPS, STEPS), {"attn_mask": normal(9, 5, 5)}),
@@ -156,6 +156,7 @@ def test_a_two_layer_lstm_follows_pytorch_for_ten_steps():
     assert losses[-1] < losses[0] / 2
 
 
+@FULL
 def test_dropout_applies_only_in_training():
     x = Tensor(STEPS)
     for layer in (nn.Dropout(0.5), nn.GRU(7, 9, 2, dropout=0.5)):
@@ -180,7 +181,9 @@ def test_the_pad_layer_pads():
     )
 
 
-@pytest.mark.parametrize("shape", [(7, 7), (5, 3, 3), (9, 5)])
+@pytest.mark.parametrize(
+    "shape", [(7, 7), *(pytest.param(x, marks=FULL) for x in [(5, 3, 3), (9, 5)])]
+)
 def test_orthogonal_weights(shape):
     weight = F.zeros(shape)
     nn.init.orthogonal_(weight, gain=2)

@@ -37,11 +37,10 @@ def test_memory_is_linear_in_the_length():
     assert long <= 10 * short
 
 
-def test_dropout_has_one_mask_in_forward_and_in_both_kinds_of_backward():
+def test_dropout_has_one_mask_in_forward_and_backward():
     q, k, dout = (random.normal(size=(3, 37, 37)) for _ in range(3))
     qkv = [q, k, Tensor(np.tile(np.eye(37), (3, 1, 1)))]  # so that the output is the weights
     weights = attention(*qkv).numpy()
-    random.seed(1)
     with checked():
         fused = [x.numpy() for x in gradients(qkv, dout, dropout_p=0.25)]
     kept = fused[0] != 0
@@ -53,11 +52,17 @@ def test_dropout_has_one_mask_in_forward_and_in_both_kinds_of_backward():
     np.testing.assert_allclose(fused[3], fused[0].mT @ dout.numpy(), atol=1e-5)
     assert (kept != (attention(*qkv, dropout_p=0.25).numpy() != 0)).any()
 
+
+@pytest.mark.full
+def test_a_recorded_backward_has_the_kernels_mask():
+    *qkv, dout = (random.normal(size=(3, 37, 37)) for _ in range(4))
+    random.seed(1)
+    fused = gradients(qkv, dout, dropout_p=0.25)[1:]
     random.seed(1)
     with GradManager().attach(qkv) as gm:
         composed = gm.grad(attention(*qkv, dropout_p=0.25), qkv, dout)
-    for found, expected in zip(fused[1:], composed, strict=True):
-        np.testing.assert_allclose(found, expected.numpy(), atol=1e-5)
+    for found, expected in zip(fused, composed, strict=True):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=1e-5)
 
 
 @pytest.mark.parametrize(

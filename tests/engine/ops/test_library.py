@@ -27,7 +27,11 @@ def test_dropout_keeps_its_share_and_backward_uses_its_mask(each_device):
 
 
 @pytest.mark.parametrize(
-    ("rows", "count", "replacement"), [(9001, 1, False), (9001, 3, False), (3, 3001, True)]
+    ("rows", "count", "replacement"),
+    [
+        (9001, 1, False),
+        *(pytest.param(*x, marks=pytest.mark.full) for x in [(9001, 3, False), (3, 3001, True)]),
+    ],
 )
 def test_multinomial_follows_the_weights(rows, count, replacement):
     weights = np.array([2, 0, 5, 1, 0], np.float32)
@@ -40,12 +44,14 @@ def test_multinomial_follows_the_weights(rows, count, replacement):
     assert replacement or (np.diff(np.sort(drawn)) > 0).all()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("weights", [[0, 0, 0], [2, -1, 1], [1, np.nan, 1], [1, np.inf, 1]])
 def test_multinomial_reports_weights_that_it_cannot_draw_from(weights):
     with pytest.raises(IndexError):
         random.multinomial(Tensor(weights, "float32"), 1).numpy()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("compute", "expected"),
     [
@@ -94,6 +100,7 @@ def test_layer_norm_keeps_a_small_deviation_about_a_large_mean():
     np.testing.assert_allclose(F.layer_norm(x, 101, False).numpy().std(1), 1, rtol=1e-4)
 
 
+@pytest.mark.full
 def test_a_warp_picks_its_images_and_survives_a_singular_matrix():
     images = Tensor(np.arange(45.0).reshape(1, 3, 3, 5) + 100 * np.arange(3)[:, None, None, None])
     mat = Tensor([np.eye(3), np.eye(3), np.zeros((3, 3))])

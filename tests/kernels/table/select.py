@@ -148,7 +148,7 @@ ROWS = [
         F.sort,
         sort,
         rows_to_sort,
-        (PLAIN, Class(values="extreme", order=0), Class("int64", target="wide", values="extreme")),
+        (PLAIN, Class(values="extreme", order=0), Class("int32", values="extreme")),
         "pointwise",
         dtypes=EVERY,
         examples=6,

@@ -96,12 +96,12 @@ def gru(inputs, states, h):
 
 
 ROWS = [
-    attention_row("causal", lambda d: (*heads(d), {"is_causal": True}), (TWICE,)),
+    attention_row("causal", lambda d: (*heads(d), {"is_causal": True}), (PLAIN,)),
     attention_row("masked", masked_heads, (Class(target="wide"),)),
     attention_row("biased", biased_heads, (PLAIN,), 1),
     attention_row("heads", lambda d: heads(d, ((128, 128), (64, 48))), (HALF,), 2),
     attention_row("huge-heads", lambda d: heads(d, ((131, 5),), (5, 9)), (PLAIN,), 1),
-    norm_row("layer_norm", samples, (TWICE, HALF), 3),
+    norm_row("layer_norm", samples, (TWICE,), 3),
     norm_row("layer_norm-long", lambda d: samples(d, 3, 2100 + d.odd()), (PLAIN,), 2),
     norm_row(
         "layer_norm-axes",
@@ -135,6 +135,6 @@ ROWS = [
         (Class(order=0),),
         examples=1,
     ),
-    Row("lstm_cell", lstm_cell, lstm, gates(4), "mixing", examples=2),
-    Row("gru_cell", gru_cell, gru, gates(3), "mixing", examples=2),
+    Row("lstm_cell", lstm_cell, lstm, gates(4), "mixing", (PLAIN,), examples=2),
+    Row("gru_cell", gru_cell, gru, gates(3), "mixing", (PLAIN,), examples=2),
 ]

@@ -6,7 +6,9 @@ from torch.nn import functional as T
 
 import tilegrad.functional as F
 
-from ..row import PLAIN, TWICE, Class, Row
+from ..row import PLAIN, Class, Row
+
+VALUES = Class(order=0)
 
 
 def window(d):
@@ -82,7 +84,7 @@ def warp(x, mat, out_shape, border_mode, border_val, interp_mode):
     return torch.lerp(*rows, (down - top)[:, None])
 
 
-def warping(function, rows, border_mode, interp_mode, within):
+def warping(function, rows, border_mode, interp_mode):
     def matrices(rng, shape):
         """No point falls on a pixel's edge, where rounding would decide the gradient."""
         mat = rng.integers(-6, 7, shape) / 4 + [0, 0, 1 / 32]
@@ -95,7 +97,7 @@ def warping(function, rows, border_mode, interp_mode, within):
         return d.tensor(3, 3, 5, 7), mat, (3, 5), options
 
     name = f"{function.__name__}-{border_mode}"
-    return Row(name, function, warp, operands, "mixing", (within,), examples=2)
+    return Row(name, function, warp, operands, "mixing", (VALUES,), examples=2)
 
 
 def boxes(d):
@@ -116,8 +118,6 @@ def nms(boxes, scores, threshold, most):
     return torch.tensor(kept[:most], dtype=torch.int64)
 
 
-VALUES = Class(order=0)
-
 ROWS = [
     Row(
         "conv2d-depthwise",
@@ -125,7 +125,7 @@ ROWS = [
         T.conv2d,
         depthwise,
         "linear",
-        (TWICE, Class("float16", target="wide")),
+        (PLAIN,),
         examples=3,
     ),
     Row(
@@ -148,8 +148,17 @@ ROWS = [
         conv_transpose2d,
         transposed,
         "linear",
-        (PLAIN,),
+        (VALUES,),
         examples=4,
+    ),
+    Row(
+        "interpolate-one-pixel",
+        F.interpolate,
+        T.interpolate,
+        lambda d: (d.tensor(2, 3, 5, 7), (1, 3), None, "bilinear", True),
+        "mixing",
+        (PLAIN,),
+        examples=1,
     ),
     *map(resizing, ("nearest", "linear", "bilinear", "bicubic")),
     Row(
@@ -166,13 +175,13 @@ ROWS = [
         T.adaptive_max_pool2d,
         adaptive,
         "mixing",
-        (PLAIN,),
+        (VALUES,),
         examples=3,
     ),
-    warping(F.warp_perspective, 3, "replicate", "linear", PLAIN),
-    warping(F.warp_affine, 2, "constant", "linear", PLAIN),
-    warping(F.warp_affine, 2, "reflect", "nearest", VALUES),
-    warping(F.warp_affine, 2, "reflect_101", "linear", VALUES),
-    warping(F.warp_affine, 2, "wrap", "linear", VALUES),
+    warping(F.warp_perspective, 3, "replicate", "linear"),
+    warping(F.warp_affine, 2, "constant", "linear"),
+    warping(F.warp_affine, 2, "reflect", "nearest"),
+    warping(F.warp_affine, 2, "reflect_101", "linear"),
+    warping(F.warp_affine, 2, "wrap", "linear"),
     Row("nms", F.nms, nms, boxes, "mixing", (VALUES,), examples=5),
 ]

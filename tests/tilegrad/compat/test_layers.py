@@ -11,6 +11,7 @@ from tilegrad import Tensor, nn
 IMAGES = np.random.default_rng(0).normal(size=(3, 9, 5, 5)).astype(np.float32)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "args", "shape", "x"),
     [
