@@ -59,9 +59,13 @@ def layer_norm(
     row, lanes = block(program(rows), ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     mean, spread = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     if CENTER:
+        # Summed about its first value, a flat row has an exact mean. Its 1 / deviation is so large
+        # that a rounding error would show.
+        pivot = load_tile(x, tile_at(row, tl.zeros((1, 1), row.dtype), shape))
         for first in range(0, width if LONG else 1, BLOCK):
-            mean += tl.sum(load_tile(x, tile_at(row, first + lanes, shape)), 1, keep_dims=True)
-        mean = scalar.div(mean, width.to(tl.float32))
+            tile = tile_at(row, first + lanes, shape)
+            mean += tl.sum(tl.where(tile[1], load_tile(x, tile) - pivot, 0), 1, keep_dims=True)
+        mean = pivot + scalar.div(mean, width.to(tl.float32))
     for first in range(0, width if LONG else 1, BLOCK):
         tile = tile_at(row, first + lanes, shape)
         distance = tl.where(tile[1], load_tile(x, tile) - mean, 0)

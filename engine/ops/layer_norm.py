@@ -40,7 +40,8 @@ class LayerNorm(Op):
             return apply(op, dy, x, weight, call.outputs[1])
         axes, shape = tuple(range(-self.axes, 0)), x.shape[x.ndim - self.axes :]
         dy, x = astype(dy, float32), astype(x, float32)
-        x = x - mean(x, axes, True) if self.center else x
+        for _pass in range(2 * self.center):  # the second takes off the first's rounding error
+            x = x - mean(x, axes, True)
         rstd = rsqrt(mean(square(x), axes, True) + eps)
         unit, gradient = x * rstd, dy if weight is None else dy * weight
         dx = gradient - unit * mean(gradient * unit, axes, True)

@@ -100,6 +100,11 @@ def test_layer_norm_keeps_a_small_deviation_about_a_large_mean():
     np.testing.assert_allclose(F.layer_norm(x, 101, False).numpy().std(1), 1, rtol=1e-4)
 
 
+def test_layer_norm_of_a_flat_row_is_zero():
+    x = Tensor(np.random.default_rng(0).normal(size=(5, 1)).repeat(101, 1))
+    assert not F.layer_norm(x, 101, False).numpy().any()
+
+
 @pytest.mark.full
 def test_a_warp_picks_its_images_and_survives_a_singular_matrix():
     images = Tensor(np.arange(45.0).reshape(1, 3, 3, 5) + 100 * np.arange(3)[:, None, None, None])

@@ -48,19 +48,20 @@ def attention_row(name, operands, classes, examples=3):
 
 
 def samples(d, rows=None, width=None):
-    width = width or d.pick(15, 101)
-    return d.tensor(rows or d.odd(300), width), d.tensor(width), d.tensor(width)
+    """Broadcast rows are flat. Their gradient is a difference of terms of 1 / sqrt(eps)."""
+    width, eps = width or d.pick(15, 101), 0.25 if d.within.layout == "broadcast" else 1e-5
+    return d.tensor(rows or d.odd(300), width), d.tensor(width), d.tensor(width), eps
 
 
-def layer_norm(x, weight, bias):
-    return F.layer_norm(x, weight.shape, True, weight, bias)
+def layer_norm(x, weight, bias, eps=1e-5):
+    return F.layer_norm(x, weight.shape, True, weight, bias, eps)
 
 
-def torch_layer_norm(x, weight, bias):
+def torch_layer_norm(x, weight, bias, eps=1e-5):
     """PyTorch's own fails to differentiate twice."""
     axes = tuple(range(-weight.ndim, 0))
     centered = x - x.mean(axes, True)
-    return centered / (centered.square().mean(axes, True) + 1e-5).sqrt() * weight + bias
+    return centered / (centered.square().mean(axes, True) + eps).sqrt() * weight + bias
 
 
 def norm_row(name, operands, classes, examples):
