@@ -89,7 +89,8 @@ class Tensor:
     _hooks: tuple[Handle, ...] = ()
     grad = _Attached("_grad")
     _skip = _Attached("_verdict")  # see optim/verdict.py
-    _grad = _verdict = None
+    _scaled_by = _Attached("_scale")  # a loss scaler's scale, while `.grad` awaits `unscale`
+    _grad = _verdict = _scale = None
     name: str | None = None
 
     __array_priority__ = 1000  # `array + tensor` is ours to compute

@@ -246,7 +246,7 @@ def plan_batch_norm(
         new_weight=new_weight,
         eps=eps,
         rows=x.size // channels,
-        channels=channels,
+        channels=Multiple(channels, vector_width(float32, channels)),
         chunk=chunk,
         PARTS=64,
         CHANNELS=16,

@@ -23,6 +23,7 @@ from .pointwise import (
     operand_strides,
     plan_dense,
     run_chain,
+    takes_epilogue,
 )
 from .reduce import plan_sum_parts
 from .target import cdiv
@@ -58,7 +59,7 @@ def taps(start: tl.tensor, lanes: tl.tensor, sizes: tl.tuple, ONE_TAP: tl.conste
     """(r, s, c) of a block of terms. If it lies within one tap, only its start is divided."""
     if ONE_TAP:
         r, s, c = unravel(start, sizes)
-        return r, s, c + lanes
+        return r, s, tl.multiple_of(c, lanes.numel) + lanes  # Triton cannot tell this of a scalar
     else:
         return unravel(start + lanes, sizes)
 
@@ -232,6 +233,7 @@ def _walk(window: Window) -> tuple[Pair, Pair, Pair]:
     return (-window.padding[0], -window.padding[1]), window.stride, window.dilation
 
 
+@takes_epilogue
 def plan_conv(
     plan: Plan,
     x: Buffer,
@@ -250,29 +252,39 @@ def plan_conv(
     return out
 
 
+@takes_epilogue
 def plan_conv_input_gradient(
-    plan: Plan, dy: Buffer, w: Buffer, shape: Ints, window: Window, groups: int, tf32: bool
+    plan: Plan,
+    dy: Buffer,
+    w: Buffer,
+    shape: Ints,
+    window: Window,
+    groups: int,
+    tf32: bool,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Buffer:
     """The gradient for an input of this shape.
 
     Input pixels that are a whole number of strides apart are seen by the same taps. Each such
     phase is a dense convolution of `dy` with those taps, so no zeros are inserted or multiplied.
     """
-    dx = plan.empty(shape, dy.dtype, CHANNELS_LAST)
+    dx = plan.empty(shape, epilogue.dtype(dy.dtype), CHANNELS_LAST)
+    whole = [_grouped(x.broadcast(shape), groups) for x in (dx, *epilogue.operands)]
     dy, w = _channels_last(plan, dy, groups), _filters(w, groups).permute((0, 4, 2, 3, 1))
     for phase in itertools.product(*map(range, window.stride)):
-        out, phase_taps = _grouped(dx, groups), w
+        views, phase_taps = whole, w
         origin, dilation = [0, 0], [0, 0]
         for axis, (size, stride, padding, spacing) in enumerate(zip(*window, strict=True)):
             reach = phase[axis] + padding
             first = next((r for r in range(size) if (reach - r * spacing) % stride == 0), size)
             step = stride // math.gcd(stride, spacing)
-            out = out.slice(2 + axis, range(phase[axis], shape[2 + axis], stride))
+            views = [x.slice(2 + axis, range(phase[axis], shape[2 + axis], stride)) for x in views]
             phase_taps = phase_taps.slice(2 + axis, range(first, size, step))
             origin[axis] = (reach - first * spacing) // stride
             dilation[axis] = -step * spacing // stride
         walk = (origin[0], origin[1]), (1, 1), (dilation[0], dilation[1])
-        _plan_convolve(plan, dy, phase_taps, out, walk, tf32, NO_EPILOGUE)
+        phase_epilogue = Epilogue(epilogue.steps, tuple(views[1:]))
+        _plan_convolve(plan, dy, phase_taps, views[0], walk, tf32, phase_epilogue)
     return dx
 
 

@@ -182,15 +182,16 @@ def plan_chain(
 
     narrowest = min((x.dtype for x in buffers if not x.by_value), key=lambda d: d.itemsize)
     width = vector_width(narrowest, columns)
+    row_width = vector_width(narrowest, row_sizes[-1]) if any(s[-2] == 1 for s in strides) else 1
     plan.launch(
         pointwise,
         cdiv(rows, tile_rows) * cdiv(columns, tile_columns),
         out=out,
         out_strides=hint_strides(strides[0], width),
         operands=tuple(buffers[1:]),
-        strides=tuple(operand_strides(s, width) for s in strides[1:]),
-        row_sizes=tuple(row_sizes),
-        rows=rows,
+        strides=tuple(operand_strides(s, row_width if s[-2] == 1 else width) for s in strides[1:]),
+        row_sizes=(*row_sizes[:-1], *(Multiple(n, row_width) for n in row_sizes[-1:])),
+        rows=Multiple(rows, row_width),
         columns=Multiple(columns, width),
         STEPS=constant_steps(steps),
         ROWS=tile_rows,

@@ -57,7 +57,6 @@ class GradScaler:
             state._claim()
         # One verdict for each set of tensors, by the id of its first: a GAN has two at a time.
         self._verdicts: dict[int, Tensor] = {}
-        self._still_scaled: set[int] = set()  # ids of tensors whose gradients await `unscale`
 
     def _configure(self, growth_factor: float, backoff_factor: float, growth_interval: int) -> None:
         if not (growth_factor >= 1 and 0 < backoff_factor <= 1 and growth_interval >= 0):
@@ -99,13 +98,13 @@ class GradScaler:
         earlier = with_gradients("backward", attached)
         ys, dys = seeds("backward", y, dy)
         # What earlier calls have left must be in the same units as what is about to be added.
-        map_gradients([x for x in earlier if id(x) not in self._still_scaled], scaled, self._scale)
+        map_gradients([x for x in earlier if x._scaled_by is None], scaled, self._scale)
         forget_verdicts(x for x in attached if x.grad is None)
         try:
             gm.backward(ys, [dy * as_tensor(self._scale, float32, dy.device) for dy in dys])
         finally:  # an exception must not leave scaled gradients behind either
-            self._still_scaled.difference_update(map(id, attached))
-            self._still_scaled.update(id(x) for x in attached if x.grad is not None)
+            for x in attached:
+                x._scaled_by = None if x.grad is None else self._scale
             if unscale_grad:
                 self.unscale(attached)
         if unscale_grad and update_scale:
@@ -121,7 +120,8 @@ class GradScaler:
                 "unscale: these gradients have been unscaled already: backward does that itself, "
                 "unless it gets unscale_grad=False"
             )
-        self._still_scaled.difference_update(map(id, owners))
+        for x in owners:
+            x._scaled_by = None
         device = self._scale.device
         if (skip := self._verdicts.get(id(owners[0]))) is None:
             skip = self._verdicts[id(owners[0])] = Tensor(False, device=device)

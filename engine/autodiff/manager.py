@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -90,6 +91,13 @@ class GradManager:
         self._tape: Tape | None = None
         self._passes: dict[int, Any] = {}  # of the callbacks that answer late, by their id
         self._edition = object()  # a new one for each `attach` outside a trace
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy is attached to the copies of the tensors, as in a copied trainer."""
+        twin = memo[id(self)] = type(self)()
+        for x in self.attached_tensors():
+            twin.attach(copy.deepcopy(x, memo), self._attached[id(x)][1])
+        return twin
 
     def _add_guards(self, guards: Any, name: str) -> None:
         guards.probe([f"what {name} has attached"], lambda: [self._edition])

@@ -6,10 +6,11 @@ memory goes when it closes, and a thread's tapes are nothing to another thread.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Literal, NamedTuple
 
 from ..dispatch import Call, Gradients, Op, observers
@@ -289,11 +290,38 @@ def paused(tapes: Iterable[Tape]) -> Iterator[None]:
             tape.pauses -= 1
 
 
-@contextmanager
-def no_grad() -> Iterator[None]:
+class no_grad:
     """A context, or with `@no_grad()` a function, that the recordings under way do not see.
 
     A recording that starts inside it works as usual.
     """
-    with paused(observers.tapes):
-        yield
+
+    def __init__(self) -> None:
+        self._scopes = ExitStack()
+
+    def __enter__(self) -> None:
+        self._scopes.enter_context(paused(observers.tapes))
+
+    def __exit__(self, *exception: object) -> None:
+        self._scopes.close()
+
+    def __call__(self, f: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(f)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            with paused(observers.tapes):
+                return f(*args, **kwargs)
+
+        @wraps(f)
+        def generator(*args: Any, **kwargs: Any) -> Any:
+            """Each stretch between two yields is hidden, and what the caller does is not."""
+            with closing(f(*args, **kwargs)) as steps:
+                sent = None
+                while True:
+                    try:
+                        with paused(observers.tapes):
+                            value = steps.send(sent)
+                    except StopIteration as stop:
+                        return stop.value
+                    sent = yield value
+
+        return generator if inspect.isgeneratorfunction(f) else function

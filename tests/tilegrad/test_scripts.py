@@ -68,8 +68,8 @@ def test_run_gives_a_script_megengine_its_arguments_and_its_status(tmp_path):
     (tmp_path / "beside.py").write_text("from megengine import tensor")
     script = "import sys, beside; print(beside.tensor([2]).tolist(), sys.argv[1:]); sys.exit(3)"
     (tmp_path / "script.py").write_text(script)
-    done = run_python("-m", "tilegrad", "run", tmp_path / "script.py", "--epochs", 1)
-    assert (done.returncode, done.stdout) == (3, "[2] ['--epochs', '1']\n"), done.stderr
+    done = run_python("-m", "tilegrad", "run", tmp_path / "script.py", "--", "--epochs", 1)
+    assert (done.returncode, done.stdout) == (3, "[2] ['--', '--epochs', '1']\n"), done.stderr
 
 
 def test_a_script_stays_the_main_module_to_the_end(tmp_path):

@@ -5,13 +5,24 @@ import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from .errors import UserError
 
 
+class _Command(argparse.Action):
+    """Takes the script with its arguments. As two arguments, argparse would drop a `--`."""
+
+    def __call__(self, parser: Any, namespace: Any, words: Any, option_string: Any = None) -> None:
+        words = words[words[:1] == ["--"] :]
+        if not words:
+            parser.error("the following arguments are required: SCRIPT")
+        namespace.script, namespace.args = Path(words[0]), words[1:]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("script", type=Path, metavar="SCRIPT", help="a Python file")
-    parser.add_argument("args", nargs=argparse.REMAINDER, metavar="ARGS", help="its arguments")
+    what = "a Python file, and its own arguments"
+    parser.add_argument("SCRIPT [ARGS]", nargs=argparse.REMAINDER, action=_Command, help=what)
 
 
 def check_exists(script: Path) -> None:

@@ -78,7 +78,7 @@ static void touch(const struct argument *x, int64_t i, enum access access) {
   if (x->written) x->written[i] = 1;
 }
 
-char *tg_access(char *tagged, int bytes, enum access access, const char *source) {
+char *tg_access(int64_t tagged, int bytes, enum access access, const char *source) {
   int64_t parameter = ((uint64_t)tagged >> TAG_SHIFT) - 1;
   char *address = (char *)((uint64_t)tagged & (((uint64_t)1 << TAG_SHIFT) - 1));
   int known = parameter >= 0 && parameter < watch.count && watch.arguments[parameter].itemsize;

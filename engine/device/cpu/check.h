@@ -3,7 +3,7 @@
 enum access { READ, WRITE, ATOMIC_ACCESS };
 
 /* Returns the real address, or ends the launch with a fault. */
-char *tg_access(char *tagged, int bytes, enum access access, const char *source);
+char *tg_access(int64_t tagged, int bytes, enum access access, const char *source);
 void tg_barrier(void);
 
 /* Dots whose operands have lost what TF32 loses, in one product or in three. */

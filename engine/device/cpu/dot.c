@@ -1,48 +1,58 @@
 /* The product of two tiles. It is built once, not with every kernel. */
 
+/* Six rows of WIDTH vectors fit in registers beside their operands. */
 #if defined(__AVX512F__)
 #define LANES 16
-#define SUMS 16 /* accumulators that fit in registers beside their operands */
+#define WIDTH 4
 #elif defined(__AVX__)
 #define LANES 8
-#define SUMS 8
+#define WIDTH 2
 #elif defined(__aarch64__)
 #define LANES 4
-#define SUMS 16
+#define WIDTH 4
 #else
 #define LANES 4
-#define SUMS 8
+#define WIDTH 2
 #endif
 
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-/* Keeps a block of rows x width vectors of c in registers for the whole of k. */
-static inline __attribute__((always_inline)) void blocks(
-    float *c, const float *a, long a_row, long a_step, const float *b, long m, long n, long k,
-    const int rows, const int width) {
-  for (long j = 0; j < n; j += width * LANES)
-    for (long i = 0; i < m; i += rows) {
-      vector sums[8][4];
-      for (int r = 0; r < rows; r++)
-        for (int v = 0; v < width; v++) sums[r][v] = ((vector *)(c + (i + r) * n + j))[v];
-      for (long p = 0; p < k; p++)
-        for (int r = 0; r < rows; r++) {
-          float left = a[(i + r) * a_row + p * a_step];
-          for (int v = 0; v < width; v++) sums[r][v] += left * ((const vector *)(b + p * n + j))[v];
-        }
-      for (int r = 0; r < rows; r++)
-        for (int v = 0; v < width; v++) ((vector *)(c + (i + r) * n + j))[v] = sums[r][v];
-    }
+#define INLINE static inline __attribute__((always_inline))
+
+/* Keeps rows x width vectors of c in registers for the whole of k. */
+INLINE void block(float *c, const float *a, long a_row, long a_step, const float *b, long n, long k,
+                  const int rows, const int width) {
+  vector sums[6][4];
+  for (int r = 0; r < rows; r++)
+    for (int v = 0; v < width; v++) sums[r][v] = ((vector *)(c + r * n))[v];
+#pragma GCC unroll 2
+  for (long p = 0; p < k; p++, a += a_step, b += n) {
+    vector right[4];
+    for (int v = 0; v < width; v++) right[v] = ((const vector *)b)[v];
+    for (int r = 0; r < rows; r++)
+      for (int v = 0; v < width; v++) sums[r][v] += a[r * a_row] * right[v];
+  }
+  for (int r = 0; r < rows; r++)
+    for (int v = 0; v < width; v++) ((vector *)(c + r * n))[v] = sums[r][v];
+}
+
+INLINE void blocks(float *c, const float *a, long a_row, long a_step, const float *b, long m,
+                   long n, long k, const int width) {
+  for (long j = 0; j < n; j += width * LANES) {
+    long i = 0; /* a power of two is some sixes, and then one four or two */
+    for (; m - i > 8; i += 6) block(c + i * n + j, a + i * a_row, a_row, a_step, b + j, n, k, 6, width);
+    for (; i < m; i += 4) block(c + i * n + j, a + i * a_row, a_row, a_step, b + j, n, k, 4, width);
+  }
 }
 
 /* c += a b, where b and c are row-major and every size is a power of two. */
 void tg_dot(float *c, const float *a, int a_row, int a_step, const float *b, int m, int n, int k) {
-  if (m >= 4 && n >= SUMS / 4 * LANES) {
-    blocks(c, a, a_row, a_step, b, m, n, k, 4, SUMS / 4);
-  } else if (m >= 8 && n >= SUMS / 8 * LANES) {
-    blocks(c, a, a_row, a_step, b, m, n, k, 8, SUMS / 8);
-  } else if (m >= 8 && n >= LANES) {
-    blocks(c, a, a_row, a_step, b, m, n, k, 8, 1);
+  if (m >= 4 && n >= WIDTH * LANES) {
+    blocks(c, a, a_row, a_step, b, m, n, k, WIDTH);
+  } else if (m >= 4 && n >= 2 * LANES) {
+    blocks(c, a, a_row, a_step, b, m, n, k, 2);
+  } else if (m >= 4 && n >= LANES) {
+    blocks(c, a, a_row, a_step, b, m, n, k, 1);
   } else {
     for (int i = 0; i < m; i++)
       for (int p = 0; p < k; p++)

@@ -4,11 +4,12 @@ Where a tile of pointers has contiguous runs and its mask is an interval of each
 a whole, in vectors. Any other access goes element by element.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from .elementwise import c_type, narrow, unsupported
+from .elementwise import bits, c_type, narrow, unsupported
 from .runs import Runs
 from .tiles import REARRANGING, Index, Writer, with_axis
 from .ttir import Op, Value
@@ -203,18 +204,36 @@ class Memory:
         """Yields a run's first index, its address, and the interval that the mask lets through."""
         w, shape = self.writer, pointers.shape
         others = tuple(1 if a == axis else n for a, n in enumerate(shape))
-        with w.loops(others, independent=False) as outer, w.loop(shape[axis], run) as start:
-            index = with_axis(outer, axis, start)
-            limits = {"first": w.variable("int64_t", "0"), "end": w.variable("int64_t", str(run))}
-            for term in _terms(mask):
-                bound = self._bound(term, axis, run)
-                if isinstance(bound, tuple):
-                    counter, limit, predicate = bound
-                    side, extra = _BOUNDS[predicate]
-                    high, low = w.element(limit, index), w.element(counter, index)
-                    gap = f"(int64_t){high} - {low} + {extra}"
-                    pick = "least" if side == "end" else "greatest"
-                    w.line(f"{limits[side]} = {pick}({limits[side]}, {gap});")
-                else:
-                    w.line(f"{limits['end']} = {w.element(term, index)} ? {limits['end']} : 0;")
-            yield index, w.element(pointers, index), limits["first"], limits["end"]
+        if math.prod(others) < 8:
+            with w.loops(others, independent=False) as outer, w.loop(shape[axis], run) as start:
+                index = with_axis(outer, axis, start)
+                yield index, *self._extent(pointers, mask, index, axis, run)
+            return
+        # Many short runs: finding them is most of the work, and vectorises in a loop of its own.
+        tables = [w.array(others, element) for element in (pointers.element, "i32", "i32")]
+        with w.loop(shape[axis], run) as start:
+            with w.loops(others) as outer:
+                extent = self._extent(pointers, mask, with_axis(outer, axis, start), axis, run)
+                for table, value in zip(tables, extent, strict=True):
+                    w.line(f"{table.at(outer)} = {value};")
+            with w.loops(others, independent=False) as outer:
+                address, first, end = (table.at(outer) for table in tables)
+                yield with_axis(outer, axis, start), address, first, end
+
+    def _extent(
+        self, pointers: Value, mask: Value | None, index: Index, axis: int, run: int
+    ) -> tuple[str, str, str]:
+        w = self.writer
+        limits = {"first": w.variable("int32_t", "0"), "end": w.variable("int32_t", str(run))}
+        for term in _terms(mask):
+            bound = self._bound(term, axis, run)
+            if isinstance(bound, tuple):
+                counter, limit, predicate = bound
+                side, extra = _BOUNDS[predicate]
+                high, low = w.element(limit, index), w.element(counter, index)
+                gap = f"gap{max(bits(limit.element), 32)}({high}, {low}, {extra}, {run})"
+                pick = "least" if side == "end" else "greatest"
+                w.line(f"{limits[side]} = {pick}({limits[side]}, {gap});")
+            else:
+                w.line(f"{limits['end']} &= -{w.element(term, index)};")
+        return w.element(pointers, index), limits["first"], limits["end"]

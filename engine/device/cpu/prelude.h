@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdint.h>
 
-typedef char *pointer;
+typedef int64_t pointer; /* arithmetic on real pointers does not always vectorise */
 
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
@@ -17,8 +17,17 @@ void *tg_scratch(uint64_t bytes);
 void tg_transpose(float *out, const float *in, int rows, int columns);
 void tg_dot(float *c, const float *a, int a_row, int a_step, const float *b, int m, int n, int k);
 
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int32_t least(int32_t a, int32_t b) { return a < b ? a : b; }
+INLINE int32_t greatest(int32_t a, int32_t b) { return a > b ? a : b; }
+
+/* high - low + extra, kept within 0 to run. As unsigned, the difference cannot overflow. */
+#define GAP(width)                                                                          \
+  INLINE int32_t gap##width(int##width##_t high, int##width##_t low, int extra, int run) { \
+    uint##width##_t gap = (uint##width##_t)high - low;                                      \
+    return -(high >= low) & least((gap < run ? gap : run) + extra, run);                    \
+  }
+GAP(32)
+GAP(64)
 
 /* For each type T, `bits_T` is its form in memory, and `from_T` and `to_T` convert that to and
  * from the type that holds it in a kernel. A kernel may see the same memory under several types. */
@@ -68,7 +77,7 @@ INLINE uint32_t to_f16(float x) {
 
 /* Moves a run of n elements, of which the mask lets [first, end) through. */
 #define RUNS(T, Held)                                                                           \
-  INLINE void load_##T(Held *out, pointer address, int n, int64_t first, int64_t end,           \
+  INLINE void load_##T(Held *out, pointer address, int n, int32_t first, int32_t end,           \
                        Held other) {                                                            \
     const bits_##T *in = (const bits_##T *)address;                                             \
     if (first <= 0 && end >= n) {                                                               \
@@ -76,8 +85,7 @@ INLINE uint32_t to_f16(float x) {
     } else {                                                                                    \
       VECTOR for (int64_t j = 0; j < n; j++) out[j] = other;                                    \
       if (first < end) {                                                                        \
-        int32_t low = first, high = end;                                                        \
-        VECTOR for (int32_t j = 0; j < n; j++) if (j >= low & j < high) out[j] = from_##T(in[j]); \
+        VECTOR for (int32_t j = 0; j < n; j++) if (j >= first & j < end) out[j] = from_##T(in[j]); \
       }                                                                                         \
     }                                                                                           \
   }                                                                                             \

@@ -1,3 +1,4 @@
+import copy
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -311,3 +312,23 @@ def test_a_gradient_has_its_tensors_dtype():
         gm.backward(F.mul(x, vector()))
     assert x.grad.dtype == np.float16
     assert_close(x.grad, X)
+
+
+def test_no_grad_hides_a_generator_but_not_its_caller():
+    x = Tensor(2.0)
+
+    @no_grad()
+    def squares():
+        yield x * x
+
+    with GradManager().attach(x) as gm:
+        gm.backward(next(steps := squares()) * x)
+    assert (x.grad.item(), list(steps)) == (4, [])
+
+
+def test_a_deep_copy_is_attached_to_the_copied_tensors():
+    x = Tensor(2.0)
+    twin, gm = copy.deepcopy((x, GradManager().attach(x)))
+    with gm:
+        gm.backward(twin * x)
+    assert (twin.grad.item(), x.grad) == (2, None)

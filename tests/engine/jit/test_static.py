@@ -156,6 +156,25 @@ def test_a_scaler_skips_a_step(steps_inside, each_device):
     assert compare(scenario, "static") == 2
 
 
+def test_a_scaler_accumulates_over_calls():
+    def scenario(traced):
+        rig, scaler = Rig(), amp.GradScaler()
+
+        @traced
+        def backward(x):
+            with rig.gm:
+                scaler.backward(rig.gm, rig.model(x).sum(), unscale_grad=False)
+
+        for i in range(12):
+            backward(batch(i))
+            if i % 3 == 2:
+                scaler.unscale(rig.model.parameters()).update()
+                rig.optimizer.step().clear_grad()
+        return rig.state()
+
+    assert compare(scenario, "static") <= 3
+
+
 def test_a_gradient_penalty_attaches_its_argument():
     def scenario(traced):
         rig = Rig()
