@@ -11,6 +11,7 @@ class _Observers(threading.local):
     profilers: tuple[Any, ...] = ()
     autocast: Any = None
     tracer: Any = None
+    recorder: Any = None  # the tracer again, if it must also hear of what is not an op
 
 
 observers: _Observers = _Observers()

@@ -58,13 +58,13 @@ class _Attached:
     def __get__(self, x: Tensor | None, owner: type | None = None) -> Any:
         if x is None:
             return self
-        if observers.tracer is not None:
-            observers.tracer.note_attribute(x, self.field, written=False)
+        if observers.recorder is not None:
+            observers.recorder.note_attribute(x, self.field, written=False)
         return getattr(x, self.field)
 
     def __set__(self, x: Tensor, value: Tensor | None) -> None:
-        if observers.tracer is not None:
-            observers.tracer.note_attribute(x, self.field, written=True)
+        if observers.recorder is not None:
+            observers.recorder.note_attribute(x, self.field, written=True)
         setattr(x, self.field, value)
 
 
@@ -113,8 +113,8 @@ class Tensor:
             self.name = name
 
     def _hold(self, other: Tensor) -> None:
-        if observers.tracer is not None:
-            observers.tracer.note_move(self, other)
+        if observers.recorder is not None:
+            observers.recorder.note_move(self, other)
         self._storage, self._offset, self._layout = other._storage, other._offset, other._layout
 
     def _snapshot(self) -> Tensor:
@@ -260,8 +260,8 @@ class Tensor:
 
     def detach(self) -> Tensor:
         """The same value, through which no gradient flows."""
-        if observers.tracer is not None:
-            observers.tracer.note_use(self)
+        if observers.recorder is not None:
+            observers.recorder.note_use(self)
         return wrap(self._storage, self._offset, self._layout)
 
     def astype(self, dtype: Any) -> Tensor:

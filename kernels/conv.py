@@ -59,7 +59,8 @@ def taps(start: tl.tensor, lanes: tl.tensor, sizes: tl.tuple, ONE_TAP: tl.conste
     """(r, s, c) of a block of terms. If it lies within one tap, only its start is divided."""
     if ONE_TAP:
         r, s, c = unravel(start, sizes)
-        return r, s, tl.multiple_of(c, lanes.numel) + lanes  # Triton cannot tell this of a scalar
+        # That changes no value, but tells Triton that the block is aligned.
+        return r, s, c // lanes.numel * lanes.numel + lanes
     else:
         return unravel(start + lanes, sizes)
 

@@ -51,8 +51,12 @@ class Batch:
     sizes: Ints
 
     @property
+    def block(self) -> int:
+        return fit(max(self.sizes), (256, TILE))
+
+    @property
     def programs(self) -> int:
-        return sum(cdiv(size, TILE) for size in self.sizes)
+        return sum(cdiv(size, self.block) for size in self.sizes)
 
     def padded(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """Few lengths mean few compiles. No program picks the repeats."""
@@ -63,10 +67,10 @@ class Batch:
         return self.padded([tensors[i] for i in self.places])
 
     def launch(self, plan: Plan, kernel: Any, **args: Any) -> None:
-        firsts = [0, *itertools.accumulate(cdiv(size, TILE) for size in self.sizes)]
+        firsts = [0, *itertools.accumulate(cdiv(size, self.block) for size in self.sizes)]
         sizes = self.padded(self.sizes)
         plan.launch(
-            kernel, self.programs, sizes=sizes, firsts=self.padded(firsts), BLOCK=TILE, **args
+            kernel, self.programs, sizes=sizes, firsts=self.padded(firsts), BLOCK=self.block, **args
         )
 
 

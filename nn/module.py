@@ -76,8 +76,8 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if observers.tracer is not None:
-            observers.tracer.watch(self)
+        if observers.recorder is not None:
+            observers.recorder.watch(self)
         if self._hooks is None and not hasattr(self, "bprop"):
             return self.forward(*args, **kwargs)
         return call_with_hooks(self, self._hooks or Hooks(), args, kwargs)

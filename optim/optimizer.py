@@ -139,8 +139,8 @@ class Optimizer:
 
     def step(self) -> Self:
         """Updates each parameter that has a gradient and is not frozen."""
-        if observers.tracer is not None:
-            observers.tracer.watch(self)
+        if observers.recorder is not None:
+            observers.recorder.watch(self)
         with paused(observers.tapes):
             for group in self.param_groups:
                 frozen = [(p, p.grad) for p in group["params"] if not p.requires_grad]

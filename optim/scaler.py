@@ -92,8 +92,8 @@ class GradScaler:
         With `unscale_grad=False` the last two are left to the caller, and with
         `update_scale=False` the last one is. Gradients accumulate rightly either way.
         """
-        if observers.tracer is not None:
-            observers.tracer.watch(self)
+        if observers.recorder is not None:
+            observers.recorder.watch(self)
         attached = gm.attached_tensors()
         earlier = with_gradients("backward", attached)
         ys, dys = seeds("backward", y, dy)

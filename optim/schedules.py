@@ -39,8 +39,8 @@ class LRScheduler:
 
     def step(self, epoch: int | None = None) -> None:
         """Moves on by one, or to `epoch`."""
-        if observers.tracer is not None:
-            observers.tracer.forbid("step a schedule")
+        if observers.recorder is not None:
+            observers.recorder.forbid("step a schedule")
         self.current_epoch = self.current_epoch + 1 if epoch is None else epoch
         groups = self.optimizer.param_groups
         # A group that was added later joins the schedule from its own rate.

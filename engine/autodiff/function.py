@@ -65,8 +65,8 @@ class Function:
         return f"{type(self).__name__}.backward"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if observers.tracer is not None:
-            observers.tracer.watch(self)
+        if observers.recorder is not None:
+            observers.recorder.watch(self)
         if is_recorded(*leaves([kwargs, *(x for x in args if not isinstance(x, Tensor))])):
             raise TypeError(
                 f"{self._rule_name()} has no way to return the gradient of a tensor that is passed "

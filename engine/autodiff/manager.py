@@ -118,7 +118,7 @@ class GradManager:
         if not all(map(callable, chain)):
             raise TypeError(f"attach: callbacks must be functions of (tensor, grad), got {chain}")
         listed = tensor_list("attach", tensors)
-        if observers.tracer is None:
+        if observers.recorder is None:
             self._edition = object()
         for x in listed:
             if x.dtype not in FLOATS:
@@ -153,8 +153,8 @@ class GradManager:
     def _start(self, group: object) -> None:
         if self._tape:
             raise RuntimeError("this GradManager is already recording")
-        if observers.tracer is not None:
-            observers.tracer.watch(self)
+        if observers.recorder is not None:
+            observers.recorder.watch(self)
         self._tape, self._passes = Tape(group), {}
         for x in self.attached_tensors():
             self._watch(x)

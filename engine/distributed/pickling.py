@@ -27,21 +27,14 @@ def _code(marshalled: bytes, lines: list[str]) -> CodeType:
     return code
 
 
-def _traced(enabled: bool, *arguments: Any) -> Traced:
-    traced = Traced(*arguments)
-    traced.enabled = enabled
-    return traced
-
-
 def _reduced(x: Any) -> Any:
     """How to rebuild what cloudpickle would refuse or spoil, or None for anything else."""
     if isinstance(x, Device) and x is get_default_device():
         return get_default_device, ()
     if isinstance(x, ModuleType) and type(x) is not ModuleType:
         return importlib.import_module, (x.__name__,)
-    if isinstance(
-        x, CodeType
-    ):  # tracebacks and Triton need its source, which a cell has in no file
+    if isinstance(x, CodeType):
+        # Tracebacks and Triton need its source, which a notebook's cell has in no file.
         lines = [] if os.path.exists(x.co_filename) else linecache.getlines(x.co_filename)
         return _code, (marshal.dumps(x), lines)
     if not isinstance(x, Traced | triton.JITFunction):
@@ -51,8 +44,7 @@ def _reduced(x: Any) -> Any:
         return pkgutil.resolve_name, (f"{module}:{name}",)
     # Each of these starts anew, without what it has compiled.
     if isinstance(x, Traced):
-        settings = x._symbolic, x._profiling, x._programs.opt_level, x._static, x._new_log
-        return _traced, (x.enabled, x._function, *settings)
+        return x.__reduce__()
     return partial(triton.jit, **{key: getattr(x, key) for key in _KERNEL_OPTIONS}), (x.fn,)
 
 

@@ -142,6 +142,12 @@ class Guards:
         self._values += values
         return values
 
+    def expect(self, names: Sequence[str], read: Callable[[], Iterable[Any]], value: Any) -> None:
+        """Demands that all that `read` gives is `value`, whatever it is now."""
+        self._probes.append(Probe(names, read, [value] * len(names)))
+        self._reads.append(read)
+        self._values += self._probes[-1].values
+
     def attributes(self, thing: Any, names: Sequence[str], name: str) -> list[Any]:
         read = partial(map, partial(getattr, thing), names, repeat(_MISSING))
         return self.probe([f"{name}.{key}" for key in names], read) if names else []

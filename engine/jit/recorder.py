@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import is_, itemgetter
+from functools import partial
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -18,17 +19,7 @@ from .guards import is_plain
 from .program import Program
 from .recording import Action, Place, Recording, Run, Source, Value, copied
 from .segment import Segment
-from .tracer import Programs, TraceError, Tracer
-
-
-@contextmanager
-def _untraced() -> Iterator[None]:
-    """For work on memory that no deferred op has touched."""
-    tracer, observers.tracer = observers.tracer, None
-    try:
-        yield
-    finally:
-        observers.tracer = tracer
+from .tracer import Programs, TraceError, Tracer, installed
 
 
 def _always(value: Any) -> Place:
@@ -56,6 +47,7 @@ class Recorder(Tracer):
         self._overwritten: dict[Tensor, None] = {}
         self._attributes: dict[tuple[Tensor, str], bool] = {}  # whether each has been written
         self._absent: set[tuple[Tensor, str]] = set()  # those that must start as None
+        self._still_none: dict[str, dict[Tensor, str]] = {}  # those of them that a probe can watch
         self._new_state: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         # A storage's register, and the offset that the register stands for.
         self._registers: WeakKeyDictionary[Storage, tuple[int, int]] = WeakKeyDictionary()
@@ -72,7 +64,7 @@ class Recorder(Tracer):
             self._found(x, itemgetter(i), f"tensor argument {i}")
 
     def watch(self, thing: Any, name: str | None = None) -> None:
-        with _untraced():
+        with installed(None):
             self.recording.guards.reach(thing, name or type(thing).__name__)
 
     def forbid(self, what: str) -> None:
@@ -110,7 +102,7 @@ class Recorder(Tracer):
         recording, place = self.recording, self._place(x)
         self._used.add(x)
         if x._pinned:
-            with _untraced():
+            with installed(None):
                 x._claim()  # or every replay would make a copy for today's other holders
             recording.state.append(x)
             recording.addresses.append(x._storage.address)
@@ -137,9 +129,12 @@ class Recorder(Tracer):
         if x._born < self._first_key:
             if not written and (x, field) not in self._attributes:
                 name = f"the {field.strip('_')} of a tensor of shape {x.shape}"
-                self._found(getattr(x, field), _attribute(self._place(x), field), name)
-                if getattr(x, field) is None:
+                if (value := getattr(x, field)) is None:
                     self._absent.add((x, field))
+                if value is None and all(x is not y for y in self._arguments):
+                    self._still_none.setdefault(field, {})[x] = name
+                else:
+                    self._found(value, _attribute(self._place(x), field), name)
             self._attributes[x, field] = written or self._attributes.get((x, field), False)
 
     # What the body does
@@ -230,6 +225,10 @@ class Recorder(Tracer):
                 self.flaw = f"it returns a {type(y).__name__}, and not a tuple, a list or a dict"
         if any(not tape.closed for tape in observers.tapes):
             self.flaw = "the body leaves a GradManager recording"
+        for field, names in self._still_none.items():
+            recording.guards.expect(
+                [*names.values()], partial(map, attrgetter(field), [*names]), None
+            )
         recording.overwritten = [*self._overwritten]
         recording.moves = [(self._place(x), self._value(x)) for x in self._moved if not x._pinned]
         recording.attributes = [

@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -118,27 +119,34 @@ class Recording:
                     registers[register] = copied(registers[register][0]), 0
                 step.action(*(registers[register][0] for register in step.registers))
                 continue
-            windows = [(registers[r][0], registers[r][1] + start) for r, start in step.windows]
-            for register, y in zip(
-                step.results, step.program.run(windows, step.fixed), strict=True
-            ):
-                registers[register] = y, 0
-
-        def found(value: Any) -> Any:
-            if type(value) is Value:
-                storage, offset = registers[value.register]
-                return wrap(storage, offset + value.offset, value.layout)
-            return value and value(arguments)
+            program, windows, fixed, outputs = step
+            filled = program.run(
+                [(registers[r][0], registers[r][1] + at) for r, at in windows], fixed
+            )
+            for i, register in enumerate(outputs):
+                registers[register] = filled[i], 0
 
         # All places are looked up before any changes, since one may lead through another.
-        results = [*map(found, self.result_values)]
+        results = [_found(value, registers, arguments) for value in self.result_values]
+        if self.moves or self.attributes:
+            self._repeat_writes(registers, arguments)
+        return results[0] if self.result is None else with_leaves(self.result, results)
+
+    def _repeat_writes(self, registers: list[Any], arguments: Sequence[Tensor]) -> None:
+        found = partial(_found, registers=registers, arguments=arguments)
         attributes = [(place(arguments), name, found(v)) for place, name, v in self.attributes]
         for x, value in [(place(arguments), found(value)) for place, value in self.moves]:
             x._hold(value)
             x._key = new_key()
         for x, name, value in attributes:
             setattr(x, name, value)
-        return results[0] if self.result is None else with_leaves(self.result, results)
+
+
+def _found(value: Any, registers: list[Any], arguments: Sequence[Tensor]) -> Any:
+    if type(value) is Value:
+        storage, offset = registers[value.register]
+        return wrap(storage, offset + value.offset, value.layout)
+    return value and value(arguments)
 
 
 def copied(storage: Storage, start: int = 0, nbytes: int | None = None, place: int = 0) -> Storage:

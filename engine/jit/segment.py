@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
+import operator
 from typing import Any
+from weakref import ref
 
 from ...kernels.dtypes import uint8
 from ...kernels.layout import Layout
@@ -31,47 +32,51 @@ class Segment:
         self.windows: list[Window] = []
         self.fixed: list[Any] = []  # addresses of state, and numbers
         self.state: dict[Storage, int] = {}
-        self.made: dict[int, weakref.ref[Storage]] = {}  # which die unless they are still needed
+        self.made: dict[int, ref[Storage]] = {}  # which die unless they are still needed
         self._window_slots: dict[tuple[Storage, int, int], int] = {}
-        self._slots = 0
+        self._sizes: list[int] = []  # each slot of state, and then its bytes
+        self.slots = 0
 
-    def _new_slots(self, count: int) -> int:
-        self._slots += count
-        return self._slots - count
+    def _new_slot(self) -> int:
+        self.slots += 1
+        return self.slots - 1
 
-    def _from_outside(self, storage: Storage, offset: int, layout: Layout) -> tuple[int, int]:
-        if storage.is_state:
-            if storage not in self.state:
-                self.state[storage] = self._new_slots(1)
-                self.fixed.append(storage.address)
-            return self.state[storage], offset
+    def _window(self, storage: Storage, offset: int, layout: Layout) -> tuple[int, int]:
         low, high = layout.reach
         start = offset + low * layout.dtype.itemsize
         key = storage, start, (high - low) * layout.dtype.itemsize
         if key not in self._window_slots:
-            self._window_slots[key] = self._new_slots(1)
+            self._window_slots[key] = self._new_slot()
             self.windows.append((storage, start))
         return self._window_slots[key], offset - start
 
     def add(self, loaded: LoadedPlan, inputs: Any, places: Places) -> None:
         """Defers an op, and extends `places` with storages for its outputs."""
         call: list[Any] = [loaded, 0]
-        for x, place in zip(inputs, places, strict=True):
-            if place is not None:
-                storage, offset = place
-                if storage.slot is None:
-                    call += self._from_outside(storage, offset, x._layout)
-                else:
-                    call += storage.slot, offset
-            elif x is not None:
-                call += self._new_slots(1), 0
-                self.fixed.append(x)
-        slot = call[1] = self._new_slots(len(loaded.sizes))
+        for i, place in enumerate(places):
+            if place is None:
+                if inputs[i] is not None:
+                    call += self._new_slot(), 0
+                    self.fixed.append(inputs[i])
+                continue
+            storage, offset = place
+            if storage.slot is not None:
+                call += storage.slot, offset
+            elif storage.is_state:
+                if (slot := self.state.get(storage)) is None:
+                    slot = self.state[storage] = self._new_slot()
+                    self.fixed.append(storage.address)
+                    self._sizes += slot, storage.nbytes
+                call += slot, offset
+            else:
+                call += self._window(storage, offset, inputs[i]._layout)
+        slot = call[1] = self.slots
         for nbytes in loaded.sizes:
             storage = Storage(self.device, None, nbytes or 0, slot)
-            self.made[slot] = weakref.ref(storage)
+            self.made[slot] = ref(storage)
             places.append((storage, 0))
             slot += 1
+        self.slots = slot
         self.calls.append(tuple(call))
 
     def swap(self, old: Storage, new: Storage) -> None:
@@ -81,24 +86,24 @@ class Segment:
             self.state[new] = self.state.pop(old)
         for storage in (old, new):
             if storage.slot is not None:
-                self.made[storage.slot] = weakref.ref(storage)
+                self.made[storage.slot] = ref(storage)
 
     def results(self) -> list[Storage]:
         """What has been made, and is still referenced."""
-        return [storage for made in self.made.values() if (storage := made()) is not None]
+        return [*filter(None, map(operator.call, self.made.values()))]
 
     def structure(self, results: list[Storage]) -> tuple[Any, ...]:
         """Segments with equal structures can share a program."""
-        state = sorted((slot, storage.nbytes) for storage, slot in self.state.items())
-        windows = tuple((slot, key[2]) for key, slot in self._window_slots.items())
-        return tuple(self.calls), windows, tuple(state), tuple(y.slot for y in results)
+        windows = tuple([(slot, key[2]) for key, slot in self._window_slots.items()])
+        return tuple(self.calls), windows, tuple(self._sizes), tuple([y.slot for y in results])
 
 
 def graph_of(structure: tuple[Any, ...], device: Device) -> tuple[Graph, Interface]:
     calls, windows, state, results = structure
     fixed: dict[int, Buffer] = {}
     made: dict[int, Buffer] = {}
-    state_bytes, nodes, faults, kept = dict(state), [], [], set(results)
+    state_bytes = dict(zip(state[::2], state[1::2], strict=True))
+    nodes, faults, kept = [], [], set(results)
     for loaded, first, *where in calls:
         plan, pairs = loaded.plan, zip(where[::2], where[1::2], strict=True)
         inputs = tuple(x and _at(x, *next(pairs)) for x in plan.inputs)

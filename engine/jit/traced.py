@@ -10,6 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 
@@ -26,10 +27,12 @@ from .guards import Change, is_plain
 from .program import Program
 from .recorder import Recorder
 from .recording import Recording
-from .tracer import Programs, TraceError, Tracer
+from .tracer import Programs, TraceError, Tracer, installed
 
 _MOST_RECORDINGS = 16
 _WARN_AFTER = 8
+_TENSOR = frozenset({Tensor})
+_LAYOUT = attrgetter("_layout")
 
 
 def _as_argument(x: Any) -> Any:
@@ -107,16 +110,21 @@ class Traced:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts anew, without what this one has compiled."""
+        settings = self._symbolic, self._profiling, self._programs.opt_level, self._static
+        return _copy, (type(self), self.enabled, self._function, *settings, self._new_log)
+
     def _add_guards(self, guards: Any, name: str) -> None:
         guards.reach(self._function, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors: Any = args
-        if kwargs or not all(type(x) is Tensor for x in args):
+        if kwargs or not _TENSOR.issuperset(map(type, args)):
             args, kwargs = _converted(_as_argument, (args, kwargs))
             tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
-        tapes = observers.tapes and [tape for tape in observers.tapes if not tape.pauses]
-        if not self.enabled or observers.tracer is not None or not all(t.standing for t in tapes):
+        tapes = observers.tapes and {tape.standing for tape in observers.tapes if not tape.pauses}
+        if not self.enabled or observers.tracer is not None or False in tapes:
             return _converted(_as_result, self._function(*args, **kwargs))
         with self._lock:
             run = self._replay_or_record if self._static and not tapes else self._run_body
@@ -130,12 +138,12 @@ class Traced:
             tracer.log.begin(
                 self._function, [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
             )
-        observers.tracer = tracer
         try:
-            result = _converted(_as_result, self._function(*args, **kwargs))
+            with installed(tracer):
+                result = _converted(_as_result, self._function(*args, **kwargs))
         finally:  # after an exception, too, the state is what eager ops would have left
-            observers.tracer = None
             tracer.flush()
+            self._programs.trim(len(tracer.ran))
         if tracer.log:
             tracer.log.finish(result)
         self._ran, self._log = tracer.ran, tracer.log
@@ -153,7 +161,7 @@ class Traced:
         return result
 
     def _replay_or_record(self, args: Any, kwargs: Any, tensors: Any) -> Any:
-        outline = [x._layout for x in args] if tensors is args else _outline((args, kwargs))
+        outline = [*map(_LAYOUT, args)] if tensors is args else _outline((args, kwargs))
         key = outline, observers.autocast, allows_tf32(), get_device(), not open_scopes
         obstacles = []
         for i, (known, recording, log) in enumerate(self._recordings):
@@ -222,6 +230,13 @@ class Traced:
             print(f"{number:>5}  {launch.kernel.__name__:<26}{launch.grid[0]:>7} programs  {op}")
         print(f"arena: {max((p.arena_bytes for p in programs), default=0):,} bytes")
         print(f"recorded {self._times_recorded} time(s), last because {self._reason}")
+
+
+def _copy(kind: type[Traced], enabled: bool, *arguments: Any) -> Traced:
+    traced = object.__new__(kind)
+    Traced.__init__(traced, *arguments)
+    traced.enabled = enabled
+    return traced
 
 
 @contextmanager

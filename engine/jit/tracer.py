@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
@@ -13,18 +14,32 @@ from ..dispatch import LoadedPlan, Op, Operand, Places, mixed_devices, planned
 from ..observers import observers
 from ..ops.copies import Cast
 from ..ops.launch import UserKernel
-from ..tensor import Tensor, wrap
+from ..tensor import Tensor, new_key, wrap
 from .arena import Arena
 from .passes import optimized
 from .program import Program
 from .segment import Segment, graph_of
 
 _MOST_PROGRAMS = 32
-_MOST_OPS = 4096  # in one segment, since compiling it takes more than linear time
+_MOST_SLOTS = 8192  # in one segment, since compiling it takes more than linear time
 
 
 class TraceError(RuntimeError):
     """A traced function did something that its mode does not allow."""
+
+
+class installed:
+    """Puts a tracer, or none, in this thread's slots for a while."""
+
+    def __init__(self, tracer: Tracer | None) -> None:
+        self._slots = tracer, tracer if tracer and (tracer.log or tracer.mode == "static") else None
+
+    def __enter__(self) -> None:
+        self._outer = observers.tracer, observers.recorder
+        observers.tracer, observers.recorder = self._slots
+
+    def __exit__(self, *exception: object) -> None:
+        observers.tracer, observers.recorder = self._outer
 
 
 class Programs:
@@ -33,22 +48,26 @@ class Programs:
     def __init__(self, opt_level: int) -> None:
         self.opt_level = opt_level
         self.arenas: dict[Device, Arena] = {}
-        self._known: dict[Any, Program] = {}
+        self._known: dict[Any, Any] = {}  # by structure: when it was last used, and the program
 
     def get(self, structure: tuple[Any, ...], device: Device) -> tuple[Program, bool]:
         """The program, and whether it is new."""
-        known = self._known.pop(structure, None)
-        if known is None:
+        entry = self._known.get(structure)
+        if is_new := entry is None:
             if device not in self.arenas:
                 self.arenas[device] = Arena(device)
             graph, interface = graph_of(structure, device)
             program = Program(
                 optimized(graph, self.opt_level), interface, device, self.arenas[device]
             )
-            if len(self._known) >= _MOST_PROGRAMS:
-                del self._known[next(iter(self._known))]
-        self._known[structure] = known or program
-        return known or program, known is None
+            entry = self._known[structure] = [0, program]
+        entry[0] = new_key()
+        return entry[1], is_new
+
+    def trim(self, just_used: int) -> None:
+        """A call that is cut into many segments keeps them all, or it would compile every time."""
+        while len(self._known) > max(_MOST_PROGRAMS, just_used):
+            del self._known[min(self._known.items(), key=lambda item: item[1][0])[0]]
 
 
 class Tracer:
@@ -58,7 +77,6 @@ class Tracer:
 
     def __init__(self, programs: Programs, symbolic: bool, log: Any = None) -> None:
         self.programs, self.symbolic, self.log = programs, symbolic, log
-        self.uploads: WeakSet[Storage] = WeakSet()
         self.segment: Segment | None = None
         self.ran: list[Program] = []
         self.compiled = False
@@ -85,12 +103,7 @@ class Tracer:
         if not loaded.is_view:
             # In a program of its own, a user's kernel is checked just as it is in eager code.
             segment, alone = self.segment, open_scopes and isinstance(op, UserKernel)
-            if (
-                alone
-                or not segment
-                or segment.device is not device
-                or len(segment.calls) >= _MOST_OPS
-            ):
+            if alone or not segment or segment.device is not device or segment.slots >= _MOST_SLOTS:
                 self.flush()
                 segment = self.segment = Segment(device)
             segment.add(loaded, inputs, places)
@@ -118,8 +131,8 @@ class Tracer:
 
     def claim(self, x: Tensor) -> None:
         """`Tensor._claim`, with its copy deferred like any other op."""
-        held_here = self.segment is not None and x._storage in self.segment.state
-        if x._pinned and x._holders() == 1 + held_here:
+        segment = self.segment
+        if x._pinned and x._holders() == (2 if segment and x._storage in segment.state else 1):
             return
         loaded, places = self.defer(Cast(x.dtype), [x], None)
         copy = wrap(places[-1][0], 0, loaded.outputs[0][2])
@@ -130,6 +143,10 @@ class Tracer:
         else:
             x._hold(copy)
             x._pinned = x._storage.is_state = True
+
+    @cached_property
+    def uploads(self) -> WeakSet[Storage]:
+        return WeakSet()
 
     def note_upload(self, x: Tensor) -> None:
         """What the call itself made from data on the host may be read in any mode."""
@@ -158,11 +175,8 @@ class Tracer:
     def aside(self, why: str) -> Iterator[None]:
         """Ops run at once in here."""
         self.interrupt(why)
-        observers.tracer = None
-        try:
+        with installed(None):
             yield
-        finally:
-            observers.tracer = self
 
     def note_use(self, x: Tensor) -> None:
         if self.log:

@@ -75,27 +75,38 @@ INLINE uint32_t to_f16(float x) {
   return (magnitude > 0x7f800000 ? 0x7e00 : finite) | (b >> 16 & 0x8000);
 }
 
+/* Runs `statement` for each j in [first, end). Masked vector moves are slow on many processors, so
+ * the last vector overlaps the one before it instead. */
+#define EACH(first, end, statement)                                          \
+  if (end - first >= 8) {                                                    \
+    for (int32_t at = first; at < end; at += 8) {                            \
+      int32_t from = least(at, end - 8);                                     \
+      VECTOR for (int64_t i = 0, j = from; i < 8; i++, j++) statement; \
+    }                                                                        \
+  } else {                                                                   \
+    for (int64_t j = first; j < end && j < first + 7; j++) statement;        \
+  }
+
 /* Moves a run of n elements, of which the mask lets [first, end) through. */
-#define RUNS(T, Held)                                                                           \
-  INLINE void load_##T(Held *out, pointer address, int n, int32_t first, int32_t end,           \
-                       Held other) {                                                            \
-    const bits_##T *in = (const bits_##T *)address;                                             \
-    if (first <= 0 && end >= n) {                                                               \
-      VECTOR for (int64_t j = 0; j < n; j++) out[j] = from_##T(in[j]);                          \
-    } else {                                                                                    \
-      VECTOR for (int64_t j = 0; j < n; j++) out[j] = other;                                    \
-      if (first < end) {                                                                        \
-        VECTOR for (int32_t j = 0; j < n; j++) if (j >= first & j < end) out[j] = from_##T(in[j]); \
-      }                                                                                         \
-    }                                                                                           \
-  }                                                                                             \
-  INLINE void store_##T(pointer address, const Held *in, int n, int32_t first, int32_t end) {   \
-    bits_##T *out = (bits_##T *)address;                                                        \
-    if (first <= 0 && end >= n) {                                                               \
-      VECTOR for (int64_t j = 0; j < n; j++) out[j] = to_##T(in[j]);                            \
-    } else {                                                                                    \
-      VECTOR for (int32_t j = 0; j < n; j++) if (j >= first & j < end) out[j] = to_##T(in[j]);  \
-    }                                                                                           \
+#define RUNS(T, Held)                                                                          \
+  INLINE void load_##T(Held *restrict out, pointer address, int n, int32_t first, int32_t end, \
+                       Held other) {                                                           \
+    const bits_##T *restrict in = (const bits_##T *)address;                                   \
+    if (first <= 0 && end >= n) {                                                              \
+      VECTOR for (int64_t j = 0; j < n; j++) out[j] = from_##T(in[j]);                         \
+    } else {                                                                                   \
+      VECTOR for (int64_t j = 0; j < n; j++) out[j] = other;                                   \
+      EACH(first, end, out[j] = from_##T(in[j]))                                               \
+    }                                                                                          \
+  }                                                                                            \
+  INLINE void store_##T(pointer address, const Held *restrict in, int n, int32_t first,        \
+                        int32_t end) {                                                         \
+    bits_##T *restrict out = (bits_##T *)address;                                              \
+    if (first <= 0 && end >= n) {                                                              \
+      VECTOR for (int64_t j = 0; j < n; j++) out[j] = to_##T(in[j]);                           \
+    } else {                                                                                   \
+      EACH(first, end, out[j] = to_##T(in[j]))                                                 \
+    }                                                                                          \
   }
 RUNS(i1, int32_t)
 RUNS(i8, int32_t)

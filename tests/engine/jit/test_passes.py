@@ -5,8 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tilegrad
 import tilegrad.functional as F
 from tilegrad import Parameter, Tensor
+from tilegrad.autodiff import GradManager
 from tilegrad.engine.jit.arena import packed
 from tilegrad.jit import trace
 from tilegrad.testing import checked
@@ -53,6 +55,23 @@ def test_launches_go_and_bits_stay(case):
         args = matrix(9, 7), matrix(7, 7)
         assert bits(trace(f)(*args)) == bits(f(*args))
         assert kernels_of(trace(f), *args) == kernels
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_convolution_and_its_gradient_take_epilogues(stride):
+    def f(x, w):
+        with GradManager().attach(x) as gm:
+            y = F.conv2d(F.relu(x), w, None, stride, 1)
+            gm.backward(y * y.detach()[:, :, :1], F.ones(()))
+        grad, x.grad = x.grad, None
+        return grad, F.relu(F.conv2d(x, w, None, stride, 1))
+
+    with checked():
+        args = matrix(2, 5, 5, 3).transpose(0, 3, 1, 2), matrix(5, 3, 3, 3)
+        assert bits(trace(f)(*args)) == bits(f(*args))
+        with tilegrad.profile() as profile:
+            trace(f)(*args)
+    assert {"Conv+relu", "ConvInputGradient+relu_backward"} <= {x.op for x in profile.launches}
 
 
 def test_a_split_product_keeps_its_epilogue_and_its_roundings():

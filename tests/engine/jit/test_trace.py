@@ -1,5 +1,6 @@
 """What `trace` does in every mode."""
 
+import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -279,3 +280,20 @@ def test_it_can_be_profiled_and_explained(mode, capsys):
     assert all(x in printed for x in ("2 launches", "neg+mul", "arena: 128 bytes", "first call"))
     with pytest.raises(TraceError, match="profiling=True"):
         trace(F.neg).get_profile()
+
+
+def test_a_call_of_many_segments_compiles_once(capsys):
+    f = trace(lambda x: [(-x[:size]).numpy() for size in range(3, 99, 2)])
+    for _ in range(3):
+        f(vector(size=99))
+    f.explain()
+    assert "recorded 1 time(s)" in capsys.readouterr().out
+
+
+def test_a_module_with_a_traced_method_can_be_copied():
+    layer = nn.Linear(7, 7)
+    layer.fast = trace(layer.forward, static=True)
+    before = layer.fast(vector()).tolist()
+    twin = copy.deepcopy(layer)
+    nn.init.zeros_(layer.weight)
+    assert twin.fast(vector()).tolist() == before != layer.fast(vector()).tolist()
