@@ -11,77 +11,11 @@ import triton
 import triton.language as tl
 
 from .dtypes import float32
-from .indexing import as_rows, index_dtype, load_rows, tile_of, tiling
+from .indexing import as_rows, load_rows, tile_of, tiling
 from .layout import Ints
 from .plan import Buffer, Plan
 from .pointwise import plan_dense
-from .target import TILE, cdiv
-from .tiles import block, program
-
-_WAYS = 8  # the sorted runs that one launch merges
-
-
-@triton.jit
-def search(
-    keys: tl.tensor, low: tl.tensor, high: tl.tensor, key: tl.tensor, steps: tl.tensor
-) -> tl.tensor:
-    """The first place in the sorted keys[low:high] that holds more than `key`, by halving."""
-    for _ in range(steps):
-        middle = low + ((high - low) >> 1)
-        above = tl.load(keys + middle, low < high, other=0) > key
-        low, high = tl.where(above | (low >= high), low, middle + 1), tl.where(above, middle, high)
-    return low
-
-
-@triton.jit
-def merge_runs(
-    merged_keys: tl.tensor,
-    merged_order: tl.tensor,
-    keys: tl.tensor,
-    order: tl.tensor | None,
-    count: tl.tensor,
-    run: tl.tensor,
-    steps: tl.tensor,
-    WAYS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Merges `WAYS` runs into one: a key's new place is the number of keys that go before it."""
-    place = block(program(count), BLOCK)
-    inside = place < count
-    key = tl.load(keys + place, inside, other=0)
-    own, way = (place // run)[:, None], tl.arange(0, WAYS)[None, :]
-    first = own // WAYS * WAYS
-    low = tl.minimum((first + way).to(tl.int64) * run, count).to(count.dtype)
-    high = low + tl.minimum(run, count - low)
-    # Equal keys of earlier runs go first, which keeps the sort stable.
-    bound = tl.where(first + way < own, key[:, None], key[:, None] - 1)
-    end = tl.where(first + way == own, place[:, None], search(keys, low, high, bound, steps))
-    new_place = place // run // WAYS * WAYS * run + tl.sum(end - low, 1)
-    origin = place if order is None else tl.load(order + place, inside, other=0)
-    tl.store(merged_keys + new_place, key, inside)
-    tl.store(merged_order + new_place, origin, inside)
-
-
-def _plan_sort(plan: Plan, keys: Buffer) -> tuple[Buffer, Buffer]:
-    """The keys in rising order, and the place that each came from."""
-    count, run, order = keys.size, 1, None
-    while order is None or run < count:
-        merged = plan.empty((count,), keys.dtype), plan.empty((count,), index_dtype(count))
-        plan.launch(
-            merge_runs,
-            cdiv(count, TILE // _WAYS),
-            merged_keys=merged[0],
-            merged_order=merged[1],
-            keys=keys,
-            order=order,
-            count=count,
-            run=run,
-            steps=run.bit_length(),
-            WAYS=_WAYS,
-            BLOCK=TILE // _WAYS,
-        )
-        (keys, order), run = merged, run * _WAYS
-    return keys, order
+from .sort import plan_merges, search
 
 
 @triton.jit
@@ -141,7 +75,7 @@ def plan_scatter_add(plan: Plan, values: Buffer, rows: Buffer, shape: Ints) -> B
     out = plan.empty(shape + values.shape[rows.ndim :], values.dtype)
     source, columns = as_rows(values, rows.ndim)
     count, size, width = rows.size, math.prod(shape), math.prod(values.shape[rows.ndim :])
-    rows, order = _plan_sort(plan, plan_dense(plan, rows))
+    rows, order = plan_merges(plan, plan_dense(plan, rows), None, 1, count)
     sums = plan.empty((count, width), float32)
     shared: dict[str, Any] = {"sums": sums, "rows": rows, "count": count, "columns": columns}
     programs, tile = tiling(count, width)

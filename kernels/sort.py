@@ -12,7 +12,6 @@ from .dtypes import FLOATS, int32, int64
 from .indexing import index_dtype
 from .layout import merge_axes
 from .plan import Buffer, Plan
-from .scatter import merge_runs
 from .target import TILE, cdiv, fit
 from .tiles import block, offset, program, unravel
 
@@ -68,6 +67,74 @@ def sort_runs(
     tl.store(order + number * run + place, first + lane, inside)
 
 
+@triton.jit
+def search(
+    keys: tl.tensor, low: tl.tensor, high: tl.tensor, key: tl.tensor, steps: tl.tensor
+) -> tl.tensor:
+    """The first place in the sorted keys[low:high] that holds more than `key`, by halving."""
+    for _ in range(steps):
+        middle = low + ((high - low) >> 1)
+        above = tl.load(keys + middle, low < high, other=0) > key
+        low, high = tl.where(above | (low >= high), low, middle + 1), tl.where(above, middle, high)
+    return low
+
+
+@triton.jit
+def merge_runs(
+    merged_keys: tl.tensor,
+    merged_order: tl.tensor,
+    keys: tl.tensor,
+    order: tl.tensor | None,
+    count: tl.tensor,
+    run: tl.tensor,
+    steps: tl.tensor,
+    WAYS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Merges `WAYS` runs into one: a key's new place is the number of keys that go before it."""
+    place = block(program(count), BLOCK)
+    inside = place < count
+    key = tl.load(keys + place, inside, other=0)
+    own, way = (place // run)[:, None], tl.arange(0, WAYS)[None, :]
+    first = own // WAYS * WAYS
+    low = tl.minimum((first + way).to(tl.int64) * run, count).to(count.dtype)
+    high = low + tl.minimum(run, count - low)
+    # Equal keys of earlier runs go first, which keeps the sort stable.
+    bound = tl.where(first + way < own, key[:, None], key[:, None] - 1)
+    end = tl.where(first + way == own, place[:, None], search(keys, low, high, bound, steps))
+    new_place = place // run // WAYS * WAYS * run + tl.sum(end - low, 1)
+    origin = place if order is None else tl.load(order + place, inside, other=0)
+    tl.store(merged_keys + new_place, key, inside)
+    tl.store(merged_order + new_place, origin, inside)
+
+
+def plan_merges(
+    plan: Plan, keys: Buffer, order: Buffer | None, run: int, length: int
+) -> tuple[Buffer, Buffer]:
+    """Merges sorted runs of `run` keys into runs of `length`, and moves `order` along with them.
+
+    With no `order`, the second result is the place that each key came from.
+    """
+    dtypes = keys.dtype, index_dtype(length)
+    while order is None or run < length:
+        merged = [plan.empty(keys.shape, dtype) for dtype in dtypes]
+        plan.launch(
+            merge_runs,
+            cdiv(keys.size, TILE // _WAYS),
+            merged_keys=merged[0],
+            merged_order=merged[1],
+            keys=keys,
+            order=order,
+            count=keys.size,
+            run=run,
+            steps=run.bit_length(),
+            WAYS=_WAYS,
+            BLOCK=TILE // _WAYS,
+        )
+        (keys, order), run = merged, run * _WAYS
+    return keys, order
+
+
 def plan_argsort(plan: Plan, x: Buffer, descending: bool) -> Buffer:
     """The places along the last axis in sorted order. Integers must lie within ±2 ** 62."""
     length, runs_in_row = x.shape[-1], 1
@@ -76,7 +143,7 @@ def plan_argsort(plan: Plan, x: Buffer, descending: bool) -> Buffer:
     # Rows are padded to a whole tree of runs, so that no merge reaches into the next row.
     run = cdiv(length, runs_in_row)
     padded = (*x.shape[:-1], run * runs_in_row)
-    runs, count = math.prod(x.shape[:-1]) * runs_in_row, math.prod(padded)
+    runs = math.prod(x.shape[:-1]) * runs_in_row
     dtypes = int32 if x.dtype in FLOATS else int64, index_dtype(length)
     keys, order = (plan.empty(padded, dtype) for dtype in dtypes)
     row_sizes, (strides,) = merge_axes(x.shape, [x.strides], range(x.ndim - 1))
@@ -98,20 +165,5 @@ def plan_argsort(plan: Plan, x: Buffer, descending: bool) -> Buffer:
         RUNS=_LONGEST_RUN // lanes,
         RUN=lanes,
     )
-    while run < length:
-        merged = [plan.empty(padded, dtype) for dtype in dtypes]
-        plan.launch(
-            merge_runs,
-            cdiv(count, TILE // _WAYS),
-            merged_keys=merged[0],
-            merged_order=merged[1],
-            keys=keys,
-            order=order,
-            count=count,
-            run=run,
-            steps=run.bit_length(),
-            WAYS=_WAYS,
-            BLOCK=TILE // _WAYS,
-        )
-        (keys, order), run = merged, run * _WAYS
+    _, order = plan_merges(plan, keys, order, run, length)
     return order.slice(x.ndim - 1, range(length))
