@@ -219,7 +219,13 @@ def repeatable(op: str, fetch: Callable[[], _T]) -> _T:
 
 def check_same_call(op: str, ranks: Ranks, note: Note, advice: str = "") -> list[Note]:
     """Waits for the notes of all the ranks, and raises on each of them if their "call" differs."""
-    notes = the_world(op).mail.exchange(op, ranks, note)
+    notes = the_world(op).mail.exchange(op, ranks, note | {"order": hash(ranks)})
+    for rank, other in zip(ranks, notes, strict=True):
+        if other["order"] != hash(ranks):
+            raise ValueError(
+                f"{op}: the ranks do not match: the group is {list(ranks)} on rank {get_rank()}, "
+                f"but rank {rank} lists its members in another order"
+            )
     for rank, other in zip(ranks, notes, strict=True):
         if other["call"] != notes[0]["call"]:
             raise ValueError(

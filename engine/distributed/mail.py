@@ -117,7 +117,8 @@ class Mail:
 
     def exchange(self, op: str, ranks: Ranks, note: Note) -> list[Note]:
         """The notes of all these ranks, once each has given its own."""
-        peers, topic = [rank for rank in ranks if rank in self._outboxes], str(hash(ranks))
+        peers = [rank for rank in ranks if rank in self._outboxes]
+        topic = str(hash(tuple(sorted(ranks))))  # those who disagree on the order must still meet
         for peer in peers:
             self.post(op, peer, topic, note)
         return [self.collect(op, rank, topic) if rank in peers else note for rank in ranks]

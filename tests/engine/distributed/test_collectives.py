@@ -173,6 +173,16 @@ def test_a_mismatch_raises_on_every_rank_and_spoils_nothing(ranks, odd, words):
     assert ranks(work) == [3, 3, 3]
 
 
+def test_a_group_in_two_orders_raises_at_once(ranks):
+    def work():
+        group = dist.new_group([2, 0, 1] if dist.get_rank() == 2 else [0, 1, 2])
+        with pytest.raises(ValueError, match=r"rank . lists its members in another order"):
+            D.all_gather(Tensor([1.0]), group)
+        return D.all_reduce_sum(Tensor(1.0)).item()
+
+    assert ranks(work) == [3, 3, 3]
+
+
 def test_bad_calls(ranks):
     def work():
         x, rank = Tensor([1.0, 2.0]), dist.get_rank()
