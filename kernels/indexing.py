@@ -49,9 +49,9 @@ def row_numbers(
     tl.store(out + place, tl.where(valid, row, -1), inside)
 
 
-def plan_row_numbers(plan: Plan, indices: Sequence[Buffer], bounds: Ints) -> Buffer:
+def plan_row_numbers(plan: Plan, op: str, indices: Sequence[Buffer], bounds: Ints) -> Buffer:
     """The rows that `indices` name in axes of the sizes `bounds`. Negative ones count back."""
-    shape = broadcast_shapes("indexing", *(index.shape for index in indices))
+    shape = broadcast_shapes(op, *(index.shape for index in indices))
     out = plan.empty(shape, index_dtype(math.prod(bounds)))
     sizes, strides = merge_axes(
         shape, [index.broadcast(shape).strides for index in indices], range(len(shape))
@@ -65,7 +65,7 @@ def plan_row_numbers(plan: Plan, indices: Sequence[Buffer], bounds: Ints) -> Buf
         sizes=sizes,
         bounds=bounds,
         count=out.size,
-        fault=plan.fault_flag("indexing"),
+        fault=plan.fault_flag(op),
         BLOCK=TILE,
     )
     return out

@@ -17,7 +17,17 @@ from .target import Target
 
 # Ops that check indices on the device. A failed check leaves the op's place here, plus one, in
 # the device's fault flag.
-INDEXING_OPS = ("cross_entropy", "indexing")
+INDEXING_OPS = (
+    "cross_entropy",
+    "embedding",
+    "gather",
+    "indexing",
+    "indexing_one_hot",
+    "multinomial",
+    "one_hot",
+    "scatter",
+    "warp_perspective",
+)
 
 
 @dataclass(frozen=True)

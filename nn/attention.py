@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..engine.ops.arguments import check_probability, tensor_argument
+from ..engine.ops.arguments import as_count, check_probability, tensor_argument
 from ..engine.ops.attention import attention, attention_weights
 from ..engine.ops.copies import astype
 from ..engine.ops.creation import arange, zeros
@@ -62,7 +62,9 @@ class MultiHeadAttention(Module):
         name: str | None = None,
     ) -> None:
         super().__init__(name)
-        if num_heads < 1 or embed_dim % num_heads:
+        embed_dim = as_count("MultiHeadAttention", "embed_dim", embed_dim, least=1)
+        num_heads = as_count("MultiHeadAttention", "num_heads", num_heads, least=1)
+        if embed_dim % num_heads:
             raise ValueError(
                 f"MultiHeadAttention: a width of {embed_dim} does not divide into {num_heads} heads"
             )

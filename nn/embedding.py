@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..engine.ops.arguments import as_shape
 from ..engine.ops.gather import as_padding_row, embedding
 from ..engine.ops.random import global_rng
 from ..engine.tensor import Parameter, Tensor
@@ -30,6 +31,7 @@ class Embedding(Module):
     ) -> None:
         super().__init__(name)
         shape = self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        as_shape("Embedding", shape)
         self.padding_idx = as_padding_row("Embedding", padding_idx, num_embeddings)
         self.max_norm, self.norm_type = max_norm, norm_type
         if initial_weight is None:

@@ -4,10 +4,11 @@ import math
 import re
 from typing import Any
 
-from ...kernels.dtypes import FLOATS
+from ...kernels.dtypes import FLOATS, working_dtype
 from ...kernels.layout import broadcast_shapes
 from ..tensor import Tensor
 from .arguments import tensor_argument
+from .copies import astype
 from .creation import arange
 from .matmul import matmul
 from .reduce import sum
@@ -84,8 +85,10 @@ def _product(a: Term, b: Term, needed: Labels, sizes: dict[Any, int]) -> Term:
 def einsum(equation: str, *operands: Any) -> Tensor:
     """Einstein's summation, such as `einsum("bij,bjk->bik", a, b)`, as in NumPy and PyTorch.
 
-    Operands are multiplied from left to right.
+    Operands are multiplied from left to right. Integers that are summed take the dtype of `sum`.
     """
+    if not isinstance(equation, str):
+        raise TypeError(f"einsum: the equation must be a string, got a {type(equation).__name__}")
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
     terms, output = _parse(equation, [tensor_argument(x, operands[0]) for x in operands])
@@ -94,6 +97,11 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         for label, size in zip(labels, x.shape, strict=True):
             blamed = f"einsum: {'...' if type(label) is int else label} in {equation!r}"
             (sizes[label],) = broadcast_shapes(blamed, (size,), (sizes.get(label, 1),))
+    if len(output) < len(sizes):  # or narrow products would wrap round before their wide sum
+        terms = [
+            (x if x.dtype in FLOATS else astype(x, working_dtype(x.dtype)), labels)
+            for x, labels in terms
+        ]
     terms = [(broadcast_to(x, [sizes[label] for label in labels]), labels) for x, labels in terms]
     result = terms[0]
     for i, term in enumerate(terms[1:], 2):

@@ -9,13 +9,13 @@ from typing import Any
 from ...kernels.dtypes import bool_, int32
 from ..dispatch import apply
 from ..tensor import Tensor
-from .arguments import as_axis, as_count, check_integers, tensor_argument
+from .arguments import as_axis, as_count, as_ints, check_integers, tensor_argument
 from .copies import as_tensor, astype
 from .creation import arange, full
 from .pointwise import clip, where
 from .summaries import norm
 from .take import RowNumbers, nonzero, put, take
-from .views import expand_dims, reshape, squeeze
+from .views import broadcast_to, expand_dims, reshape, squeeze
 
 
 def positions(length: int, axis: int, like: Tensor) -> Tensor:
@@ -24,9 +24,12 @@ def positions(length: int, axis: int, like: Tensor) -> Tensor:
 
 
 def as_padding_row(op: str, padding_idx: int | None, rows: int) -> int | None:
-    if padding_idx is not None and not -rows <= padding_idx < rows:
+    if padding_idx is None:
+        return None
+    (row,) = as_ints(op, "padding_idx", padding_idx)
+    if not -rows <= row < rows:
         raise ValueError(f"{op}: padding_idx {padding_idx} is not one of the table's {rows} rows")
-    return None if padding_idx is None else int(padding_idx) % rows
+    return row % rows
 
 
 def embedding(
@@ -45,8 +48,10 @@ def embedding(
     check_integers("embedding", "the indices", inp)
     if weight.ndim != 2:
         raise ValueError(f"embedding: the weight must have the shape (V, D), got {weight.shape}")
+    if max_norm is not None and not max_norm > 0:
+        raise ValueError(f"embedding: max_norm must be above 0, got {max_norm}")
     padding = as_padding_row("embedding", padding_idx, len(weight))
-    rows = apply(RowNumbers(weight.shape[:1]), inp)
+    rows = apply(RowNumbers(weight.shape[:1], "embedding"), inp)
     vectors = take(weight, rows)
     if padding is not None:
         vectors = where(expand_dims(rows == padding, -1), vectors.detach(), vectors)
@@ -65,7 +70,7 @@ def _element_numbers(op: str, x: Tensor, axis: int, index: Tensor) -> Tensor:
             f"many axes, and may be longer only along axis {axis}"
         )
     indices = [index if a == axis else positions(n, a, x) for a, n in enumerate(index.shape)]
-    return apply(RowNumbers(x.shape), *indices)
+    return apply(RowNumbers(x.shape, op), *indices)
 
 
 def gather(inp: Tensor, axis: int, index: Tensor) -> Tensor:
@@ -84,6 +89,7 @@ def scatter(inp: Tensor, axis: int, index: Tensor, source: Any) -> Tensor:
     if isinstance(source, int | float):
         source = full(index.shape, source, inp.dtype, inp.device)
     source = as_tensor(source, inp.dtype, inp.device)
+    source = source if source.ndim else broadcast_to(source, index.shape)
     if source.ndim != index.ndim or any(map(int.__lt__, source.shape, index.shape)):
         raise ValueError(
             f"scatter: the source {source.shape} must be at least as large as the index "
@@ -103,7 +109,8 @@ def indexing_one_hot(src: Tensor, index: Tensor, axis: int = 1, keepdims: bool =
             f"indexing_one_hot: the input {src.shape} needs an index of shape {shape}, "
             f"got {index.shape}"
         )
-    picked = gather(src, axis, expand_dims(index, axis))
+    numbers = _element_numbers("indexing_one_hot", src, axis, expand_dims(index, axis))
+    picked = take(src, numbers, src.ndim)
     return picked if keepdims else squeeze(picked, axis)
 
 
@@ -112,7 +119,7 @@ def one_hot(inp: Tensor, num_classes: int) -> Tensor:
     inp = tensor_argument(inp)
     check_integers("one_hot", "the labels", inp)
     classes = as_count("one_hot", "num_classes", num_classes, least=1)
-    labels = expand_dims(apply(RowNumbers((classes,)), inp), -1)
+    labels = expand_dims(apply(RowNumbers((classes,), "one_hot"), inp), -1)
     return astype(labels == arange(classes, device=inp.device), int32)
 
 

@@ -194,7 +194,9 @@ class _Index:
             broadcast_shapes("indexing", *(index.shape for index in indices))
         except ValueError as error:
             raise IndexError(str(error)) from None
-        return indices[0] if self.mask is not None else apply(RowNumbers(self.bounds), *indices)
+        if self.mask is not None:
+            return indices[0]
+        return apply(RowNumbers(self.bounds, "indexing"), *indices)
 
     def result_order(self, row_axes: int) -> Ints:
         """Turns (the rows' axes, the others) into the order of the result."""

@@ -115,7 +115,9 @@ def cross_entropy(
 def _difference(op: str, pred: Tensor, label: Tensor, reduction: str) -> Tensor:
     _check_reduction(op, reduction)
     pred, label = tensor_argument(pred, label), tensor_argument(label, pred)
-    difference = pred - label
+    # Integers would wrap round: of two uint8 images, 1 - 2 is 255.
+    has_float = pred.dtype in FLOATS or label.dtype in FLOATS
+    difference = (pred if has_float else astype(pred, float32)) - label
     if difference.shape != pred.shape:
         raise ValueError(
             f"{op}: labels of shape {label.shape} do not fit predictions of {pred.shape}"
@@ -125,7 +127,9 @@ def _difference(op: str, pred: Tensor, label: Tensor, reduction: str) -> Tensor:
 
 def square_loss(pred: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
     """(pred - label) ** 2."""
-    return _reduced(square(_difference("square_loss", pred, label, reduction)), reduction)
+    difference = _difference("square_loss", pred, label, reduction)
+    squares = square(astype(difference, float32))  # one may overflow float16 where the mean fits
+    return like_input(_reduced(squares, reduction), difference)
 
 
 def l1_loss(pred: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:

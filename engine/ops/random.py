@@ -193,7 +193,8 @@ class RNG:
             bits = self._draw(DrawIntegers((*weights.shape[:-1], count)), 0, 2**31, device=device)
             drawn = _first_above(sums, bits * sums[..., -1:] // 2**31)
         valid = (total < math.inf) & ((weights > 0).sum(-1, True) >= needed)
-        return apply(RowNumbers(weights.shape[-1:]), where(valid, drawn, weights.shape[-1]))
+        drawn = where(valid, drawn, weights.shape[-1])
+        return apply(RowNumbers(weights.shape[-1:], "multinomial"), drawn)
 
     def shuffle(self, inp: Tensor) -> None:
         """Puts the rows of a tensor in a random order, in place."""

@@ -48,6 +48,8 @@ def _sizes_and_scales(sides: Ints, size: Any, scale_factor: Any) -> list[tuple[i
     given = (
         np.ravel(scale_factor).tolist() if size is None else as_ints("interpolate", "size", size)
     )
+    if not all(isinstance(x, int | float) and math.isfinite(x) for x in given):
+        raise ValueError(f"interpolate: scale_factor must be finite numbers, got {scale_factor!r}")
     given = given * len(sides) if len(given) == 1 else given
     sizes = [math.floor(x * n) if size is None else x for x, n in zip(given, sides, strict=False)]
     if len(given) != len(sides) or min(*sizes, *sides) < 1:

@@ -53,7 +53,11 @@ def _norm(x: Tensor, ord: float | None, axes: Axes, keepdims: bool) -> Tensor:
         return sum(astype(x != 0, float32), axes, keepdims)
     if ord == 1 or math.isinf(ord):
         return (sum if ord == 1 or not x.size else max if ord > 0 else min)(abs(x), axes, keepdims)
-    total = sum(square(x) if ord == 2 else abs(x) ** ord, axes, keepdims)
+    if ord < 1:  # such a power has no finite slope at 0
+        powers = where(x == 0, 0.0 if ord > 0 else math.inf, abs(where(x == 0, 1.0, x)) ** ord)
+    else:
+        powers = square(x) if ord == 2 else abs(x) ** ord
+    total = sum(powers, axes, keepdims)
     safe = where(total == 0, 1.0, total)  # a root has no finite slope at 0
     return where(total == 0, 0.0, sqrt(safe) if ord == 2 else safe ** (1 / ord))
 

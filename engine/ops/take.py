@@ -30,9 +30,10 @@ class RowNumbers(Op):
     """The rows that integer indices, one for each axis, name. A bad index sets the fault flag."""
 
     bounds: Ints
+    blamed: str  # which of `INDEXING_OPS` the error names
 
     def plan(self, plan: Plan, *indices: Buffer) -> Buffer:
-        return plan_row_numbers(plan, indices, self.bounds)
+        return plan_row_numbers(plan, self.blamed, indices, self.bounds)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from .arguments import (
 from .copies import astype
 from .creation import arange
 from .pointwise import Pointwise, clip, floor, where
-from .take import take
+from .take import RowNumbers, take
 
 BORDERS = {
     name: Pointwise(getattr(kernels, name))
@@ -104,7 +104,8 @@ def warp_perspective(
     if mat_idx is not None:
         mat_idx = tensor_argument(mat_idx, inp)
         check_integers("warp_perspective", "mat_idx", mat_idx)
-        inp = inp[mat_idx]
+        check_images("warp_perspective", inp)
+        inp = take(inp, apply(RowNumbers(inp.shape[:1], "warp_perspective"), mat_idx))
     return _warp("warp_perspective", inp, mat, out_shape, border_mode, border_val, interp_mode)
 
 

@@ -47,14 +47,51 @@ def test_multinomial_follows_the_weights(rows, count, replacement):
 @pytest.mark.full
 @pytest.mark.parametrize("weights", [[0, 0, 0], [2, -1, 1], [1, np.nan, 1], [1, np.inf, 1]])
 def test_multinomial_reports_weights_that_it_cannot_draw_from(weights):
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match=r"^multinomial: "):
         random.multinomial(Tensor(weights, "float32"), 1).numpy()
+
+
+@pytest.mark.parametrize(
+    ("op", "call"),
+    [
+        ("embedding", lambda index: F.embedding(index, data(3, 3))),
+        ("gather", lambda index: F.gather(data(3), 0, index)),
+        ("scatter", lambda index: F.scatter(data(3), 0, index, data(3))),
+        ("one_hot", lambda index: F.one_hot(index, 3)),
+        ("indexing_one_hot", lambda index: F.indexing_one_hot(data(3, 3), index)),
+        pytest.param(
+            "warp_perspective",
+            lambda index: F.warp_perspective(data(3, 1, 2, 2), data(3, 3, 3), 2, index),
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_an_index_out_of_range_names_its_op(op, call):
+    with pytest.raises(IndexError, match=f"^{op}: an index was out of range"):
+        call(Tensor([0, 3, 1])).numpy()
+    call(Tensor([0, 2, 1])).numpy()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("power", "expected"), [(0.5, [0, 3, -1.5]), (-1, [0, 0, 0])])
+def test_a_norm_below_one_has_a_gradient_beside_a_zero(power, expected):
+    x = Tensor([0.0, 1, -4])
+    with GradManager().attach(x) as gm:
+        gm.backward(F.norm(x, power))
+    np.testing.assert_allclose(x.grad.numpy(), expected, 1e-6)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("compute", "expected"),
     [
+        (lambda: F.l1_loss(Tensor([1, 9], "uint8"), Tensor([2, 6], "uint8")), 2),
+        (lambda: F.square_loss(Tensor([100, 0], "uint8"), Tensor([0, 200], "uint8")), 25_000),
+        (lambda: F.square_loss(Tensor([257, 1], "float16"), data(2, dtype="float16")), 32_768),
+        (lambda: F.dot(Tensor([200, 200], "uint8"), Tensor([2, 2], "uint8")), 800),
+        (lambda: F.einsum("i,i,i", *[Tensor([100, -50], "int8")] * 3), 875_000),
+        (lambda: F.scatter(data(3), 0, [1], np.float32(2)), [1, 2, 1]),
+        (lambda: F.scatter(data(3), 0, [1, 2], Tensor(2.0)), [1, 2, 2]),
         (lambda: F.linspace(0.1, 0.7, 7)[::6], np.float32([0.1, 0.7])),
         (lambda: F.linspace(2, 4, 5), [2, 2.5, 3, 3.5, 4]),
         (lambda: F.eye(3, 5), np.eye(3, 5)),
@@ -160,6 +197,14 @@ INTEGERS = {"dtype": "int32"}
         (lambda: F.group_norm(data(2, 4, 3), 2, True, data(3)), r"weight must have the shape \(4,"),
         (lambda: F.embedding(data(2), data(4, 3)), "indices must be integers, got float32"),
         (lambda: F.gather(data(2, 3), 1, data(3, 1, **INTEGERS)), "longer only along axis 1"),
+        (lambda: F.embedding([0], data(4, 3), 0.5), "embedding: padding_idx must be integers"),
+        (lambda: F.embedding([0], data(4, 3), max_norm=-1), "max_norm must be above 0, got -1"),
+        (lambda: F.einsum(data(2), [0]), "einsum: the equation must be a string"),
+        (lambda: F.interpolate(data(1, 1, 2, 2), scale_factor=np.inf), "interpolate: scale_factor"),
+        (lambda: F.interpolate(data(1, 1, 2, 2), None, "nearest"), "interpolate: scale_factor"),
+        (lambda: nn.Embedding(-1, 2), "Embedding: a size cannot be negative"),
+        (lambda: nn.MultiHeadAttention(4, 2.0), "MultiHeadAttention: num_heads must be integers"),
+        (lambda: nn.MultiHeadAttention(0, 2), "embed_dim must be an integer of at least 1"),
         (lambda: F.topk(data(3), 4), "topk: k is 4"),
         (lambda: F.einsum("ij,jk", data(2, 3), data(4, 5)), "einsum: j in 'ij,jk'"),
         (lambda: F.einsum("ij->k", data(2, 3)), "letters must be distinct and used"),
