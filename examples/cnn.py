@@ -7,7 +7,7 @@ import tilegrad.functional as F
 from tilegrad import Tensor, nn, optim
 from tilegrad.autodiff import GradManager
 from tilegrad.data import DeviceLoader
-from tilegrad.data.files import read_digits
+from tilegrad.data.dataset import Digits
 
 
 def main():
@@ -16,8 +16,9 @@ def main():
     args = parser.parse_args()
     tilegrad.random.seed(0)
 
-    (images, labels), (test_images, test_labels) = read_digits()  # (N, 1, 8, 8), from 0 to 16
-    batches = DeviceLoader(images / 16, labels, batch_size=64, drop_last=True)
+    (images, labels), (test_images, test_labels) = Digits().arrays, Digits(train=False).arrays
+    images, test_images = (x.reshape(-1, 1, 8, 8) / 16 for x in (images, test_images))
+    batches = DeviceLoader(images, labels, batch_size=64, drop_last=True)
     model = nn.Sequential(
         *(nn.Conv2d(1, 32, 3, padding="same", bias=False), nn.BatchNorm2d(32), nn.ReLU()),
         nn.MaxPool2d(2),
@@ -37,7 +38,7 @@ def main():
                 loss = F.cross_entropy(model(x), y)
                 gm.backward(loss)
             optimizer.step().clear_grad()
-        guesses = F.argmax(model.eval()(Tensor(test_images / 16)), 1)
+        guesses = F.argmax(model.eval()(Tensor(test_images)), 1)
         accuracy = (guesses == Tensor(test_labels)).mean().item()
         print(f"epoch {epoch}: loss {loss:.4f}, test accuracy {accuracy:.1%}")
     assert accuracy > 0.9, "the network has not learnt"

@@ -7,7 +7,7 @@ import tilegrad.functional as F
 from tilegrad import nn, optim, random
 from tilegrad.autodiff import GradManager
 from tilegrad.data import DeviceLoader
-from tilegrad.data.files import read_digits
+from tilegrad.data.dataset import Digits
 
 PIXELS, HIDDEN, LATENT, BATCH = 64, 128, 8, 64
 SHADES = " .:+#@"
@@ -38,7 +38,7 @@ def main():
     args = parser.parse_args()
     tilegrad.random.seed(0)
 
-    (images, _), _ = read_digits()  # (N, 1, 8, 8), from 0 to 16
+    images, _ = Digits().arrays  # (N, 8, 8, 1), from 0 to 16
     batches = DeviceLoader(images.reshape(-1, PIXELS) / 16, batch_size=BATCH, drop_last=True)
     model = VAE()
     gm, optimizer = GradManager().attach(model.parameters()), optim.Adam(model.parameters(), 0.003)

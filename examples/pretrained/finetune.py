@@ -13,7 +13,7 @@ import tilegrad.functional as F
 from tilegrad import Tensor, nn, optim
 from tilegrad.autodiff import GradManager
 from tilegrad.data import DeviceLoader
-from tilegrad.data.files import read_digits
+from tilegrad.data.dataset import Digits
 
 URL = "https://huggingface.co/timm/resnet18.a1_in1k/resolve/main/model.safetensors"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tilegrad").expanduser()
@@ -63,8 +63,8 @@ def downloaded_weights():
 
 
 def as_photos(digits):
-    """(N, 1, 8, 8) from 0 to 16 -> (N, 3, 64, 64), scaled as ImageNet's photos are."""
-    grey = F.interpolate(digits / 16, (64, 64))
+    """(N, 8, 8, 1) from 0 to 16 -> (N, 3, 64, 64), scaled as ImageNet's photos are."""
+    grey = F.interpolate(digits.reshape(-1, 1, 8, 8) / 16, (64, 64))
     return F.broadcast_to((grey - 0.45) / 0.225, (len(grey), 3, 64, 64))
 
 
@@ -82,8 +82,8 @@ def main():
     model.fc = nn.Linear(512, 10)
     gm, optimizer = GradManager().attach(model.parameters()), optim.Adam(model.parameters(), 0.01)
 
-    train, (test_images, test_labels) = read_digits()
-    batches = DeviceLoader(*train, batch_size=32, drop_last=True)
+    test_images, test_labels = Digits(train=False).arrays
+    batches = DeviceLoader(*Digits().arrays, batch_size=32, drop_last=True)
     for epoch in range(1, 2 if args.quick else 6):
         for x, y in batches:
             with gm:

@@ -13,7 +13,7 @@ from ..engine.conversion import on_host
 from . import download as downloads
 from .arguments import common_length
 from .cifar import CIFAR10_FOLDER, CIFAR10_TEST, CIFAR10_TRAIN, read_cifar
-from .files import IDX_NAMES, find_idx, read_idx_pair
+from .files import IDX_NAMES, find_idx, read_digits, read_idx_pair
 
 __all__ = [
     "CIFAR10",
@@ -22,6 +22,7 @@ __all__ = [
     "ArrayDataset",
     "ConcatDataset",
     "Dataset",
+    "Digits",
     "FashionMNIST",
 ]
 
@@ -81,6 +82,17 @@ def _folder(root: Root, dataset: Dataset) -> Path:
 
 def _absent(folder: Path, name: str) -> FileNotFoundError:
     return FileNotFoundError(f"{folder} has no {name}: pass download=True to fetch it")
+
+
+class Digits(ArrayDataset):
+    """The UCI handwritten digits that come with tilegrad: 1,438 to train on and 359 to test on.
+
+    A sample is a uint8 image of (8, 8, 1), with values from 0 to 16, and an int32 label.
+    """
+
+    def __init__(self, train: bool = True) -> None:
+        images, labels = read_digits()[0 if train else 1]
+        super().__init__(images.transpose(0, 2, 3, 1).copy(), labels)
 
 
 class MNIST(ArrayDataset):

@@ -15,6 +15,7 @@ from tilegrad.data.dataset import (
     MNIST,
     ArrayDataset,
     ConcatDataset,
+    Digits,
     FashionMNIST,
 )
 from tilegrad.data.download import download
@@ -152,3 +153,10 @@ def test_a_failed_download_leaves_nothing(server, tmp_path, fault, message):
     server.fault = None
     download(server.url + "file", path, md5(source), 60)
     assert path.read_bytes() == b"0123456789"
+
+
+def test_digits_come_with_the_package():
+    assert (len(Digits()), len(Digits(train=False))) == (1438, 359)
+    image, label = Digits()[0]
+    assert (image.shape, image.dtype, label.dtype, label) == ((8, 8, 1), "uint8", "int32", 0)
+    assert image[0, :, 0].tolist() == [0, 0, 5, 13, 9, 1, 0, 0]
