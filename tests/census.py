@@ -20,6 +20,8 @@ from tilegrad import kernels
 from tilegrad.engine import dispatch
 from tilegrad.engine.device import compiler
 from tilegrad.engine.device.cpu import native
+from tilegrad.engine.device.cpu.device import CpuDevice
+from tilegrad.engine.device.cuda import CudaDevice
 from tilegrad.kernels.plan import Const, Plan, leaves
 
 # Compiling is most of the time that `make test` takes from a cold cache.
@@ -66,7 +68,9 @@ class Census:
         self.found = {"kernels": set(), "builds": set(), "functions": set(), "arcs": set()}
         patch = pytest.MonkeyPatch()
         self.spy(patch, dispatch.LoadedPlan, "__init__", self.note_plan)
-        self.spy(patch, compiler.Specialization, "_compile", lambda x, arch: self.note(x.key, arch))
+        self.spy(patch, compiler.Specialization, "_compile", self.note_compile)
+        for device in (CpuDevice, CudaDevice):
+            self.spy(patch, device, "load", self.note_load)
         self.spy(patch, native, "kernel_address", lambda _, key, __, *rest: self.note(key, rest))
 
     @staticmethod
@@ -83,10 +87,17 @@ class Census:
     def note(self, *facts):
         self.found["builds"].add(str(facts))
 
+    def note_compile(self, kernel, arch):
+        self.note(kernel.key, arch)
+        self.found["kernels"].add((kernel.name, kernel.key))
+
+    def note_load(self, device, plan, part):
+        self.found["kernels"] |= {
+            (x.name, x.key) for x in map(compiler.Specialization, plan.launches)
+        }
+
     def note_plan(self, loaded, op, *_):
         self.planned[op, tuple(loaded.plan.inputs), loaded.plan.target] = None
-        for kernel in map(compiler.Specialization, loaded.plan.launches):
-            self.found["kernels"].add((kernel.name, kernel.key))
 
     def plan_again(self):
         measured, launches = new_coverage(), []

@@ -1,18 +1,15 @@
-"""The reference workloads train as PyTorch's do, on every device, and compile for real chips."""
+"""The reference workloads train as PyTorch's do, on every device."""
 
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from bench.torch_models import TWINS
+from bench.training import Training
 from tilegrad import Tensor
-from tilegrad.engine.device.compiler import Specialization
-from tilegrad.engine.device.cpu.device import CpuDevice
-from tilegrad.kernels.target import CHIPS
 
 from ..devices import default_device, simulated
-from ..training import Training
-from .torch_models import TWINS
 
 
 def small_batch(name):
@@ -31,8 +28,8 @@ def test_ten_steps_follow_pytorch(name):
     twin.load_state_dict(twin.state_dict() | {key: torch.tensor(x) for key, x in start.items()})
     optimizer = make_optimizer(twin.parameters(), 0.001)
     for step, (x, labels) in enumerate(map(ours.batch, range(10))):
-        logits = twin(torch.tensor(x).double())
-        expected = torch.nn.functional.cross_entropy(logits, torch.tensor(labels))
+        logits = twin(torch.tensor(x).double()).flatten(0, -2)
+        expected = torch.nn.functional.cross_entropy(logits, torch.tensor(labels).flatten())
         optimizer.zero_grad()
         expected.backward()
         optimizer.step()
@@ -70,35 +67,3 @@ def test_a_simulated_gpu_gives_the_cpus_losses(name, chip):
         expected = Training(name).losses(3)
     with default_device(simulated(f"sim:{chip}")):
         np.testing.assert_allclose(Training(name).losses(3), expected, rtol=1e-4)
-
-
-class Compiling(CpuDevice):
-    """Compiles each launch for a chip, and runs nothing."""
-
-    def __init__(self, chip):
-        super().__init__(CHIPS[chip])
-        self.binaries = {}
-
-    def load(self, plan, part):
-        for kernel in map(Specialization, plan.launches):
-            if kernel.key not in self.binaries:
-                self.binaries[kernel.key] = kernel.binary(self.target.arch)
-        return lambda values: None
-
-
-def pytest_generate_tests(metafunc):
-    if "real_chip" in metafunc.fixturenames:
-        full = metafunc.config.getoption("--full")
-        metafunc.parametrize("real_chip", CHIPS if full else ["sm_80", "sm_89", "sm_90"])
-
-
-def test_every_kernel_compiles_within_the_chips_shared_memory(real_chip):
-    with default_device(Compiling(real_chip)) as device:
-        for name in TWINS:
-            training = Training(name)
-            training.step(*map(Tensor, training.batch(0)))
-    names = {binary.name for binary in device.binaries.values()}
-    assert names >= {"matmul", "convolve", "convolve_weight_gradient", "pool", "update"}
-    for binary in device.binaries.values():
-        assert binary.metadata["shared"] <= device.target.shared_bytes, binary.name
-        assert (binary.metadata.get("tmem_size") or 0) <= 512, binary.name

@@ -22,8 +22,8 @@ def bits(results):
     ]
 
 
-def compare(scenario, mode):
-    """`scenario(traced)` decorates its functions with `traced`. Returns how often bodies ran."""
+def compare(scenario, *modes):
+    """`scenario(traced)` decorates its functions with `traced`. Counts the last mode's runs."""
     runs = []
 
     def counted(decorate, f):
@@ -35,12 +35,13 @@ def compare(scenario, mode):
         return decorate(body)
 
     note, outcomes = runs.append, []
-    for decorate in (lambda f: f, trace(**MODES[mode])):
+    for decorate in (lambda f: f, *(trace(**MODES[mode]) for mode in modes)):
         tilegrad.random.seed(0)
         runs.clear()
         outcomes.append(bits(scenario(partial(counted, decorate))))
     assert outcomes[0], "the scenario returned nothing"
-    assert outcomes[1] == outcomes[0]
+    for mode, outcome in zip(modes, outcomes[1:], strict=True):
+        assert outcome == outcomes[0], mode
     return len(runs)
 
 

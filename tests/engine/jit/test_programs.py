@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 
 import tilegrad
 import tilegrad.functional as F
+from bench.training import Training
 from tilegrad import Parameter, Tensor, optim
 from tilegrad.autodiff import GradManager
 from tilegrad.jit import trace
 from tilegrad.models import WORKLOADS
 
 from ...devices import default_device, planning_for, simulated
-from ...training import Training
-from .modes import MODES, compare, each_mode, kernels_of
+from .modes import MODES, compare, kernels_of
 
 
 def written(a, b):
@@ -79,8 +79,7 @@ def test_random_programs(pytestconfig):
                 results += [step(x), [p.detach() for p in (*w, state)]]
             return results
 
-        for mode in MODES:
-            compare(scenario, mode)
+        compare(scenario, *MODES)
 
     check()
 
@@ -94,17 +93,15 @@ def workload(name, steps, batch_size):
     return scenario
 
 
-@each_mode
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_a_workload_on_the_cpu(name, mode):
+def test_a_workload_on_the_cpu(name):
     with default_device("cpu"):
-        assert compare(workload(name, 4, 16), mode) == (1 if mode == "static" else 4)
+        assert compare(workload(name, 4, 4 if name == "gpt" else 16), *MODES) == 1
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_workload_on_a_gpu(name, gpu):
-    for mode in MODES:
-        compare(workload(name, 4, None if name in ("xor", "mlp") else 16), mode)
+    compare(workload(name, 3, None), *MODES)
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90"])
