@@ -9,7 +9,7 @@ train: $(READY)
 	$(BIN)/python -m tilegrad train $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-full: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup --full $(ARGS)

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import signal
 from pathlib import Path
 
 from .results import Results, compare
@@ -33,6 +34,7 @@ def main() -> None:
     option("--seconds", type=float, default=500, help="the time allowed in all")
     option("--quick", action="store_true", help="a rehearsal at small sizes")
     args = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
     if args.command == "compare":
         try:
@@ -47,13 +49,14 @@ def main() -> None:
         if args.command == "host":  # before anything can load NVIDIA's driver
             os.environ["TILEGRAD_DEVICE"] = "sim:sm_90"
         results = Results(args.command, args.filter, args.json)
-        importlib.import_module(f".{args.command}", __package__).run(
-            results, args.seconds, args.quick
-        )
+        try:
+            benchmark = importlib.import_module(f".{args.command}", __package__)
+            benchmark.run(results, args.seconds, args.quick)
+        finally:  # a run that is cut short has its plot too
+            if args.plot and results.rows:
+                results.plot(args.plot)
         if not results.rows:
             parser.error(f"no case matches {args.filter!r}")
-        if args.plot:
-            results.plot(args.plot)
         raise SystemExit(any("error" in row for row in results.rows))
 
 

@@ -20,7 +20,6 @@ from .results import Results, Row, duration
 _DTYPES = ("float32", "float16", "bfloat16")
 _TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}  # of the result's norm
 _CALLS_IN_A_GRAPH = 10
-_rng = np.random.default_rng(0)
 _ROW = "{:<52}{:>10}{:>8}{:>10}{:>7}{:>16}{:>10}"
 
 
@@ -73,19 +72,21 @@ def _with_rates(row: Row, nbytes: int, flops: float, dtype: str, quick: bool) ->
 
 def _check(ours: Any, theirs: Any, dtype: str) -> None:
     for x, y in zip(ours, theirs, strict=True):
-        found, expected = x.numpy().astype(np.float32), y.detach().float().cpu().numpy()
-        error = np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-30)
+        expected = y.detach().float()
+        error = (
+            (torch.from_dlpack(x).float() - expected).norm() / (expected.norm() + 1e-30)
+        ).item()
         if not error <= _TOLERANCES[dtype]:
             raise AssertionError(f"the results differ by {error:.2g} of their norm")
 
 
 def _pair(shape: tuple[int, ...], dtype: str, channels_last: bool) -> tuple[Tensor, Any]:
-    data = _rng.standard_normal(shape, np.float32)
-    if len(shape) == 4 and channels_last:
-        return Tensor(data.transpose(0, 2, 3, 1), dtype).transpose(0, 3, 1, 2), rival.tensor(
-            data, dtype
-        )
-    return Tensor(data, dtype), rival.tensor(np.asarray(data), dtype).contiguous()
+    """The same random values for both, made on the device."""
+    images = len(shape) == 4 and channels_last
+    x = tilegrad.random.normal(size=(shape[0], *shape[2:], shape[1]) if images else shape)
+    x = x.astype(dtype)
+    theirs = torch.from_dlpack(x)
+    return (x.transpose(0, 3, 1, 2), theirs.permute(0, 3, 1, 2)) if images else (x, theirs)
 
 
 def _measure(case: Case, dtype: str, backward: bool, seconds: float, quick: bool) -> Row:
@@ -93,6 +94,8 @@ def _measure(case: Case, dtype: str, backward: bool, seconds: float, quick: bool
     xs, theirs = map(
         list, zip(*(_pair(shape, dtype, images) for shape in case.shapes), strict=True)
     )
+    if case.name.startswith("batch_norm"):  # cuDNN wants its weights in float32
+        xs[1:], theirs[1:] = [x.astype("float32") for x in xs[1:]], [x.float() for x in theirs[1:]]
     labels = [np.random.default_rng(0).integers(0, *case.labels)] if case.labels else []
     ours = partial(case.ours, *xs, *map(Tensor, labels))
     other = partial(case.theirs, *theirs, *map(rival.tensor, labels))
@@ -148,9 +151,12 @@ def run(results: Results, seconds: float, quick: bool) -> None:
     print(_ROW.format("", "tilegrad", "spread", "PyTorch", "ratio", "rate", "roofline"))
     sizes = [math.prod(shape) for shape in [(256, 784), (128, 256), (100, 128), (10, 100)]]
     results.add("adamw mlp", partial(_measure_adamw, sizes, seconds, quick), _show)
-    # On a GPU the 16-bit figures matter most, and a report may run out of time.
-    for dtype in _DTYPES[1::-1] + _DTYPES[2:] if rival.ON_GPU else _DTYPES:
-        for case in cases(rival.ON_GPU, quick):
-            for backward in (False, True):
-                name = f"{case.name} {dtype} {'with backward' if backward else 'forward'}"
-                results.add(name, partial(_measure, case, dtype, backward, seconds, quick), _show)
+    every = [(case, dtype) for dtype in _DTYPES for case in cases(rival.ON_GPU, quick)]
+    # A report may run out of time, and the large 16-bit figures tell the most of a GPU.
+    every.sort(
+        key=lambda x: rival.ON_GPU and (x[1] != "float16", math.prod(x[0].shapes[0]) < 2**22)
+    )
+    for case, dtype in every:
+        for backward in (False, True):
+            name = f"{case.name} {dtype} {'with backward' if backward else 'forward'}"
+            results.add(name, partial(_measure, case, dtype, backward, seconds, quick), _show)

@@ -23,7 +23,7 @@ def _stages(out: Path, quick: bool) -> list[tuple[str, int, list[str]]]:
         chosen = (
             ["--filter", rehearsed, "--quick", "--seconds", "0.01"]
             if quick
-            else ["--filter", pattern]
+            else ["--filter", pattern, "--seconds", "0.05"]
         )
         return ["-m", "bench", name, *saved, *chosen]
 

@@ -81,8 +81,11 @@ def _contestants(name: str, size: int, compiles: bool) -> dict[str, Callable[[],
         steps["torch reduce-overhead"] = _theirs(name, size, dynamic=False, mode="reduce-overhead")
     losses = [step().item() for step in steps.values()]
     np.testing.assert_allclose(losses, losses[0], 1e-3, err_msg="the first losses differ")
-    if rival.ON_GPU:
+    if rival.ON_GPU:  # these copy no batch in and no loss out, as our static step does
         steps["torch CUDA graph"] = rival.captured(_theirs(name, size, graphed=True))
+    if compiles and rival.ON_GPU:
+        compiled = _theirs(name, size, graphed=True, dynamic=False)
+        steps["torch.compile, captured"] = rival.captured(compiled)
     return steps
 
 
@@ -101,7 +104,7 @@ def _times(name: str, size: int, compiles: bool, seconds: float) -> Row:
 
 
 def _show_times(row: Row) -> str:
-    lines = [f"{row['name']}: a static step takes {row['ratio']:.2f} of PyTorch's best time"]
+    lines = [f"{row['name']}: a static step takes {row['ratio']:.2f} of the best PyTorch time here"]
     for who, time in row["times"].items():
         lines.append(f"  {who:<24}{duration(time):>10}  ±{row['spreads'][who] / 2:.0%}")
     return "\n".join(lines)
@@ -110,7 +113,7 @@ def _show_times(row: Row) -> str:
 def _costs(name: str, size: int) -> Row:
     """Memory is what a step needs beyond the weights, the optimizer's state and the batch."""
     eager, static, theirs = _ours(name, size), _ours(name, size, static=True), _theirs(name, size)
-    eager(), theirs()
+    eager(), theirs(), static.func.__wrapped__(*static.args)  # type: ignore[attr-defined]
     row: Row = {"torch bytes": rival.peak_bytes(theirs)}
     for who, step in {"eager": eager, "static": static}.items():
         gc.collect()
@@ -158,12 +161,14 @@ def run(results: Results, seconds: float, quick: bool) -> None:
         results.add(f"{name} step", partial(_times, name, size, False, seconds), _show_times)
     for name, size in sizes.items():
         results.add(f"{name} costs", partial(_costs, name, size), _show_costs)
-    for name, size in () if quick else sizes.items():
-        results.add(
-            f"{name} beside compile", partial(_times, name, size, True, seconds), _show_times
-        )
-    for name, size in () if quick else sizes.items():
-        results.add(
-            f"{name} batch x10", partial(_times, name, 10 * size, False, seconds), _show_times
-        )
+    if quick:
+        return
+    results.add("mlp first step", partial(_first_step, "mlp"), _show_first_step)
+    for name, size in sizes.items():
+        larger = partial(_times, name, 10 * size, False, seconds)
+        results.add(f"{name} batch x10", larger, _show_times)
+    for name, size in sizes.items():
+        beside_all = partial(_times, name, size, True, seconds)
+        results.add(f"{name} beside compile", beside_all, _show_times)
+    for name in sorted(sizes.keys() - {"mlp"}):
         results.add(f"{name} first step", partial(_first_step, name), _show_first_step)

@@ -19,7 +19,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.pluginmanager.register(Census(config))
     if not tilegrad.is_cuda_available():
-        driver.library()  # it moves Triton's cache, and all tests should share one
+        driver.stand_in()  # it moves Triton's cache, and all tests should share one
     torch.set_num_threads(1)  # the references are small, and the cores are busy compiling
     config.addinivalue_line("markers", "full: runs only in make test-full")
     full = config.getoption("--full")

@@ -27,7 +27,21 @@ TARGETS = {
 
 @cache
 def planning_for(target):
-    return CpuDevice(TARGETS[target])
+    device = CpuDevice(TARGETS[target])
+    device.name = f"cpu for {target}"  # a random stream keeps its count for a device by name
+    return device
+
+
+class Planning(CpuDevice):
+    """Keeps a chip's launches, each with its plan, and runs none."""
+
+    def __init__(self, chip):
+        super().__init__(CHIPS[chip])
+        self.name, self.launches = f"plans for {chip}", []
+
+    def load(self, plan, part):
+        self.launches += [(plan, launch) for launch in plan.launches]
+        return lambda values: None
 
 
 @contextmanager

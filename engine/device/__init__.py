@@ -85,7 +85,7 @@ def _simulated(chip: str, index: int) -> Device:
         if name not in _devices:
             from .sim import driver
 
-            driver.library()  # before torch, which may load the real one
+            driver.stand_in()  # before torch, which may load the real one
             from .sim.device import SimulatedDevice
 
             aliases = (f"gpu{index}", f"cuda:{index}") if chip == _simulated_chip() else ()

@@ -154,7 +154,7 @@ class Device(ABC):
             if code:
                 self.write(self.fault_flag, np.zeros((), np.int32))
                 op = INDEXING_OPS[int(code) - 1]
-                what = "a label" if op == "cross_entropy" else "an index"
+                what = {"cross_entropy": "a label", "multinomial": "a weight"}.get(op, "an index")
                 raise IndexError(f"{op}: {what} was out of range, in a call since the last read")
 
     @cached_property

@@ -5,10 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import re
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -31,6 +32,8 @@ UNFIT_CONFIG = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 # The CPU reads the TTIR of this architecture, whose front end accepts every dtype of ours.
 FRONT_END_ARCH = 80
+
+_OWN_KERNELS = Launch.__module__.rpartition(".")[0] + "."
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,17 @@ class Specialization:
         return Binary(self._compile(arch).metadata_group)
 
     def _compile(self, arch: int) -> Any:
-        return triton.compile(self._source(), GPUTarget("cuda", arch, 32), dict(self.options))
+        build = partial(triton.compile, self._source(), GPUTarget("cuda", arch, 32))
+        compiled = build(dict(self.options))
+        # ptxas may spill a few bytes to reach an occupancy of its own choosing. A user's kernel is
+        # left as Triton would compile it.
+        if self.kernel.fn.__module__.startswith(_OWN_KERNELS):
+            registers, stack = Binary(compiled.metadata_group).registers_and_stack()
+            for most in (168, 255) if stack else ():
+                roomy = most > registers and build({**self.options, "maxnreg": most})
+                if roomy and not Binary(roomy.metadata_group).registers_and_stack()[1]:
+                    return roomy
+        return compiled
 
     def load(self, arch: int) -> Launcher:
         """Compiles the kernel and loads it on the current GPU."""
@@ -182,16 +195,13 @@ class Binary:
         _, context = _backend(GPUTarget("cuda", self.arch, 32))
         return _generic_text(ir.parse_mlir_module(str(self._files[".ttir"]), context), context)
 
-    def resource_usage(self) -> str:
-        return self._read_with(triton.knobs.nvidia.cuobjdump.path, "-res-usage")
+    def ptx(self) -> str:
+        return self._files[".ptx"].read_text()
 
-    def sass(self) -> str:
-        return self._read_with(triton.knobs.nvidia.nvdisasm.path, "-c")
-
-    def _read_with(self, *command: str) -> str:
-        return subprocess.check_output(
-            [*command, self._files[".cubin"]], text=True, stderr=subprocess.PIPE
-        )
+    def registers_and_stack(self) -> tuple[int, int]:
+        command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", self._files[".cubin"]
+        usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+        return int(usage["REG"]), int(usage["STACK"])
 
 
 def use_driver(folder: Path, cache: Path, on_load: Callable[[int, Binary], None]) -> None:

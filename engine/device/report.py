@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from ...kernels.target import CHIPS, cdiv
 from .compiler import Binary
 
-_TENSOR_CORE = re.compile(r"\b(?:[HID]MMA|[HIQ]GMMA|UTC[HIQ]MMA|QMMA)\b")
-_LOAD = re.compile(r"\bLDG(?:STS)?\b((?:\.\w+)*)")
-_WIDTH = re.compile(r"\.[US]?(8|16|64|128|256)\b")
+# These read the PTX, since disassembling takes half a second a kernel. Each instruction of the
+# tensor cores is named for the machine instruction that it becomes.
+_TENSOR_CORES = {"\tmma.sync": "HMMA", "wgmma.mma_async": "HGMMA", "tcgen05.mma": "UTCHMMA"}
+_LOAD = re.compile(r"\bld(?:\.volatile)?\.global[\w.:]*?(?:\.v(\d))?\.[bfsu](\d+)\s")
+_ASYNC_COPY = re.compile(r"\bcp\.async\.c[ag]\.[^,]*,[^,]*, (0x[0-9a-f]+|\d+)")
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,17 @@ def _occupancy(arch: int, warps: int, registers: int, shared_bytes: int) -> floa
 
 
 def report(binary: Binary) -> KernelReport:
-    usage = {k: int(n) for k, n in re.findall(r"(REG|STACK):(\d+)", binary.resource_usage())}
-    sass, shared = binary.sass(), binary.metadata["shared"]
-    instructions = tuple(sorted(set(_TENSOR_CORE.findall(sass))))
-    widths = [max(map(int, _WIDTH.findall(load)), default=32) for load in _LOAD.findall(sass)]
+    registers, stack = binary.registers_and_stack()
+    ptx, shared = binary.ptx(), binary.metadata["shared"]
+    instructions = tuple(name for text, name in _TENSOR_CORES.items() if text in ptx)
+    widths = [int(count or 1) * int(bits) for count, bits in _LOAD.findall(ptx)]
+    widths += [8 * int(size, 0) for size in _ASYNC_COPY.findall(ptx)]
     return KernelReport(
         binary.name,
-        usage["REG"],
-        usage["STACK"],
+        registers,
+        stack,
         shared,
-        _occupancy(binary.arch, binary.metadata["num_warps"], usage["REG"], shared),
+        _occupancy(binary.arch, binary.metadata["num_warps"], registers, shared),
         bool(instructions),
         instructions,
         max(widths, default=0),

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
+from ...kernels.layout import VECTOR_BYTES
 from ...kernels.target import cdiv
 from ..device.base import Device, Storage
 
-_ALIGNMENT = 128  # a GPU's cache line
+_LINE_BYTES = 128  # a GPU's cache line, on which all but the smallest temporaries start
 
 
 def packed(sizes: Mapping[int, int], lives: Mapping[int, range]) -> tuple[dict[int, int], int]:
@@ -15,7 +16,8 @@ def packed(sizes: Mapping[int, int], lives: Mapping[int, range]) -> tuple[dict[i
     """
     spans: dict[int, range] = {}
     for slot in sorted(sizes, key=lambda slot: -sizes[slot]):
-        life, size, offset = lives[slot], cdiv(sizes[slot], _ALIGNMENT) * _ALIGNMENT, 0
+        unit = _LINE_BYTES if sizes[slot] > 4 * _LINE_BYTES else VECTOR_BYTES
+        life, size, offset = lives[slot], cdiv(sizes[slot], unit) * unit, 0
         neighbours = (
             span
             for other, span in spans.items()

@@ -157,8 +157,8 @@ class Tracer:
             return
         if self.symbolic:
             raise TraceError(
-                f"a value cannot be read in a trace with {self.mode}=True: return the tensor of "
-                f"shape {x.shape} and read it outside"
+                f"a value cannot be read in a trace with {self.mode}=True: return it, and read it "
+                "outside. nms, cond_take and indexing by a mask also read one"
             )
         self.interrupt("it reads a value")
 

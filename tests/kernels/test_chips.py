@@ -11,7 +11,6 @@ from tilegrad import Tensor
 from tilegrad.amp import autocast
 from tilegrad.autodiff import GradManager
 from tilegrad.engine.device.compiler import Specialization
-from tilegrad.engine.device.cpu.device import CpuDevice
 from tilegrad.engine.device.report import report
 from tilegrad.engine.jit.graph import buffers_of
 from tilegrad.jit import trace
@@ -19,7 +18,7 @@ from tilegrad.kernels.plan import vector_width
 from tilegrad.kernels.target import CHIPS
 from tilegrad.models import WORKLOADS
 
-from ..devices import default_device
+from ..devices import Planning, default_device
 
 TUNED = ("sm_80", "sm_89", "sm_90")
 # For each product, the arguments that count its rows and its columns.
@@ -30,23 +29,12 @@ PRODUCTS = {
 }
 
 
-class Planning(CpuDevice):
-    """Keeps a chip's launches, each with its plan, and runs none."""
-
-    def __init__(self, chip):
-        super().__init__(CHIPS[chip])
-        self.launches = []
-
-    def load(self, plan, part):
-        self.launches += [(plan, launch) for launch in plan.launches]
-        return lambda values: None
-
-
 def allowed_load_bits(plan, launch):
-    """What the rows of the op's large inputs allow. A window slides along an image's own rows."""
+    """What the rows of large float inputs allow. A window shifts an image's own rows."""
     widest = 0
     for x in buffers_of(launch):
-        if x.slot < len(plan.inputs) and x.size >= 4096 and 1 in x.strides and x.layout.aligned:
+        is_main = x.slot < len(plan.inputs) and x.size >= 4096 and x.layout.is_float
+        if is_main and 1 in x.strides and x.layout.aligned:
             axis = x.strides.index(1)
             if not (re.match("conv|pool|unpool", launch.kernel.__name__) and axis != x.ndim - 1):
                 width = vector_width(x.dtype, x.shape[axis], *(s for s in x.strides if s != 1))
@@ -73,7 +61,7 @@ def variants():
     for chip in CHIPS:
         for name in WORKLOADS:
             for kind in ("float32", "float16", "traced"):
-                usual = chip == "sm_90" and (kind, name) != ("float16", "resnet")
+                usual = chip == "sm_90" and (kind == "traced" or name in ("cnn", "gpt"))
                 usual = usual or (chip in TUNED and kind == "float32")
                 yield pytest.param(chip, name, kind, marks=() if usual else pytest.mark.full)
 

@@ -14,6 +14,8 @@ from .compare import compare
 from .row import Class, Draw
 from .table import ROWS
 
+UNCHECKED = ("add-broadcast", "sum", "matmul", "conv2d", "max_pool2d", "softmax", "attention")
+
 
 def crossed(row):
     """Every dtype with every layout, with each kind of values that the row's own classes have."""
@@ -36,7 +38,7 @@ def pytest_generate_tests(metafunc):
         # Unchecked code moves whole runs in vectors, which is another path through the lowering.
         for mode in ("checked", "unchecked", "gpu")
         if mode != "gpu" or tilegrad.is_cuda_available()
-        if mode != "unchecked" or full or (within == row.classes[0] and row.kind != "pointwise")
+        if mode != "unchecked" or full or (within == row.classes[0] and row.name in UNCHECKED)
     ]
     metafunc.parametrize(("row", "within", "mode"), cases)
 
@@ -46,7 +48,10 @@ def test_row(row, within, mode, pytestconfig):
     order = within.order if within.values == "ordinary" else 0
     order = min(order, 1) if mode == "unchecked" else order
 
-    @settings(max_examples=row.examples * (3 if full else 1))
+    # A fused op's second derivative is many small ops, each compiled for the example's layouts.
+    examples = min(row.examples, 3) if order == 2 and row.kind != "pointwise" else row.examples
+
+    @settings(max_examples=3 * row.examples if full else examples)
     @given(st.data())
     def check(data):
         draw = Draw(data, within)

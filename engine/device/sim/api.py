@@ -37,7 +37,7 @@ def current_device() -> int:
 
 def set_device(device: Any) -> None:
     _current.device = _number(device)
-    driver.library().cuCtxSetCurrent(ctypes.c_ssize_t(_current.device + 1))
+    driver.stand_in().cuCtxSetCurrent(ctypes.c_ssize_t(_current.device + 1))
 
 
 @contextmanager

@@ -105,7 +105,7 @@ def _on_launch(launch: Any, handle: int, parameters: Any, device: int) -> int:
         _enqueue(launch.contents, handle, parameters, device)
     except BaseException as error:  # nothing can be raised through C
         thread.error = error
-        message = (ctypes.c_char * 1024).in_dll(library(), "sim_error")
+        message = (ctypes.c_char * 1024).in_dll(stand_in(), "sim_error")
         message.value = f"simulated GPU: {error}".encode()[:1000]
         return 1
     return 0
@@ -122,7 +122,7 @@ def _folder_with_library() -> Path:
 
 
 @cache
-def library() -> ctypes.CDLL:
+def stand_in() -> ctypes.CDLL:
     """Loads the stand-in under the real driver's name, and points Triton at it."""
     with contextlib.suppress(OSError):
         ctypes.CDLL(_NAME, os.RTLD_NOLOAD)
@@ -144,17 +144,17 @@ def library() -> ctypes.CDLL:
 
 
 def is_executing() -> bool:
-    return bool(ctypes.c_void_p.in_dll(library(), "sim_launch"))
+    return bool(ctypes.c_void_p.in_dll(stand_in(), "sim_launch"))
 
 
 def stop_executing() -> None:
     """From now on a launch does nothing, which leaves the host's cost to be measured."""
-    ctypes.c_void_p.in_dll(library(), "sim_launch").value = None
+    ctypes.c_void_p.in_dll(stand_in(), "sim_launch").value = None
 
 
 def add_device(chip: Target) -> int:
     """Plugs in one more GPU, and returns its number."""
-    attributes = (ctypes.c_int * 256 * 64).in_dll(library(), "sim_attributes")[len(chips)]
+    attributes = (ctypes.c_int * 256 * 64).in_dll(stand_in(), "sim_attributes")[len(chips)]
     # By CUDA's numbers: warp size, multiprocessors, capability, and shared memory.
     known = {10: 32, 16: chip.multiprocessors, 75: chip.arch // 10, 76: chip.arch % 10}
     for number, value in (known | dict.fromkeys((81, 97), chip.shared_bytes)).items():

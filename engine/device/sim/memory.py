@@ -54,5 +54,8 @@ class Block:
 
     def __init__(self, queue: Queue, nbytes: int) -> None:
         self.queue = queue
-        self.bytes = _take(queue, -(-nbytes // _ALIGNMENT) * _ALIGNMENT)
-        weakref.finalize(self, _freed.append, (queue, self.bytes)).atexit = False
+        block = _take(queue, -(-nbytes // _ALIGNMENT) * _ALIGNMENT)
+        # The collector would finalise this object even if a storage in a cycle then revives it.
+        # It does not track arrays, so the view dies only when nothing can.
+        self.bytes = block[:]
+        weakref.finalize(self.bytes, _freed.append, (queue, block)).atexit = False

@@ -1,6 +1,7 @@
 """The stand-ins keep CUDA's rules, and the CUDA device keeps to them."""
 
 import ast
+import gc
 import inspect
 import threading
 from functools import reduce
@@ -200,3 +201,12 @@ def test_an_absent_device_is_named(name, message, monkeypatch):
     monkeypatch.setenv("TILEGRAD_DEVICE", name)
     with pytest.raises(ValueError, match=f"TILEGRAD_DEVICE: .*{message}"):
         get_device("xpux")
+
+
+def test_memory_that_a_cycle_held_has_one_owner_afterwards():
+    cycle = [Tensor(np.zeros(77))]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    tensors = [Tensor(np.zeros(77)) for _ in range(50)]
+    assert len({x._storage.address for x in tensors}) == 50

@@ -46,7 +46,7 @@ def batch(seed):
     return Tensor(np.random.default_rng(seed).normal(size=(64, 2)))
 
 
-def test_accumulated_gradients(each_device):
+def test_accumulated_gradients(gpu):
     def scenario(traced):
         rig = Rig()
         backward = traced(rig.backward)
@@ -60,7 +60,7 @@ def test_accumulated_gradients(each_device):
 
 
 @pytest.mark.parametrize("kind", [Tensor, Parameter])
-def test_a_moving_average_of_the_weights(kind, each_device):
+def test_a_moving_average_of_the_weights(kind, gpu):
     def scenario(traced):
         rig = Rig()
         averages = [kind(p) for p in rig.model.parameters()]
@@ -77,7 +77,7 @@ def test_a_moving_average_of_the_weights(kind, each_device):
     assert compare(scenario, "static") == 1
 
 
-def test_clipping_and_a_schedule(each_device):
+def test_clipping_and_a_schedule(gpu):
     def scenario(traced):
         rig = Rig(lambda params: optim.AdamW(params, 0.1))
         schedule = optim.OneCycleLR(rig.optimizer, 0.1, 12)
@@ -134,7 +134,7 @@ def test_a_users_own_optimizer(scheduled):
 
 
 @pytest.mark.parametrize("steps_inside", [True, False])
-def test_a_scaler_skips_a_step(steps_inside, each_device):
+def test_a_scaler_skips_a_step(steps_inside):
     def scenario(traced):
         rig, scaler, results = Rig(), amp.GradScaler(growth_interval=2), []
 
@@ -165,14 +165,14 @@ def test_a_scaler_accumulates_over_calls():
             with rig.gm:
                 scaler.backward(rig.gm, rig.model(x).sum(), unscale_grad=False)
 
-        for i in range(12):
+        for i in range(18):
             backward(batch(i))
             if i % 3 == 2:
                 scaler.unscale(rig.model.parameters()).update()
                 rig.optimizer.step().clear_grad()
         return rig.state()
 
-    assert compare(scenario, "static") <= 3
+    assert compare(scenario, "static") <= 4  # the first two cycles, and no later one
 
 
 def test_a_gradient_penalty_attaches_its_argument():

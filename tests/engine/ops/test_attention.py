@@ -5,10 +5,10 @@ import pytest
 
 import tilegrad
 import tilegrad.functional as F
-from tests.devices import default_device
-from tests.tilegrad.test_models import Compiling
+from tests.devices import Planning, default_device
 from tilegrad import Tensor, nn, random
 from tilegrad.autodiff import GradManager
+from tilegrad.engine.device.compiler import Specialization
 from tilegrad.engine.device.report import report
 from tilegrad.testing import checked
 
@@ -95,11 +95,12 @@ def test_self_attention_copies_nothing():
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("chip", ["sm_80", "sm_89", "sm_90"])
 def test_every_head_size_suits_the_chip(chip, dtype, head):
-    with default_device(Compiling(chip)) as device:
+    with default_device(Planning(chip)) as device:
         *qkv, dout = (Tensor(np.zeros((2, 4, 256, head)), dtype) for _ in range(4))
         gradients(qkv, dout, is_causal=True)
-    assert {x.name for x in device.binaries.values()} == {"attend", "attend_backward"}
-    for kernel in map(report, device.binaries.values()):
+    binaries = [Specialization(x).binary(device.target.arch) for _, x in device.launches]
+    assert {x.name for x in binaries} == {"attend", "attend_backward"}
+    for kernel in map(report, binaries):
         assert kernel.shared_bytes <= device.target.shared_bytes
         assert (kernel.spill_bytes, kernel.widest_load_bits) == (0, 128)
         assert kernel.tensor_cores or dtype == "float32"

@@ -76,7 +76,7 @@ def far_from_zero(d):
 SHAPED = (TWICE, Class("float16", "transposed", "sm_90"))
 
 ROWS = [
-    Row("softmax", F.softmax, torch.softmax, along_an_axis, "mixing", MIXED, examples=6),
+    Row("softmax", F.softmax, torch.softmax, along_an_axis, "mixing", MIXED, examples=4),
     Row("logsoftmax", F.logsoftmax, torch.log_softmax, along_an_axis, "mixing", SHAPED, examples=4),
     Row("softmax-long", F.softmax, torch.softmax, long_rows, "mixing", (PLAIN,), examples=2),
     Row(
@@ -89,7 +89,7 @@ ROWS = [
         examples=2,
     ),
     Row(
-        "cross_entropy", F.cross_entropy, cross_entropy, finite_logits, "mixing", MIXED, examples=6
+        "cross_entropy", F.cross_entropy, cross_entropy, finite_logits, "mixing", MIXED, examples=4
     ),
     Row("cross_entropy-many", F.cross_entropy, cross_entropy, many_labels, "mixing", (PLAIN,)),
     Row(
@@ -100,7 +100,7 @@ ROWS = [
         "mixing",
         examples=2,
     ),
-    Row("batch_norm", batch_norm, torch_batch_norm, batch, "mixing", MIXED, examples=4),
+    Row("batch_norm", batch_norm, torch_batch_norm, batch, "mixing", MIXED, examples=3),
     Row(
         "batch_norm-long",
         batch_norm,

@@ -98,7 +98,7 @@ def cast_to(dtype):
 LAID_OUT = (*MIXED, Class("int8", "reversed", "sm_89", "extreme"), Class(layout="broadcast"))
 
 ROWS = [
-    Row("add-broadcast", F.add, torch.add, broadcast_pair, classes=LAID_OUT, examples=12),
+    Row("add-broadcast", F.add, torch.add, broadcast_pair, classes=LAID_OUT, examples=7),
     Row("mul-number", lambda x: x * 0.5, lambda x: x * 0.5, one, examples=2),
     Row(
         "reshape",

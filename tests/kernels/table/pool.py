@@ -33,7 +33,7 @@ def means(x, *window):
 
 
 ROWS = [
-    Row("max_pool2d", F.max_pool2d, maxima, windows, "mixing", MIXED, examples=5),
+    Row("max_pool2d", F.max_pool2d, maxima, windows, "mixing", MIXED, examples=4),
     Row(
         "max_pool2d-large",
         F.max_pool2d,

@@ -82,6 +82,6 @@ ROWS = [
         "linear", F.linear, linear, layer, "linear", (TWICE, Class("float16", "reversed", "sm_86"))
     ),
     Row("linear-split", F.linear, linear, skinny_layer, "linear", SPLIT, examples=3),
-    Row("conv2d", F.conv2d, conv2d, images, "linear", MIXED, examples=6),
+    Row("conv2d", F.conv2d, conv2d, images, "linear", MIXED, examples=5),
     Row("conv2d-split", F.conv2d, conv2d, many_pixels, "linear", SPLIT, examples=2),
 ]

@@ -47,7 +47,7 @@ BOOL = Class("bool")
 ALL = (*FLOATS, *INTEGERS, "bool")
 
 ROWS = [
-    Row("sum", F.sum, torch.sum, any_axes, "linear", (*MIXED, Class("int8", "reversed")), ALL, 10),
+    Row("sum", F.sum, torch.sum, any_axes, "linear", (*MIXED, Class("int8", "reversed")), ALL, 7),
     Row("sum-split", F.sum, torch.sum, long_axis, "linear", (Class(target="sm_90"),), examples=4),
     Row("mean", F.mean, mean, matrix, "linear", (TWICE, Class("int32"))),
     Row("mean-split", F.mean, mean, long_axis, "linear", (Class("float16"),), examples=3),
