@@ -78,7 +78,7 @@ class LoadedPlan:
         plan.outputs = [result] if self.single else result
         self.outputs = [(y.slot, y.offset, y.layout) for y in plan.outputs]
         made = plan.allocations
-        self.sizes = [None if y.slot == plan.fault_slot else y.layout.nbytes for y in made]
+        self.sizes = [-1 if y.slot == plan.fault_slot else y.layout.nbytes for y in made]
         self.is_view = not (plan.launches or made)
 
     @cached_property
@@ -162,7 +162,7 @@ def _run_now(op: Op, inputs: Sequence[Operand], device: Device | None) -> tuple[
         return loaded, places
 
     for nbytes in loaded.sizes:
-        storage = device.fault_flag if nbytes is None else device.allocate(nbytes)
+        storage = device.fault_flag if nbytes < 0 else device.allocate(nbytes)
         values.append(storage.address)
         places.append((storage, 0))
     if observers.profilers:

@@ -128,7 +128,7 @@ class Tensor:
         if observers.tracer is not None:
             observers.tracer.claim(self)
             return
-        shared = self._holders() > 1
+        shared = sys.getrefcount(self._storage) > 2  # the attribute and the argument
         if self._pinned:
             if shared:
                 self._storage = self._storage.hand_over()
@@ -136,9 +136,6 @@ class Tensor:
         if shared or self._storage.nbytes != self._layout.nbytes or not self._layout.is_dense:
             self._hold(ops.copy(self.detach()))
         self._pinned = self._storage.is_state = True
-
-    def _holders(self) -> int:
-        return sys.getrefcount(self._storage) - 1  # less the argument
 
     def _settled(self) -> Tensor:
         """This tensor, once its memory may be read by the host."""

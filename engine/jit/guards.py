@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, repeat
-from operator import attrgetter, call, is_
+from operator import attrgetter, call, is_not
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -114,7 +114,7 @@ class Guards:
         """Nearly always, every value is still the very same object."""
         try:
             now = [*chain.from_iterable(map(call, self._reads))]
-            if len(now) == len(self._values) and all(map(is_, now, self._values)):
+            if len(now) == len(self._values) and not any(map(is_not, now, self._values)):
                 return None
         except (AttributeError, ValueError):
             pass

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import operator
+import sys
+from itertools import compress
 from typing import Any
-from weakref import ref
 
 from ...kernels.dtypes import uint8
 from ...kernels.layout import Layout
@@ -25,16 +25,17 @@ class Segment:
     So `structure` holds no address, no number and no offset of a batch within its data set.
     """
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, spare: dict[int, Storage]) -> None:
+        """`spare` has unused storages by slot, which cost less to use again than to make."""
+        self.device, self._spare = device, spare
         # For each op: its plan, its first new slot, and a slot and an offset for each input.
         self.calls: list[tuple[Any, ...]] = []
         self.windows: list[Window] = []
         self.fixed: list[Any] = []  # addresses of state, and numbers
         self.state: dict[Storage, int] = {}
-        self.made: dict[int, ref[Storage]] = {}  # which die unless they are still needed
+        self.made: dict[int, Storage] = {}
         self._window_slots: dict[tuple[Storage, int, int], int] = {}
-        self._sizes: list[int] = []  # each slot of state, and then its bytes
+        self._sizes: list[tuple[int, int]] = []  # the slots of state, with their bytes
         self.slots = 0
 
     def _new_slot(self) -> int:
@@ -52,7 +53,9 @@ class Segment:
 
     def add(self, loaded: LoadedPlan, inputs: Any, places: Places) -> None:
         """Defers an op, and extends `places` with storages for its outputs."""
+        # This runs for every op of every step, hence its plain locals.
         call: list[Any] = [loaded, 0]
+        state, spare = self.state, self._spare
         for i, place in enumerate(places):
             if place is None:
                 if inputs[i] is not None:
@@ -60,20 +63,24 @@ class Segment:
                     self.fixed.append(inputs[i])
                 continue
             storage, offset = place
-            if storage.slot is not None:
-                call += storage.slot, offset
-            elif storage.is_state:
-                if (slot := self.state.get(storage)) is None:
-                    slot = self.state[storage] = self._new_slot()
+            slot = storage.slot
+            if slot is None:
+                if not storage.is_state:
+                    slot, offset = self._window(storage, offset, inputs[i]._layout)
+                elif (slot := state.get(storage)) is None:
+                    slot = state[storage] = self.slots
+                    self.slots = slot + 1
                     self.fixed.append(storage.address)
-                    self._sizes += slot, storage.nbytes
-                call += slot, offset
-            else:
-                call += self._window(storage, offset, inputs[i]._layout)
+                    self._sizes.append((slot, storage.nbytes))
+            call.append(slot)
+            call.append(offset)
         slot = call[1] = self.slots
         for nbytes in loaded.sizes:
-            storage = Storage(self.device, None, nbytes or 0, slot)
-            self.made[slot] = ref(storage)
+            storage = spare.pop(slot) if slot in spare else Storage(self.device, None, 0, slot)
+            self.made[slot] = storage
+            storage.device = self.device
+            storage.nbytes = nbytes
+            storage.is_state = False
             places.append((storage, 0))
             slot += 1
         self.slots = slot
@@ -86,11 +93,15 @@ class Segment:
             self.state[new] = self.state.pop(old)
         for storage in (old, new):
             if storage.slot is not None:
-                self.made[storage.slot] = ref(storage)
+                self.made[storage.slot] = storage
 
-    def results(self) -> list[Storage]:
-        """What has been made, and is still referenced."""
-        return [*filter(None, map(operator.call, self.made.values()))]
+    def holds(self, storage: Storage) -> bool:
+        return storage.slot is not None or storage in self.state
+
+    def take_results(self) -> list[Storage]:
+        """Removes from `made` what something else still references."""
+        counts = map(sys.getrefcount, self.made.values())  # 2 with no holder but the dict and map
+        return [*map(self.made.pop, [*compress(self.made, map((2).__lt__, counts))])]
 
     def structure(self, results: list[Storage]) -> tuple[Any, ...]:
         """Segments with equal structures can share a program."""
@@ -102,7 +113,7 @@ def graph_of(structure: tuple[Any, ...], device: Device) -> tuple[Graph, Interfa
     calls, windows, state, results = structure
     fixed: dict[int, Buffer] = {}
     made: dict[int, Buffer] = {}
-    state_bytes = dict(zip(state[::2], state[1::2], strict=True))
+    state_bytes = dict(state)
     nodes, faults, kept = [], [], set(results)
     for loaded, first, *where in calls:
         plan, pairs = loaded.plan, zip(where[::2], where[1::2], strict=True)

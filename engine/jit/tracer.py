@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -48,6 +49,7 @@ class Programs:
     def __init__(self, opt_level: int) -> None:
         self.opt_level = opt_level
         self.arenas: dict[Device, Arena] = {}
+        self.spare: dict[int, Storage] = {}  # see `Segment`
         self._known: dict[Any, Any] = {}  # by structure: when it was last used, and the program
 
     def get(self, structure: tuple[Any, ...], device: Device) -> tuple[Program, bool]:
@@ -63,6 +65,10 @@ class Programs:
             entry = self._known[structure] = [0, program]
         entry[0] = new_key()
         return entry[1], is_new
+
+    def take_spare(self) -> dict[int, Storage]:
+        spare, self.spare = self.spare, {}
+        return spare
 
     def trim(self, just_used: int) -> None:
         """A call that is cut into many segments keeps them all, or it would compile every time."""
@@ -105,7 +111,7 @@ class Tracer:
             segment, alone = self.segment, open_scopes and isinstance(op, UserKernel)
             if alone or not segment or segment.device is not device or segment.slots >= _MOST_SLOTS:
                 self.flush()
-                segment = self.segment = Segment(device)
+                segment = self.segment = Segment(device, self.programs.take_spare())
             segment.add(loaded, inputs, places)
             if alone:
                 self.flush()
@@ -118,7 +124,7 @@ class Tracer:
         segment, self.segment = self.segment, None
         if segment is None:
             return
-        results = segment.results()
+        results = segment.take_results()
         program, is_new = self.programs.get(segment.structure(results), segment.device)
         self.ran.append(program)
         self.compiled |= is_new
@@ -128,11 +134,14 @@ class Tracer:
             filled.is_state = result.is_state
             result.swap(filled)
         self.note_run(program, segment, results)
+        if self.mode != "static" and not self.log:  # those know storages by their identity
+            self.programs.spare = segment.made
 
     def claim(self, x: Tensor) -> None:
         """`Tensor._claim`, with its copy deferred like any other op."""
         segment = self.segment
-        if x._pinned and x._holders() == (2 if segment and x._storage in segment.state else 1):
+        alone = 3 if segment and segment.holds(x._storage) else 2  # with the argument below
+        if x._pinned and sys.getrefcount(x._storage) == alone:
             return
         loaded, places = self.defer(Cast(x.dtype), [x], None)
         copy = wrap(places[-1][0], 0, loaded.outputs[0][2])

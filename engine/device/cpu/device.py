@@ -59,9 +59,11 @@ class CpuDevice(Device):
     def load(self, plan: Plan, part: range) -> Run:
         """Compiles for the present mode now, and for the other if it is ever needed."""
         launches = [(x, Specialization(x)) for x in plan.launches[part.start : part.stop]]
-        plain = cache(lambda: _load_plain(plan, launches))
         watched = cache(lambda: _load_checked(plan, part, launches))
-        watched() if open_scopes else plain()
+        if not open_scopes:
+            return _load_plain(plan, launches, watched)
+        watched()
+        plain = cache(lambda: _load_plain(plan, launches, watched))
         return lambda values: (watched() if open_scopes else plain())(values)
 
 
@@ -79,15 +81,17 @@ def _slot_format(plan: Plan) -> struct.Struct:
     return struct.Struct("".join("d" if is_float else "q" for is_float in floats))
 
 
-def _load_plain(plan: Plan, launches: list[tuple[Launch, Specialization]]) -> Run:
+def _load_plain(
+    plan: Plan, launches: list[tuple[Launch, Specialization]], watched: Callable[[], Run]
+) -> Run:
     """Encodes the launches for `tg_run`, so that all of them take one native call."""
     code: list[int] = []
     for launch, kernel in launches:
         code += [native.kernel_address(kernel.name, kernel.key, kernel.ttir), *launch.grid]
-        code += [len(kernel.parameters), *chain.from_iterable(_operands(kernel))]
-    program, pack = struct.pack(f"{len(code) + 1}q", *code, 0), _slot_format(plan).pack
-    run: Callable[[bytes, bytes], None] = native.runtime().tg_run
-    return lambda values: run(program, pack(*values))
+        code += [0, len(kernel.parameters), *chain.from_iterable(_operands(kernel))]
+    program, pack = (ctypes.c_int64 * (len(code) + 1))(*code), _slot_format(plan).pack
+    run: Callable[[Any, bytes], None] = native.runtime().tg_run
+    return lambda values: watched()(values) if open_scopes else run(program, pack(*values))
 
 
 def _load_checked(plan: Plan, part: range, launches: list[tuple[Launch, Specialization]]) -> Run:

@@ -141,16 +141,32 @@ void tg_launch(kernel *run, const int64_t *parameters, const int32_t *grid) {
   pthread_mutex_unlock(&pool.owner);
 }
 
-/* Runs a list of launches that ends with a zero. Each is a kernel, a grid, a count, and that many
- * parameters. A parameter is a slot, or -1 for none, and a number to add to what the slot holds. */
-void tg_run(const int64_t *code, const int64_t *slots) {
+/* A launch of a few programs is timed on one thread at first. If it is quicker than calling the
+ * workers would be, it stays there. `verdict` counts the tries, and is then one of these. */
+enum { TRIES = 3, SHARED = TRIES, ALONE };
+#define FEW_PROGRAMS 16
+#define QUICK_NS 20000
+
+static void launch(kernel *run, const int64_t *parameters, const int32_t *grid, int64_t *verdict) {
+  int64_t programs = (int64_t)grid[0] * grid[1] * grid[2], tries = *verdict;
+  if (tries == ALONE) return run(parameters, grid, 0, programs);
+  if (tries == SHARED || programs > FEW_PROGRAMS) return tg_launch(run, parameters, grid);
+  int64_t start = now_ns();
+  run(parameters, grid, 0, programs);
+  int64_t taken = now_ns() - start;
+  *verdict = taken < QUICK_NS ? ALONE : taken > 50 * QUICK_NS ? SHARED : tries + 1;
+}
+
+/* Runs a list of launches that ends with a zero. Each is a kernel, a grid, a verdict, a count, and
+ * that many parameters: a slot, or -1 for none, and a number to add to what the slot holds. */
+void tg_run(int64_t *code, const int64_t *slots) {
   while (*code) {
     kernel *run = (kernel *)code[0];
     int32_t grid[3] = {code[1], code[2], code[3]};
-    int64_t count = code[4], parameters[count + 1];
-    code += 5;
+    int64_t *verdict = code + 4, count = code[5], parameters[count + 1];
+    code += 6;
     for (int64_t i = 0; i < count; i++, code += 2)
       parameters[i] = (code[0] < 0 ? 0 : slots[code[0]]) + code[1];
-    tg_launch(run, parameters, grid);
+    launch(run, parameters, grid, verdict);
   }
 }
