@@ -1,7 +1,7 @@
 """Counts what the whole run compiled, and fails it if a kernel or a planner's branch was missed.
 
-Each worker notes every op that it plans. At the end it plans them again under coverage.py, which
-takes little time since planners are pure.
+Each worker notes every op that it plans, and every launch that a trace fuses. At the end it plans
+the ops again under coverage.py, which takes little time since planners are pure.
 """
 
 import importlib
@@ -22,6 +22,7 @@ from tilegrad.engine.device import compiler
 from tilegrad.engine.device.cpu import native
 from tilegrad.engine.device.cpu.device import CpuDevice
 from tilegrad.engine.device.cuda import CudaDevice
+from tilegrad.engine.jit.program import Program
 from tilegrad.kernels.plan import Const, Plan, leaves
 
 # Compiling is most of the time that `make test` takes from a cold cache.
@@ -58,6 +59,7 @@ def functions_in(function, found):
 def new_coverage():
     measured = coverage.Coverage(None, branch=True, include=PLANNERS, config_file=False)
     measured.exclude("@triton.jit")
+    measured.exclude("def takes_epilogue")  # a decorator, which runs on import
     measured.set_option("run:disable_warnings", ["no-data-collected"])
     return measured
 
@@ -68,6 +70,7 @@ class Census:
         self.found = {"kernels": set(), "builds": set(), "functions": set(), "arcs": set()}
         patch = pytest.MonkeyPatch()
         self.spy(patch, dispatch.LoadedPlan, "__init__", self.note_plan)
+        self.spy(patch, Program, "__init__", lambda program, *_: self.note_functions(program.plan))
         self.spy(patch, compiler.Specialization, "_compile", self.note_compile)
         for device in (CpuDevice, CudaDevice):
             self.spy(patch, device, "load", self.note_load)
@@ -99,18 +102,20 @@ class Census:
     def note_plan(self, loaded, op, *_):
         self.planned[op, tuple(loaded.plan.inputs), loaded.plan.target] = None
 
-    def plan_again(self):
-        measured, launches = new_coverage(), []
-        with measured.collect():
-            for op, inputs, target in self.planned:
-                op.plan(plan := Plan(target, inputs), *inputs)
-                launches += plan.launches
-        data = measured.get_data()
-        self.found["arcs"] |= {(f, *arc) for f in data.measured_files() for arc in data.arcs(f)}
-        for launch in launches:
+    def note_functions(self, plan):
+        for launch in plan.launches:
             for x in leaves((launch.kernel, *launch.args.values())):
                 if isinstance(x := x.value if isinstance(x, Const) else x, JITFunction):
                     functions_in(x, self.found["functions"])
+
+    def plan_again(self):
+        measured = new_coverage()
+        with measured.collect():
+            for op, inputs, target in self.planned:
+                op.plan(plan := Plan(target, inputs), *inputs)
+                self.note_functions(plan)
+        data = measured.get_data()
+        self.found["arcs"] |= {(f, *arc) for f in data.measured_files() for arc in data.arcs(f)}
 
     def missed_branches(self):
         measured = new_coverage()
