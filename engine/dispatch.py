@@ -11,12 +11,11 @@ from ..kernels.dtypes import bool_, float32, int64
 from ..kernels.layout import Layout
 from ..kernels.plan import Buffer, Plan
 from .device import get_device
-from .device.base import Device, Run
+from .device.base import Device, Run, Storage
 from .observers import observers
 from .tensor import Tensor, wrap
 
 Operand = Tensor | float | None
-Places = list[Any]  # for each slot of a plan: a storage and an offset in it, or None
 Gradients = Sequence[Tensor | None]
 
 OUTPUT = -1  # in `Op.saves`, the last output
@@ -76,7 +75,12 @@ class LoadedPlan:
         result = op.plan(plan, *inputs)
         self.single = isinstance(result, Buffer)
         plan.outputs = [result] if self.single else result
-        self.outputs = [(y.slot, y.offset, y.layout) for y in plan.outputs]
+        # A view has its input's slot. New memory counts from the end, and so is negative.
+        first_new, end = len(inputs), len(plan.slots)
+        self.outputs = [
+            (y.slot if y.slot < first_new else y.slot - end, y.offset, y.layout)
+            for y in plan.outputs
+        ]
         made = plan.allocations
         self.sizes = [-1 if y.slot == plan.fault_slot else y.layout.nbytes for y in made]
         self.is_view = not (plan.launches or made)
@@ -131,65 +135,66 @@ def planned(key: tuple[Any, ...], device: Device) -> LoadedPlan:
     return loaded
 
 
-def mixed_devices(op: Op, first: Device, second: Device) -> ValueError:
-    return ValueError(
-        f"{op.name}: the tensors are on different devices, {first} and {second}: "
-        "move one with x.to(device)"
-    )
-
-
-def _run_now(op: Op, inputs: Sequence[Operand], device: Device | None) -> tuple[LoadedPlan, Places]:
-    key: list[Any] = [op]
-    values: list[Any] = []
-    places: Places = []
+def _run_now(loaded: LoadedPlan, inputs: Sequence[Any]) -> list[Storage]:
+    """Launches the plan, and returns the memory that it asked for."""
+    device, values, made = loaded.device, [], []
     for x in inputs:
         if isinstance(x, Tensor):
-            storage = x._storage
-            if storage.device is not device:
-                if device is not None:
-                    raise mixed_devices(op, device, storage.device)
-                device = storage.device
-            key.append(x._layout)
-            values.append(storage.address + x._offset)
-            places.append((storage, x._offset))
+            values.append(x._storage.address + x._offset)
         else:
-            key.append(type(x))
             values.append(0 if x is None else x)
-            places.append(None)
-    device = device or get_device()
-    loaded = device.plans.get(signature := tuple(key)) or planned(signature, device)
-    if loaded.is_view:
-        return loaded, places
-
     for nbytes in loaded.sizes:
         storage = device.fault_flag if nbytes < 0 else device.allocate(nbytes)
         values.append(storage.address)
-        places.append((storage, 0))
+        made.append(storage)
     if observers.profilers:
         run_timed(device, loaded.each_launch, values)
     else:
         loaded.run(values)
     if loaded.plan.fault_slot is not None:
         device.may_have_faulted = True
-    return loaded, places
+    return made
 
 
-def apply(op: Op, *inputs: Operand, device: Device | None = None) -> Any:
-    """Runs an op, and returns a tensor or a tuple of them, as its planner does.
+def apply(op: Op, *inputs: Any, device: Device | None = None) -> Any:
+    """Runs an op on tensors, numbers and Nones. Returns a tensor or a tuple, as its planner does.
 
     Python numbers are passed to the kernels as data, so their values are not part of a plan.
     """
     if observers.autocast is not None:
         inputs = observers.autocast.cast(op, inputs)
-    if op.writes:
-        for position in op.writes:
-            inputs[position]._claim()  # type: ignore[union-attr]
     tracer = observers.tracer
-    loaded, places = (_run_now if tracer is None else tracer.defer)(op, inputs, device)
+    if op.writes:
+        claim = Tensor._claim if tracer is None else tracer.claim
+        for position in op.writes:
+            claim(inputs[position])
+
+    key: list[Any] = [op]
+    for x in inputs:
+        if isinstance(x, Tensor):
+            if x._storage.device is not device:
+                if device is not None:
+                    raise ValueError(
+                        f"{op.name}: the tensors are on different devices, {device} and "
+                        f"{x.device}: move one with x.to(device)"
+                    )
+                device = x._storage.device
+            key.append(x._layout)
+        else:
+            key.append(type(x))
+    device = device or get_device()
+    loaded = device.plans.get(signature := tuple(key)) or planned(signature, device)
+
+    if tracer is not None:
+        made = tracer.defer(loaded, inputs)
+    elif not loaded.is_view:
+        made = _run_now(loaded, inputs)
     outputs = []
     for slot, offset, layout in loaded.outputs:
-        storage, start = places[slot]
-        outputs.append(wrap(storage, start + offset, layout))
+        if slot < 0:
+            outputs.append(wrap(made[slot], offset, layout))
+        else:
+            outputs.append(wrap(inputs[slot]._storage, inputs[slot]._offset + offset, layout))
     for tape in observers.tapes:
         tape.record(op, inputs, outputs)
     return outputs[0] if loaded.single else tuple(outputs)

@@ -7,8 +7,8 @@ memory goes when it closes, and a thread's tapes are nothing to another thread.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any, Literal, NamedTuple
@@ -201,7 +201,7 @@ class Tape:
 
     def alone(self) -> AbstractContextManager[None]:
         """Keeps the other tapes of its group from seeing this one's backward."""
-        return paused(t for t in observers.tapes if t._group is self._group and t is not self)
+        return paused([t for t in observers.tapes if t._group is self._group and t is not self])
 
     def _walk(
         self, entries: list[Node | Watch], ys: Sequence[Tensor], dys: Sequence[Tensor]
@@ -239,7 +239,7 @@ _AWAY = _Away()
 
 
 def _open_tapes() -> tuple[Tape, ...]:
-    return tuple(tape for tape in observers.tapes if not tape.closed)
+    return observers.tapes and tuple([tape for tape in observers.tapes if not tape.closed])
 
 
 def _is_used(key: int, entries: Iterable[Node | Watch]) -> bool:
@@ -260,8 +260,11 @@ def _run_hooks(hooks: dict[int, list[Handle]], grads: dict[int, Tensor], key: in
 
 def _pull_back(node: Node, grads: dict[int, Tensor]) -> None:
     """Turns the gradients of a node's outputs into those of its inputs."""
-    dys = [grads.pop(key, None) for key in node.output_keys]
-    if all(dy is None for dy in dys) and not node.always:
+    dys, due = [], node.always
+    for key in node.output_keys:
+        due = due or key in grads
+        dys.append(grads.pop(key, None))
+    if not due:
         return
     # A rule runs under its forward's autocast, whichever is in force now.
     outer, observers.autocast = observers.autocast, node.call.autocast
@@ -269,24 +272,28 @@ def _pull_back(node: Node, grads: dict[int, Tensor]) -> None:
         dxs = node.op.backward(node.call, *dys)
     finally:
         observers.autocast = outer
-    for key, x, dx in zip(node.input_keys, node.call.inputs, dxs, strict=False):
-        if key is not None and dx is not None:
-            _accumulate(grads, key, dx if dx.dtype == x.dtype else astype(dx, x.dtype))
+    for i, dx in enumerate(dxs):
+        if dx is not None and (to := node.input_keys[i]) is not None:
+            dtype = node.call.inputs[i].dtype
+            _accumulate(grads, to, dx if dx._layout.dtype == dtype else astype(dx, dtype))
 
 
 def is_recording() -> bool:
     return any(not tape.pauses for tape in observers.tapes)
 
 
-@contextmanager
-def paused(tapes: Iterable[Tape]) -> Iterator[None]:
-    tapes = tuple(tapes)
-    for tape in tapes:
-        tape.pauses += 1
-    try:
-        yield
-    finally:
-        for tape in tapes:
+class paused:
+    """A context that these tapes do not see. Every step has several, so it is no generator."""
+
+    def __init__(self, tapes: Sequence[Tape]) -> None:
+        self._tapes = tapes
+
+    def __enter__(self) -> None:
+        for tape in self._tapes:
+            tape.pauses += 1
+
+    def __exit__(self, *exception: object) -> None:
+        for tape in self._tapes:
             tape.pauses -= 1
 
 

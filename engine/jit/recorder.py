@@ -10,16 +10,15 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from ...kernels.layout import VECTOR_BYTES
-from ..device.base import Device, Storage
-from ..dispatch import LoadedPlan, Op, Operand, Places
+from ..device.base import Storage
+from ..dispatch import LoadedPlan, Operand
 from ..nested import leaves, map_leaves
 from ..observers import observers
 from ..tensor import Tensor, new_key
 from .guards import is_plain
-from .program import Program
+from .program import Program, Window
 from .recording import Action, Place, Recording, Run, Source, Value, copied
-from .segment import Segment
-from .tracer import Programs, TraceError, Tracer, installed
+from .tracer import Programs, TraceError, Tracer, untraced
 
 
 def _always(value: Any) -> Place:
@@ -64,7 +63,7 @@ class Recorder(Tracer):
             self._found(x, itemgetter(i), f"tensor argument {i}")
 
     def watch(self, thing: Any, name: str | None = None) -> None:
-        with installed(None):
+        with untraced():
             self.recording.guards.reach(thing, name or type(thing).__name__)
 
     def forbid(self, what: str) -> None:
@@ -102,7 +101,7 @@ class Recorder(Tracer):
         recording, place = self.recording, self._place(x)
         self._used.add(x)
         if x._pinned:
-            with installed(None):
+            with untraced():
                 x._claim()  # or every replay would make a copy for today's other holders
             recording.state.append(x)
             recording.addresses.append(x._storage.address)
@@ -139,13 +138,11 @@ class Recorder(Tracer):
 
     # What the body does
 
-    def defer(
-        self, op: Op, inputs: Sequence[Operand], device: Device | None
-    ) -> tuple[LoadedPlan, Places]:
+    def defer(self, loaded: LoadedPlan, inputs: Sequence[Operand]) -> Sequence[Storage]:
         for x in inputs:
             if isinstance(x, Tensor):
                 self.note_use(x)
-        return super().defer(op, inputs, device)
+        return super().defer(loaded, inputs)
 
     def claim(self, x: Tensor) -> None:
         self.note_use(x)
@@ -169,12 +166,12 @@ class Recorder(Tracer):
                 self.recording.state_in_registers.append((register, owner))
         return self._registers[storage]
 
-    def note_run(self, program: Program, segment: Segment, results: list[Storage]) -> None:
-        windows = [
-            (r, start - base) for x, start in segment.windows for r, base in [self._register(x)]
-        ]
+    def note_run(
+        self, program: Program, windows: list[Window], fixed: list[Any], results: list[Storage]
+    ) -> None:
+        places = [(r, start - base) for x, start in windows for r, base in [self._register(x)]]
         registers = [self._new_register(y) for y in results]
-        self.recording.steps.append(Run(program, windows, segment.fixed, registers))
+        self.recording.steps.append(Run(program, places, fixed, registers))
 
     def before_action(self, action: Callable[..., None], tensors: Sequence[Tensor]) -> None:
         for x in tensors:

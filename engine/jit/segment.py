@@ -3,128 +3,128 @@
 from __future__ import annotations
 
 import sys
-from itertools import compress
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...kernels.dtypes import uint8
 from ...kernels.layout import Layout
 from ...kernels.plan import Buffer
 from ..device.base import Device, Storage
-from ..dispatch import LoadedPlan, Places
+from ..dispatch import LoadedPlan
+from ..tensor import Tensor
 from .graph import Graph, Node
 from .program import Interface, Window
 
+_MOST_OPS = 4096  # since compiling a segment takes more than linear time
 
-def _bytes(slot: int, nbytes: int) -> Buffer:
-    return Buffer(slot, Layout.dense((nbytes,), uint8))
+# The calls, the bytes of each window and of each piece of state, and the slots of the results.
+Structure = tuple[list[Any], list[int], list[int], list[int]]
 
 
 class Segment:
     """Memory from outside is either state, or a window onto the part of a storage that is read.
 
-    So `structure` holds no address, no number and no offset of a batch within its data set.
+    So a structure holds no address, no number and no offset of a batch within its data set, and
+    segments with equal structures can share a program.
     """
 
-    def __init__(self, device: Device, spare: dict[int, Storage]) -> None:
-        """`spare` has unused storages by slot, which cost less to use again than to make."""
+    def __init__(self, device: Device, spare: list[Storage]) -> None:
+        """`spare` has unused storages, which cost less to use again than to make."""
         self.device, self._spare = device, spare
-        # For each op: its plan, its first new slot, and a slot and an offset for each input.
-        self.calls: list[tuple[Any, ...]] = []
-        self.windows: list[Window] = []
-        self.fixed: list[Any] = []  # addresses of state, and numbers
-        self.state: dict[Storage, int] = {}
-        self.made: dict[int, Storage] = {}
-        self._window_slots: dict[tuple[Storage, int, int], int] = {}
-        self._sizes: list[tuple[int, int]] = []  # the slots of state, with their bytes
-        self.slots = 0
+        self.room = _MOST_OPS
+        self._made: list[Storage] = []  # by slot
+        self.state: dict[Storage, int] = {}  # these two give numbers in the order of first use
+        self._windows: dict[tuple[Storage, int, int], int] = {}
+        self._numbers: list[Any] = []
+        # For each op: its plan, then a kind, a number and an offset for each tensor that it takes.
+        self._calls: list[Any] = []
 
-    def _new_slot(self) -> int:
-        self.slots += 1
-        return self.slots - 1
-
-    def _window(self, storage: Storage, offset: int, layout: Layout) -> tuple[int, int]:
-        low, high = layout.reach
-        start = offset + low * layout.dtype.itemsize
-        key = storage, start, (high - low) * layout.dtype.itemsize
-        if key not in self._window_slots:
-            self._window_slots[key] = self._new_slot()
-            self.windows.append((storage, start))
-        return self._window_slots[key], offset - start
-
-    def add(self, loaded: LoadedPlan, inputs: Any, places: Places) -> None:
-        """Defers an op, and extends `places` with storages for its outputs."""
-        # This runs for every op of every step, hence its plain locals.
-        call: list[Any] = [loaded, 0]
-        state, spare = self.state, self._spare
-        for i, place in enumerate(places):
-            if place is None:
-                if inputs[i] is not None:
-                    call += self._new_slot(), 0
-                    self.fixed.append(inputs[i])
-                continue
-            storage, offset = place
-            slot = storage.slot
-            if slot is None:
-                if not storage.is_state:
-                    slot, offset = self._window(storage, offset, inputs[i]._layout)
-                elif (slot := state.get(storage)) is None:
-                    slot = state[storage] = self.slots
-                    self.slots = slot + 1
-                    self.fixed.append(storage.address)
-                    self._sizes.append((slot, storage.nbytes))
-            call.append(slot)
-            call.append(offset)
-        slot = call[1] = self.slots
+    def add(self, loaded: LoadedPlan, inputs: Sequence[Any]) -> list[Storage]:
+        """Defers an op, and returns a storage for each block that it asks for."""
+        # This runs for every op of every step, so it leaves all that it can to `graph_of`.
+        calls, state, spare, made = self._calls, self.state, self._spare, []
+        calls.append(loaded)
+        for x in inputs:
+            if isinstance(x, Tensor):
+                storage = x._storage
+                if storage.slot is not None:
+                    calls += "made", storage.slot, x._offset
+                elif storage.is_state:
+                    calls += "state", state.setdefault(storage, len(state)), x._offset
+                else:
+                    calls += self._window(storage, x._offset, x._layout)
+            elif x is not None:
+                self._numbers.append(x)
         for nbytes in loaded.sizes:
-            storage = spare.pop(slot) if slot in spare else Storage(self.device, None, 0, slot)
-            self.made[slot] = storage
-            storage.device = self.device
-            storage.nbytes = nbytes
-            storage.is_state = False
-            places.append((storage, 0))
-            slot += 1
-        self.slots = slot
-        self.calls.append(tuple(call))
+            storage = spare.pop() if spare else Storage(self.device, None, 0)
+            storage.device, storage.nbytes = self.device, nbytes
+            storage.slot, storage.is_state = len(self._made), False
+            self._made.append(storage)
+            made.append(storage)
+        self.room -= 1
+        return made
+
+    def _window(self, storage: Storage, offset: int, layout: Layout) -> tuple[str, int, int]:
+        (low, high), itemsize = layout.reach, layout.dtype.itemsize
+        key = storage, offset + low * itemsize, (high - low) * itemsize
+        return "window", self._windows.setdefault(key, len(self._windows)), -low * itemsize
 
     def swap(self, old: Storage, new: Storage) -> None:
-        """`Storage.swap`, for two that may both have slots here."""
+        """`Storage.swap`, for two that may both be known here."""
         old.swap(new)
         if old in self.state:
-            self.state[new] = self.state.pop(old)
+            self.state = {new if x is old else x: i for x, i in self.state.items()}
         for storage in (old, new):
             if storage.slot is not None:
-                self.made[storage.slot] = storage
+                self._made[storage.slot] = storage
 
-    def holds(self, storage: Storage) -> bool:
-        return storage.slot is not None or storage in self.state
+    def close(self) -> tuple[Structure, list[Window], list[Any], list[Storage]]:
+        """The structure, what `Program.run` takes, and the storages that are still referenced."""
+        made = self._made
+        windows, window_sizes, addresses, state_sizes, results, slots = [], [], [], [], [], []
+        for storage, start, nbytes in self._windows:
+            windows.append((storage, start))
+            window_sizes.append(nbytes)
+        for storage in self.state:
+            addresses.append(storage.address)
+            state_sizes.append(storage.nbytes)
+        for slot in range(len(made)):
+            if sys.getrefcount(made[slot]) > 2:  # the list and the argument
+                results.append(made[slot])
+                slots.append(slot)
+            else:
+                self._spare.append(made[slot])
+        structure = self._calls, window_sizes, state_sizes, slots
+        return structure, windows, addresses + self._numbers, results
 
-    def take_results(self) -> list[Storage]:
-        """Removes from `made` what something else still references."""
-        counts = map(sys.getrefcount, self.made.values())  # 2 with no holder but the dict and map
-        return [*map(self.made.pop, [*compress(self.made, map((2).__lt__, counts))])]
 
-    def structure(self, results: list[Storage]) -> tuple[Any, ...]:
-        """Segments with equal structures can share a program."""
-        windows = tuple([(slot, key[2]) for key, slot in self._window_slots.items()])
-        return tuple(self.calls), windows, tuple(self._sizes), tuple([y.slot for y in results])
-
-
-def graph_of(structure: tuple[Any, ...], device: Device) -> tuple[Graph, Interface]:
-    calls, windows, state, results = structure
-    fixed: dict[int, Buffer] = {}
+def graph_of(structure: Structure, device: Device) -> tuple[Graph, Interface]:
+    """Its slots are the windows, the state, what the ops make, and then the numbers."""
+    calls, window_sizes, state_sizes, results = structure
+    firsts = {"window": 0, "state": len(window_sizes), "made": len(window_sizes + state_sizes)}
+    first_number = firsts["made"] + sum(len(x.sizes) for x in calls if isinstance(x, LoadedPlan))
+    state: dict[int, Buffer] = {}
     made: dict[int, Buffer] = {}
-    state_bytes = dict(state)
-    nodes, faults, kept = [], [], set(results)
-    for loaded, first, *where in calls:
-        plan, pairs = loaded.plan, zip(where[::2], where[1::2], strict=True)
-        inputs = tuple(x and _at(x, *next(pairs)) for x in plan.inputs)
-        for x in filter(None, inputs):
-            if x.by_value:
-                fixed[x.slot] = x
-            elif x.slot in state_bytes:
-                whole = Layout.dense((state_bytes[x.slot] // x.dtype.itemsize,), x.dtype)
-                fixed[x.slot] = Buffer(x.slot, whole)
-        shift = first - len(inputs)
+    numbers: list[Buffer] = []
+    nodes, faults = [], []
+    kept = {firsts["made"] + slot for slot in results}
+    items: Iterator[Any] = iter(calls)
+
+    def placed(x: Buffer) -> Buffer:
+        if x.by_value:
+            numbers.append(_at(x, first_number + len(numbers), 0))
+            return numbers[-1]
+        kind, number, offset = next(items), next(items), next(items)
+        slot = firsts[kind] + number
+        if kind == "state":
+            whole = Layout.dense((state_sizes[number] // x.dtype.itemsize,), x.dtype)
+            state[slot] = Buffer(slot, whole)
+        return _at(x, slot, offset)
+
+    for loaded in items:
+        plan = loaded.plan
+        inputs = tuple(x and placed(x) for x in plan.inputs)
+        shift = firsts["made"] + len(made) - len(inputs)
         own = {x.slot + shift: _at(x, x.slot + shift, 0) for x in plan.allocations}
         overwritten = {inputs[i].slot for i in loaded.op.writes}
         outputs = tuple(
@@ -134,12 +134,12 @@ def graph_of(structure: tuple[Any, ...], device: Device) -> tuple[Graph, Interfa
             Node(loaded.op.name, loaded.op, inputs, outputs, frozenset({*own, *overwritten}))
         )
         made |= own
-        kept |= overwritten & state_bytes.keys()
+        kept |= overwritten & state.keys()
         faults += [] if plan.fault_slot is None else [plan.fault_slot + shift]
     interface = Interface(
-        [_bytes(*window) for window in windows],
-        [fixed[slot] for slot in sorted(fixed)],
-        [made[slot] for slot in results],
+        [Buffer(slot, Layout.dense((nbytes,), uint8)) for slot, nbytes in enumerate(window_sizes)],
+        [*(state[slot] for slot in sorted(state)), *numbers],
+        [made[firsts["made"] + slot] for slot in results],
         faults,
     )
     return Graph(device.target, nodes, made, frozenset({*kept, *faults})), interface

@@ -27,7 +27,7 @@ from .guards import Change, is_plain
 from .program import Program
 from .recorder import Recorder
 from .recording import Recording
-from .tracer import Programs, TraceError, Tracer, installed
+from .tracer import Programs, TraceError, Tracer, install
 
 _MOST_RECORDINGS = 16
 _WARN_AFTER = 8
@@ -138,10 +138,13 @@ class Traced:
             tracer.log.begin(
                 self._function, [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
             )
+        install(tracer)
         try:
-            with installed(tracer):
-                result = _converted(_as_result, self._function(*args, **kwargs))
+            result = self._function(*args, **kwargs)
+            if type(result) is not Tensor:
+                result = _converted(_as_result, result)
         finally:  # after an exception, too, the state is what eager ops would have left
+            install(None)
             tracer.flush()
             self._programs.trim(len(tracer.ran))
         if tracer.log:

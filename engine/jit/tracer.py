@@ -9,38 +9,38 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
-from ..device import get_device
 from ..device.base import Device, Storage, open_scopes
-from ..dispatch import LoadedPlan, Op, Operand, Places, mixed_devices, planned
+from ..dispatch import LoadedPlan, Operand, planned
 from ..observers import observers
 from ..ops.copies import Cast
 from ..ops.launch import UserKernel
-from ..tensor import Tensor, new_key, wrap
+from ..tensor import Tensor, wrap
 from .arena import Arena
 from .passes import optimized
-from .program import Program
-from .segment import Segment, graph_of
+from .program import Program, Window
+from .segment import Segment, Structure, graph_of
 
 _MOST_PROGRAMS = 32
-_MOST_SLOTS = 8192  # in one segment, since compiling it takes more than linear time
 
 
 class TraceError(RuntimeError):
     """A traced function did something that its mode does not allow."""
 
 
-class installed:
-    """Puts a tracer, or none, in this thread's slots for a while."""
+def install(tracer: Tracer | None) -> Tracer | None:
+    """Puts a tracer, or none, in this thread's slots. Returns the one that was there."""
+    outer, observers.tracer = observers.tracer, tracer
+    observers.recorder = tracer if tracer and tracer.listens else None
+    return outer
 
-    def __init__(self, tracer: Tracer | None) -> None:
-        self._slots = tracer, tracer if tracer and (tracer.log or tracer.mode == "static") else None
 
-    def __enter__(self) -> None:
-        self._outer = observers.tracer, observers.recorder
-        observers.tracer, observers.recorder = self._slots
-
-    def __exit__(self, *exception: object) -> None:
-        observers.tracer, observers.recorder = self._outer
+@contextmanager
+def untraced() -> Iterator[None]:
+    outer = install(None)
+    try:
+        yield
+    finally:
+        install(outer)
 
 
 class Programs:
@@ -49,31 +49,28 @@ class Programs:
     def __init__(self, opt_level: int) -> None:
         self.opt_level = opt_level
         self.arenas: dict[Device, Arena] = {}
-        self.spare: dict[int, Storage] = {}  # see `Segment`
-        self._known: dict[Any, Any] = {}  # by structure: when it was last used, and the program
+        self.spare: list[Storage] = []  # see `Segment`
+        # The latest first. Comparing with that one costs less than hashing a structure.
+        self._known: list[tuple[Structure, Program]] = []
 
-    def get(self, structure: tuple[Any, ...], device: Device) -> tuple[Program, bool]:
+    def get(self, structure: Structure, device: Device) -> tuple[Program, bool]:
         """The program, and whether it is new."""
-        entry = self._known.get(structure)
-        if is_new := entry is None:
-            if device not in self.arenas:
-                self.arenas[device] = Arena(device)
-            graph, interface = graph_of(structure, device)
-            program = Program(
-                optimized(graph, self.opt_level), interface, device, self.arenas[device]
-            )
-            entry = self._known[structure] = [0, program]
-        entry[0] = new_key()
-        return entry[1], is_new
-
-    def take_spare(self) -> dict[int, Storage]:
-        spare, self.spare = self.spare, {}
-        return spare
+        for i, (known, program) in enumerate(self._known):
+            if known == structure:
+                if i:
+                    self._known.insert(0, self._known.pop(i))
+                return program, False
+        if device not in self.arenas:
+            self.arenas[device] = Arena(device)
+        graph, interface = graph_of(structure, device)
+        program = Program(optimized(graph, self.opt_level), interface, device, self.arenas[device])
+        self._known.insert(0, (structure, program))
+        return program, True
 
     def trim(self, just_used: int) -> None:
         """A call that is cut into many segments keeps them all, or it would compile every time."""
-        while len(self._known) > max(_MOST_PROGRAMS, just_used):
-            del self._known[min(self._known.items(), key=lambda item: item[1][0])[0]]
+        if len(self._known) > _MOST_PROGRAMS:
+            del self._known[max(_MOST_PROGRAMS, just_used) :]
 
 
 class Tracer:
@@ -83,68 +80,52 @@ class Tracer:
 
     def __init__(self, programs: Programs, symbolic: bool, log: Any = None) -> None:
         self.programs, self.symbolic, self.log = programs, symbolic, log
+        self.listens = log is not None or self.mode == "static"  # to more than ops
         self.segment: Segment | None = None
         self.ran: list[Program] = []
         self.compiled = False
 
-    def defer(
-        self, op: Op, inputs: Sequence[Operand], device: Device | None
-    ) -> tuple[LoadedPlan, Places]:
-        key: list[Any] = [op]
-        places: Places = []
-        for x in inputs:
-            if isinstance(x, Tensor):
-                storage = x._storage
-                if storage.device is not device:
-                    if device is not None:
-                        raise mixed_devices(op, device, storage.device)
-                    device = storage.device
-                key.append(x._layout)
-                places.append((storage, x._offset))
-            else:
-                key.append(type(x))
-                places.append(None)
-        device = device or get_device()
-        loaded = device.plans.get(signature := tuple(key)) or planned(signature, device)
+    def defer(self, loaded: LoadedPlan, inputs: Sequence[Operand]) -> Sequence[Storage]:
+        """Returns a storage, with no memory yet, for each block that the plan asks for."""
+        made: Sequence[Storage] = ()
         if not loaded.is_view:
             # In a program of its own, a user's kernel is checked just as it is in eager code.
-            segment, alone = self.segment, open_scopes and isinstance(op, UserKernel)
-            if alone or not segment or segment.device is not device or segment.slots >= _MOST_SLOTS:
+            segment, alone = self.segment, open_scopes and isinstance(loaded.op, UserKernel)
+            if alone or not segment or segment.device is not loaded.device or not segment.room:
                 self.flush()
-                segment = self.segment = Segment(device, self.programs.take_spare())
-            segment.add(loaded, inputs, places)
+                spare = [] if self.listens else self.programs.spare  # it knows them by identity
+                segment = self.segment = Segment(loaded.device, spare)
+            made = segment.add(loaded, inputs)
             if alone:
                 self.flush()
         if self.log:
-            self.log.add(loaded, inputs, places)
-        return loaded, places
+            self.log.add(loaded, inputs, made)
+        return made
 
     def flush(self) -> None:
         """Runs what has been deferred, and gives memory to what is still referenced."""
         segment, self.segment = self.segment, None
         if segment is None:
             return
-        results = segment.take_results()
-        program, is_new = self.programs.get(segment.structure(results), segment.device)
+        structure, windows, fixed, results = segment.close()
+        program, is_new = self.programs.get(structure, segment.device)
         self.ran.append(program)
         self.compiled |= is_new
-        for result, filled in zip(
-            results, program.run(segment.windows, segment.fixed), strict=True
-        ):
-            filled.is_state = result.is_state
-            result.swap(filled)
-        self.note_run(program, segment, results)
-        if self.mode != "static" and not self.log:  # those know storages by their identity
-            self.programs.spare = segment.made
+        for i, filled in enumerate(program.run(windows, fixed)):
+            filled.is_state = results[i].is_state
+            results[i].swap(filled)
+        if self.listens:
+            self.note_run(program, windows, fixed, results)
 
     def claim(self, x: Tensor) -> None:
         """`Tensor._claim`, with its copy deferred like any other op."""
-        segment = self.segment
-        alone = 3 if segment and segment.holds(x._storage) else 2  # with the argument below
-        if x._pinned and sys.getrefcount(x._storage) == alone:
+        segment, holders = self.segment, sys.getrefcount(x._storage) - 1  # less the argument
+        if segment and (x._storage in segment.state or x._storage.slot is not None):
+            holders -= 1
+        if x._pinned and holders == 1:
             return
-        loaded, places = self.defer(Cast(x.dtype), [x], None)
-        copy = wrap(places[-1][0], 0, loaded.outputs[0][2])
+        loaded = planned((Cast(x.dtype), x._layout), x.device)
+        copy = wrap(self.defer(loaded, [x])[0], 0, loaded.outputs[0][2])
         if x._pinned:  # the others keep the storage that they have, and it becomes the copy
             assert self.segment
             self.segment.swap(x._storage, copy._storage)
@@ -184,7 +165,7 @@ class Tracer:
     def aside(self, why: str) -> Iterator[None]:
         """Ops run at once in here."""
         self.interrupt(why)
-        with installed(None):
+        with untraced():
             yield
 
     def note_use(self, x: Tensor) -> None:
@@ -199,7 +180,9 @@ class Tracer:
 
     def note_attribute(self, x: Tensor, field: str, written: bool) -> None: ...
 
-    def note_run(self, program: Program, segment: Segment, results: list[Storage]) -> None: ...
+    def note_run(
+        self, program: Program, windows: list[Window], fixed: list[Any], results: list[Storage]
+    ) -> None: ...
 
     def watch(self, thing: Any) -> None:
         """Is given each module, optimizer and manager that takes part."""

@@ -8,7 +8,7 @@ from ...kernels.layout import Ints
 from ...kernels.plan import Buffer, Plan
 from ...kernels.pointwise import plan_reshape
 from .. import ops
-from ..dispatch import Call, Gradients, Op, apply
+from ..dispatch import Call, Gradients, Op, apply, observers
 from ..tensor import Axes, Tensor
 from .arguments import as_axes, as_axis, as_ints, as_shape, tensor_argument
 
@@ -26,7 +26,7 @@ _ALIAS = Alias()
 
 def alias(x: Tensor) -> Tensor:
     """The same value in a new object, so that a write to one does not reach the other."""
-    return apply(_ALIAS, x)
+    return apply(_ALIAS, x) if observers.tapes else x.detach()
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from ..engine.device import get_device
 from ..engine.device.base import Storage
-from ..engine.dispatch import LoadedPlan, Places
+from ..engine.dispatch import LoadedPlan
 from ..engine.jit.graph import Node
 from ..engine.jit.guards import Guards
 from ..engine.jit.passes.rewrites import rewrite
@@ -80,7 +80,7 @@ class Log:
             known[place] = self._listing.constant(wrap(x._storage, *place))
         return known[place]
 
-    def add(self, loaded: LoadedPlan, inputs: Sequence[Any], places: Places) -> None:
+    def add(self, loaded: LoadedPlan, inputs: Sequence[Any], made: Sequence[Storage]) -> None:
         if loaded.op.writes:
             self.refuse(
                 f"{loaded.op.name} changes state, as training and random numbers do: trace a "
@@ -93,7 +93,8 @@ class Log:
             loaded.op, *(x if x is None else self._value(x) for x in inputs)
         )
         for (slot, offset, layout), y in zip(loaded.outputs, outputs, strict=True):
-            storage, start = places[slot]
+            storage = made[slot] if slot < 0 else inputs[slot]._storage
+            start = 0 if slot < 0 else inputs[slot]._offset
             self._values.setdefault(storage, {}).setdefault((start + offset, layout), y)
 
     def finish(self, result: Any) -> None:
