@@ -173,7 +173,7 @@ def _arguments(axes: int, center: bool, **operands: Buffer | None) -> dict[str, 
     column_sizes, along = merge_axes(x.shape, strides, [a for a in x.layout.order if a >= first])
     width, vector = math.prod(column_sizes), vector_width(x.dtype, column_sizes[-1])
     hinted_sizes = (*column_sizes[:-1], Multiple(column_sizes[-1], vector))
-    columns = fit(width, (32, 128, 512, _LONGEST_BLOCK))
+    columns = fit(width, (32, 128, 512, 1024, _LONGEST_BLOCK))
     return {
         **operands,
         **{

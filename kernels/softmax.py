@@ -119,7 +119,7 @@ def row_arguments(buffers: list[Buffer], axis: int, row_axes: list[int]) -> dict
     row_sizes, strides = merge_axes(x.shape, [y.strides for y in buffers], row_axes)
     width = x.shape[axis]
     vector = vector_width(x.dtype, width)
-    columns = fit(width, (16, 64, 256, 1024, LONGEST_BLOCK))
+    columns = fit(width, (4, 16, 64, 256, 1024, LONGEST_BLOCK))
     return {
         "strides": tuple(
             hint_strides((y.strides[axis], *s), vector)
@@ -128,7 +128,7 @@ def row_arguments(buffers: list[Buffer], axis: int, row_axes: list[int]) -> dict
         "row_sizes": row_sizes,
         "rows": math.prod(row_sizes),
         "width": Multiple(width, vector),
-        "ROWS": max(1, TILE // columns),
+        "ROWS": min(64, max(1, TILE // columns)),
         "BLOCK": columns,
         "warps": 8 if columns == LONGEST_BLOCK else 4,
     }

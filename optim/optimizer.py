@@ -109,7 +109,8 @@ class Optimizer:
         guards.probe([f"{name}.param_groups"], lambda: self.param_groups)
         guards.weights(self._parameters())
         guards.probe(
-            [f"the state of {name}"], lambda: chain(*map(dict.values, self._state.values()))
+            [f"the state of {name}"],
+            lambda: chain.from_iterable(map(dict.values, self._state.values())),
         )
         for key in vars(self).keys() - {"_defaults", "_state", "param_groups", "_sent"}:
             guards.reach(*guards.attributes(self, [key], name), f"{name}.{key}")

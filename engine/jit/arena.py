@@ -6,7 +6,8 @@ from ...kernels.layout import VECTOR_BYTES
 from ...kernels.target import cdiv
 from ..device.base import Device, Storage
 
-_LINE_BYTES = 128  # a GPU's cache line, on which all but the smallest temporaries start
+_LINE_BYTES = 128  # a GPU's cache line
+_SMALL_BYTES = 4096  # a temporary below this may straddle one more line, and needs no padding
 
 
 def packed(sizes: Mapping[int, int], lives: Mapping[int, range]) -> tuple[dict[int, int], int]:
@@ -16,8 +17,8 @@ def packed(sizes: Mapping[int, int], lives: Mapping[int, range]) -> tuple[dict[i
     """
     spans: dict[int, range] = {}
     for slot in sorted(sizes, key=lambda slot: -sizes[slot]):
-        unit = _LINE_BYTES if sizes[slot] > 4 * _LINE_BYTES else VECTOR_BYTES
-        life, size, offset = lives[slot], cdiv(sizes[slot], unit) * unit, 0
+        unit = _LINE_BYTES if sizes[slot] >= _SMALL_BYTES else VECTOR_BYTES
+        life, size, offset = lives[slot], sizes[slot], 0
         neighbours = (
             span
             for other, span in spans.items()
@@ -26,7 +27,7 @@ def packed(sizes: Mapping[int, int], lives: Mapping[int, range]) -> tuple[dict[i
         for span in sorted(neighbours, key=lambda span: span.start):
             if offset + size <= span.start:
                 break
-            offset = max(offset, span.stop)
+            offset = max(offset, cdiv(span.stop, unit) * unit)
         spans[slot] = range(offset, offset + size)
     total = max((span.stop for span in spans.values()), default=0)
     return {slot: span.start for slot, span in spans.items()}, total

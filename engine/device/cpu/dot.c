@@ -19,13 +19,12 @@ typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 
 #define INLINE static inline __attribute__((always_inline))
 
-/* Keeps rows x width vectors of c in registers for the whole of k. */
+/* Keeps rows x width vectors of c in registers for the whole of k. Unrolled, GCC spills them. */
 INLINE void block(float *c, const float *a, long a_row, long a_step, const float *b, long n, long k,
                   const int rows, const int width) {
   vector sums[6][4];
   for (int r = 0; r < rows; r++)
     for (int v = 0; v < width; v++) sums[r][v] = ((vector *)(c + r * n))[v];
-#pragma GCC unroll 2
   for (long p = 0; p < k; p++, a += a_step, b += n) {
     vector right[4];
     for (int v = 0; v < width; v++) right[v] = ((const vector *)b)[v];

@@ -9,7 +9,7 @@ typedef int64_t pointer; /* arithmetic on real pointers does not always vectoris
 #ifdef __clang__
 #define VECTOR _Pragma("clang loop vectorize(assume_safety)")
 #else
-#define VECTOR _Pragma("GCC ivdep")
+#define VECTOR _Pragma("GCC ivdep") _Pragma("GCC unroll 4") /* clang unrolls unasked */
 #endif
 
 /* From pool.c and dot.c. */
