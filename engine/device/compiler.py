@@ -107,10 +107,10 @@ class Specialization:
 
     @cached_property
     def key(self) -> str:
-        """Differs whenever the compiled code may."""
+        """Differs whenever the compiled code may, or the source lines that it names."""
         constants = [(path, _fingerprint(value)) for path, value in self._constants.items()]
         facts = (self._signature, constants, self._hints, sorted(self.options.items()))
-        text = f"{triton.__version__} {self.kernel.cache_key} {facts}"
+        text = f"{triton.__version__} {_fingerprint(self.kernel)} {facts}"
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _source(self) -> Any:
@@ -241,6 +241,8 @@ def _check_grid(name: str, grid: tuple[int, int, int]) -> None:
 def _fingerprint(constant: Any) -> Any:
     if isinstance(constant, tuple):
         return tuple(map(_fingerprint, constant))
+    if isinstance(constant, triton.JITFunction):  # Triton's key has its line, but not its file
+        return constant.cache_key, constant.fn.__code__.co_filename
     return getattr(constant, "cache_key", None) or repr(constant)
 
 

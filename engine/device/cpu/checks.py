@@ -178,6 +178,5 @@ def _named(parameter: Parameter) -> str:
 
 
 def checked_code(kernel: Specialization, key: str, ttir: Callable[[], str]) -> int:
-    """The address of a kernel's checked code, which names its file and so depends on it."""
-    key = f"{key} {kernel.kernel.fn.__code__.co_filename}"
+    """The address of a kernel's checked code."""
     return native.kernel_address(kernel.name, key, ttir, CheckedLowering)

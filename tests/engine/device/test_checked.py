@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 
 import numpy as np
 import pytest
@@ -209,6 +210,15 @@ def test_every_config_that_a_gpu_would_time_is_checked():
     tuned = triton.autotune([triton.Config({"FAULTY": n}) for n in (0, 1)], [])(read_past_the_end)
     with pytest.raises(KernelFault, match="element 40 of x"):
         launch(tuned, 3, Tensor(np.arange(40.0)), Out(40))
+
+
+def test_a_fault_names_the_file_that_a_kernel_has_moved_to(tmp_path):
+    source = f"import triton\nimport triton.language as tl\n{inspect.getsource(write_an_input.fn)}"
+    for path in (tmp_path / "first.py", tmp_path / "second.py"):
+        path.write_text(source)
+        kernel = runpy.run_path(str(path))["write_an_input"]
+        with pytest.raises(KernelFault, match=re.escape(f"at {path}:")):
+            launch(kernel, 3, Tensor(np.arange(40.0)), Out(40), FAULTY=1)
 
 
 def test_a_profile_does_not_hide_a_fault():

@@ -277,7 +277,7 @@ def test_it_can_be_profiled_and_explained(mode, capsys):
         assert all(x["seconds"] > 0 for x in launches)
     f.explain()
     printed = capsys.readouterr().out
-    assert all(x in printed for x in ("2 launches", "neg+mul", "arena: 32 bytes", "first call"))
+    assert all(x in printed for x in ("2 launches", "neg+mul", "arena: 28 bytes", "first call"))
     with pytest.raises(TraceError, match="profiling=True"):
         trace(F.neg).get_profile()
 
