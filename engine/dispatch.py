@@ -11,7 +11,7 @@ from ..kernels.dtypes import bool_, float32, int64
 from ..kernels.layout import Layout
 from ..kernels.plan import Buffer, Plan
 from .device import get_device
-from .device.base import Device, Run, Storage
+from .device.base import NOT_RUN, Device, Run, Storage
 from .observers import observers
 from .tensor import Tensor, wrap
 
@@ -136,24 +136,28 @@ def planned(key: tuple[Any, ...], device: Device) -> LoadedPlan:
 
 
 def _run_now(loaded: LoadedPlan, inputs: Sequence[Any]) -> list[Storage]:
-    """Launches the plan, and returns the memory that it asked for."""
-    device, values, made = loaded.device, [], []
+    """Launches the plan. Returns its storages, of which the last are those that it asked for."""
+    device, values, held = loaded.device, [], []
     for x in inputs:
         if isinstance(x, Tensor):
-            values.append(x._storage.address + x._offset)
+            storage = x._storage
+            if storage.slot is not None:
+                raise RuntimeError(NOT_RUN)
+            values.append(storage.address + x._offset)
+            held.append(storage)  # another thread may give `x` a new one during the launch
         else:
             values.append(0 if x is None else x)
     for nbytes in loaded.sizes:
         storage = device.fault_flag if nbytes < 0 else device.allocate(nbytes)
         values.append(storage.address)
-        made.append(storage)
+        held.append(storage)
     if observers.profilers:
         run_timed(device, loaded.each_launch, values)
     else:
         loaded.run(values)
     if loaded.plan.fault_slot is not None:
         device.may_have_faulted = True
-    return made
+    return held
 
 
 def apply(op: Op, *inputs: Any, device: Device | None = None) -> Any:

@@ -14,7 +14,7 @@ from ..kernels.dtypes import DType
 from ..kernels.layout import Layout, Shape
 from .conversion import as_array
 from .device import DeviceLike, get_device
-from .device.base import Device, Storage
+from .device.base import NOT_RUN, Device, Storage
 from .observers import observers
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ class Tensor:
         if observers.tracer is not None:
             observers.tracer.before_read(self)
         if self._storage.slot is not None:
-            raise RuntimeError("this tensor is of a trace that failed, or runs in another thread")
+            raise RuntimeError(NOT_RUN)
         return self
 
     @property

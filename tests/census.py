@@ -41,21 +41,6 @@ KERNELS = {
 PLANNERS = sorted({str(Path(x.fn.__code__.co_filename).resolve()) for x in KERNELS.values()})
 
 
-def functions_in(function, found):
-    """Adds a function, and those that its source names."""
-    name = f"{function.fn.__module__}.{function.__name__}"
-    if name not in found:
-        found.add(name)
-        names, scope = function.fn.__code__.co_names, function.fn.__globals__
-        scopes = [
-            scope,
-            *(vars(scope[x]) for x in names if any(scope.get(x) is m for m in MODULES)),
-        ]
-        for x in (scope.get(name) for scope in scopes for name in names):
-            if isinstance(x, JITFunction):
-                functions_in(x, found)
-
-
 def new_coverage():
     measured = coverage.Coverage(None, branch=True, include=PLANNERS, config_file=False)
     measured.exclude("@triton.jit")
@@ -106,7 +91,8 @@ class Census:
         for launch in plan.launches:
             for x in leaves((launch.kernel, *launch.args.values())):
                 if isinstance(x := x.value if isinstance(x, Const) else x, JITFunction):
-                    functions_in(x, self.found["functions"])
+                    found = compiler.functions_in(x)
+                    self.found["functions"] |= {f"{f.fn.__module__}.{f.__name__}" for f in found}
 
     def plan_again(self):
         measured = new_coverage()

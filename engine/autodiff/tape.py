@@ -272,10 +272,9 @@ def _pull_back(node: Node, grads: dict[int, Tensor]) -> None:
         dxs = node.op.backward(node.call, *dys)
     finally:
         observers.autocast = outer
-    for i, dx in enumerate(dxs):
-        if dx is not None and (to := node.input_keys[i]) is not None:
-            dtype = node.call.inputs[i].dtype
-            _accumulate(grads, to, dx if dx._layout.dtype == dtype else astype(dx, dtype))
+    for to, x, dx in zip(node.input_keys, node.call.inputs, dxs, strict=False):
+        if to is not None and dx is not None:
+            _accumulate(grads, to, dx if dx._layout.dtype == x.dtype else astype(dx, x.dtype))
 
 
 def is_recording() -> bool:

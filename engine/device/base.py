@@ -39,6 +39,9 @@ class Block:
     kept: bool  # whether it waits for another storage once this one has gone
 
 
+NOT_RUN = "this tensor has no value yet: it is of a trace that failed, or runs in another thread"
+
+
 class Storage:
     """A block of device memory, shared by a tensor and its views.
 
@@ -47,11 +50,11 @@ class Storage:
 
     __slots__ = ("__weakref__", "address", "block", "device", "is_state", "nbytes", "slot")
 
-    def __init__(self, device: Device, block: Any, nbytes: int, slot: int | None = None) -> None:
+    def __init__(self, device: Device, block: Any, nbytes: int) -> None:
         self.device = device
         self.block = block
         self.nbytes = nbytes
-        self.slot = slot
+        self.slot: int | None = None
         self.address: int = block and block.address
         self.is_state = False  # whether one tensor owns it and may overwrite it
 

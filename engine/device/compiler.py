@@ -9,9 +9,9 @@ import re
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import triton
@@ -242,8 +242,26 @@ def _fingerprint(constant: Any) -> Any:
     if isinstance(constant, tuple):
         return tuple(map(_fingerprint, constant))
     if isinstance(constant, triton.JITFunction):  # Triton's key has its line, but not its file
-        return constant.cache_key, constant.fn.__code__.co_filename
+        return constant.cache_key, _files(constant)
     return getattr(constant, "cache_key", None) or repr(constant)
+
+
+@lru_cache(1024)
+def _files(function: Any) -> list[str]:
+    return sorted({x.fn.__code__.co_filename for x in functions_in(function)})
+
+
+def functions_in(function: Any) -> list[Any]:
+    """A Triton function, and all that its source names, directly or through others."""
+    found = [function]
+    for caller in found:
+        names, scope = caller.fn.__code__.co_names, caller.fn.__globals__
+        named = [scope.get(name) for name in names]
+        modules = [vars(x) for x in named if isinstance(x, ModuleType)]
+        for x in (*named, *(module.get(name) for module in modules for name in names)):
+            if isinstance(x, triton.JITFunction) and x not in found:
+                found.append(x)
+    return found
 
 
 def _backend(target: Any) -> tuple[Any, Any]:

@@ -34,12 +34,9 @@ class Interface(NamedTuple):
     faults: list[int]
 
 
-def _launches(graph: Graph, made: dict[int, Buffer]) -> list[tuple[str, Launch]]:
-    """Plans what fusion has changed. Its workspace is added to `made`."""
-    launches, free = (
-        [],
-        1 + max((*made, *(s for node in graph.nodes for s in node.reads)), default=0),
-    )
+def _launches(graph: Graph, made: dict[int, Buffer], free: int) -> list[tuple[str, Launch]]:
+    """Plans what fusion has changed. Its workspace is added to `made`, from slot `free` on."""
+    launches = []
     for node in graph.nodes:
         plan, work, slots = plan_from(graph, free), node.work, {}
         if isinstance(work, Chain):
@@ -59,8 +56,8 @@ class Program:
 
     def __init__(self, graph: Graph, interface: Interface, device: Device, arena: Arena) -> None:
         self.device, self.interface, self._arena = device, interface, arena
-        made = dict(graph.made)
-        named = _launches(graph, made)
+        inputs, made = [*interface.windows, *interface.fixed], dict(graph.made)
+        named = _launches(graph, made, 1 + max((*made, *(x.slot for x in inputs)), default=0))
         lives: dict[int, range] = {}
         for i, (_, launch) in enumerate(named):
             for x in buffers_of(launch):
@@ -68,12 +65,12 @@ class Program:
         sizes = {s: made[s].layout.nbytes for s in lives if s in made and s not in graph.kept}
         self._offsets, self.arena_bytes = packed(sizes, lives)
 
-        inputs = [*interface.windows, *interface.fixed]
         own = [
             *interface.results,
             *(made[slot] for slot in (*self._offsets, *interface.faults[:1])),
         ]
         slots = {x.slot: i for i, x in enumerate([*inputs, *own])}
+        assert len(slots) == len(inputs) + len(own), "two buffers have one slot"
         slots |= dict.fromkeys(interface.faults, len(slots) - 1)
         self.plan = plan = Plan(device.target, renamed(tuple(inputs), slots))
         plan.overwritten = [slots[x.slot] for x in interface.fixed if x.slot in graph.kept]

@@ -9,7 +9,7 @@ from typing import Any
 from ...kernels.dtypes import uint8
 from ...kernels.layout import Layout
 from ...kernels.plan import Buffer
-from ..device.base import Device, Storage
+from ..device.base import NOT_RUN, Device, Storage
 from ..dispatch import LoadedPlan
 from ..tensor import Tensor
 from .graph import Graph, Node
@@ -42,7 +42,12 @@ class Segment:
     def add(self, loaded: LoadedPlan, inputs: Sequence[Any]) -> list[Storage]:
         """Defers an op, and returns a storage for each block that it asks for."""
         # This runs for every op of every step, so it leaves all that it can to `graph_of`.
-        calls, state, spare, made = self._calls, self.state, self._spare, []
+        calls, state, spare, known, made = self._calls, self.state, self._spare, self._made, []
+        count = len(known)
+        for x in inputs:  # first, so that a refused op leaves nothing behind
+            slot = x._storage.slot if isinstance(x, Tensor) else None
+            if slot is not None and (slot >= count or known[slot] is not x._storage):
+                raise RuntimeError(NOT_RUN)
         calls.append(loaded)
         for x in inputs:
             if isinstance(x, Tensor):
@@ -58,8 +63,8 @@ class Segment:
         for nbytes in loaded.sizes:
             storage = spare.pop() if spare else Storage(self.device, None, 0)
             storage.device, storage.nbytes = self.device, nbytes
-            storage.slot, storage.is_state = len(self._made), False
-            self._made.append(storage)
+            storage.slot, storage.is_state = len(known), False
+            known.append(storage)
             made.append(storage)
         self.room -= 1
         return made
@@ -73,7 +78,7 @@ class Segment:
         """`Storage.swap`, for two that may both be known here."""
         old.swap(new)
         if old in self.state:
-            self.state = {new if x is old else x: i for x, i in self.state.items()}
+            self.state[new] = self.state.pop(old)
         for storage in (old, new):
             if storage.slot is not None:
                 self._made[storage.slot] = storage
@@ -81,19 +86,20 @@ class Segment:
     def close(self) -> tuple[Structure, list[Window], list[Any], list[Storage]]:
         """The structure, what `Program.run` takes, and the storages that are still referenced."""
         made = self._made
-        windows, window_sizes, addresses, state_sizes, results, slots = [], [], [], [], [], []
+        windows, window_sizes, results, slots = [], [], [], []
+        addresses, state_sizes = [0] * len(self.state), [0] * len(self.state)
         for storage, start, nbytes in self._windows:
             windows.append((storage, start))
             window_sizes.append(nbytes)
-        for storage in self.state:
-            addresses.append(storage.address)
-            state_sizes.append(storage.nbytes)
+        for storage, number in self.state.items():
+            addresses[number], state_sizes[number] = storage.address, storage.nbytes
         for slot in range(len(made)):
-            if sys.getrefcount(made[slot]) > 2:  # the list and the argument
+            if sys.getrefcount(made[slot]) == 2:  # the list and the argument
+                self._spare.append(made[slot])
+            elif made[slot].nbytes >= 0:  # a traceback may hold even the fault flag's
                 results.append(made[slot])
                 slots.append(slot)
-            else:
-                self._spare.append(made[slot])
+        made.clear()  # or a traceback that holds this segment would hold the spare ones
         structure = self._calls, window_sizes, state_sizes, slots
         return structure, windows, addresses + self._numbers, results
 

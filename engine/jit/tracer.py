@@ -50,27 +50,28 @@ class Programs:
         self.opt_level = opt_level
         self.arenas: dict[Device, Arena] = {}
         self.spare: list[Storage] = []  # see `Segment`
-        # The latest first. Comparing with that one costs less than hashing a structure.
-        self._known: list[tuple[Structure, Program]] = []
+        self._known: dict[Any, Program] = {}  # by structure, with the latest used last
+        self._latest: tuple[Structure, Program] | None = None
 
     def get(self, structure: Structure, device: Device) -> tuple[Program, bool]:
         """The program, and whether it is new."""
-        for i, (known, program) in enumerate(self._known):
-            if known == structure:
-                if i:
-                    self._known.insert(0, self._known.pop(i))
-                return program, False
-        if device not in self.arenas:
-            self.arenas[device] = Arena(device)
-        graph, interface = graph_of(structure, device)
-        program = Program(optimized(graph, self.opt_level), interface, device, self.arenas[device])
-        self._known.insert(0, (structure, program))
-        return program, True
+        if self._latest and self._latest[0] == structure:  # which costs less than hashing it
+            return self._latest[1], False
+        key = tuple(map(tuple, structure))
+        program = known = self._known.pop(key, None)
+        if program is None:
+            if device not in self.arenas:
+                self.arenas[device] = Arena(device)
+            graph, interface = graph_of(structure, device)
+            graph = optimized(graph, self.opt_level)
+            program = Program(graph, interface, device, self.arenas[device])
+        self._known[key], self._latest = program, (structure, program)
+        return program, known is None
 
     def trim(self, just_used: int) -> None:
         """A call that is cut into many segments keeps them all, or it would compile every time."""
-        if len(self._known) > _MOST_PROGRAMS:
-            del self._known[max(_MOST_PROGRAMS, just_used) :]
+        while len(self._known) > _MOST_PROGRAMS and len(self._known) > just_used:
+            del self._known[next(iter(self._known))]
 
 
 class Tracer:
@@ -93,7 +94,8 @@ class Tracer:
             segment, alone = self.segment, open_scopes and isinstance(loaded.op, UserKernel)
             if alone or not segment or segment.device is not loaded.device or not segment.room:
                 self.flush()
-                spare = [] if self.listens else self.programs.spare  # it knows them by identity
+                # A log or a recorder knows storages by their identity, so they must be new.
+                spare = [] if self.listens else self.programs.spare
                 segment = self.segment = Segment(loaded.device, spare)
             made = segment.add(loaded, inputs)
             if alone:

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -73,3 +75,21 @@ def test_a_duplicate_stands_alone(duplicate):
     p += 1
     assert (type(twin), twin.name, twin.tolist()) == (Parameter, "p", [[1, 3], [2, 4]])
     assert twin._layout is p._layout
+
+
+def test_an_op_keeps_its_input_while_another_thread_replaces_it():
+    x, done = F.full(1 << 20, 1.0), threading.Event()
+
+    def replace():
+        while not done.is_set():
+            x.set_value(F.full(1 << 20, 1.0))
+            F.full(1 << 20, 5.0)  # it takes the memory that `x` has just left
+
+    with ThreadPoolExecutor(1) as pool:
+        replacing = pool.submit(replace)
+        try:
+            least = {(-x).numpy().min() for _ in range(100)}
+        finally:
+            done.set()
+    replacing.result()
+    assert least == {-1}

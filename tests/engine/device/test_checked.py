@@ -212,13 +212,18 @@ def test_every_config_that_a_gpu_would_time_is_checked():
         launch(tuned, 3, Tensor(np.arange(40.0)), Out(40))
 
 
-def test_a_fault_names_the_file_that_a_kernel_has_moved_to(tmp_path):
+@triton.jit
+def call_a_helper(x, out):
+    helper(x, out, 1)  # noqa: F821
+
+
+def test_a_fault_names_the_file_that_its_line_has_moved_to(tmp_path, monkeypatch):
     source = f"import triton\nimport triton.language as tl\n{inspect.getsource(write_an_input.fn)}"
     for path in (tmp_path / "first.py", tmp_path / "second.py"):
         path.write_text(source)
-        kernel = runpy.run_path(str(path))["write_an_input"]
+        monkeypatch.setitem(globals(), "helper", runpy.run_path(str(path))["write_an_input"])
         with pytest.raises(KernelFault, match=re.escape(f"at {path}:")):
-            launch(kernel, 3, Tensor(np.arange(40.0)), Out(40), FAULTY=1)
+            launch(triton.jit(call_a_helper.fn), 3, Tensor(np.arange(40.0)), Out(40))
 
 
 def test_a_profile_does_not_hide_a_fault():

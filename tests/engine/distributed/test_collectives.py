@@ -140,6 +140,21 @@ def test_second_derivatives_checkpoints_and_gm_grad(ranks):
     assert ranks(work) == [(324, 324, [2, 10]), (324, 324, [2, 0]), (324, 324, [2, 1])]
 
 
+def test_a_second_derivative_where_one_rank_alone_has_the_loss(ranks):
+    def work():
+        x = Tensor(dist.get_rank() + 1.0)
+        with GradManager().attach(x) as outer:
+            with GradManager().attach(x) as inner:
+                y = D.all_reduce_sum(x)
+                inner.backward(y * y * y if dist.get_rank() == 0 else None)
+            slope, x.grad = x.grad, None
+            outer.backward(slope)
+        return x.grad.item()
+
+    # Each of the three slopes is 3 s², where s = 6.
+    assert ranks(work) == [108] * 3
+
+
 def test_bcast_list_overwrites_in_place(ranks):
     def work():
         rank = dist.get_rank()

@@ -220,6 +220,52 @@ def test_a_bad_label_is_still_reported(mode, each_device):
         f(logits, Tensor([0, 4])).item()
 
 
+def test_unused_numbers_and_a_workspace_leave_the_fault_flag_alone():
+    @trace
+    def f(x, labels):
+        loss = F.cross_entropy(x @ x.T, labels)
+        loss * 100.0 + 1.0
+        return loss
+
+    x = F.ones((8, 4096))  # long enough for the product to be split
+    assert f(x, Tensor(np.arange(8))).item() == pytest.approx(np.log(8), 1e-3)
+    with pytest.raises(IndexError, match="label"):
+        f(x, Tensor(np.arange(8) + 3)).item()
+
+
+def test_a_retry_while_the_failure_is_still_held(monkeypatch, capsys):
+    f = trace(lambda x, labels: F.cross_entropy(-x, labels))
+    x, good, bad = F.ones((8, 8)), Tensor(np.arange(8)), Tensor(np.arange(8) + 3)
+
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as held:
+        patch.setattr(x.device, "load", fail)
+        f(x, good)
+    with pytest.raises(IndexError, match="label"):
+        f(x, bad).item()
+    del held
+    assert f(x, good).item() == pytest.approx(np.log(8))
+    f.explain()
+    assert "recorded 1 time(s)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("decorate", [lambda f: f, trace], ids=["eager", "traced"])
+def test_another_thread_cannot_use_a_pending_tensor(decorate):
+    inner, total = decorate(lambda pending, x: -x * pending), Parameter(vector())
+
+    @trace
+    def outer(x):
+        total.set_value(x)
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(inner, -x, x).result()
+
+    with pytest.raises(RuntimeError, match="another thread"):
+        outer(vector(1))
+    assert total.tolist() == vector(1).tolist()
+
+
 def test_checked_mode_sees_into_a_trace():
     f = trace(
         lambda x: launch(tutorials.add, 1, x, x, Out(7), 6, BLOCK=64)[0][:6].sum(), static=True
