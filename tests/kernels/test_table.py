@@ -50,6 +50,8 @@ def test_row(row, within, mode, pytestconfig):
 
     # A fused op's second derivative is many small ops, each compiled for the example's layouts.
     examples = min(row.examples, 3) if order == 2 and row.kind != "pointwise" else row.examples
+    # These have so many strides and vector widths that nearly every example compiles.
+    examples = examples if within.layout == "dense" else min(examples, 4)
 
     @settings(max_examples=3 * row.examples if full else examples)
     @given(st.data())
