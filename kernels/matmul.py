@@ -138,6 +138,8 @@ def choose_tiling(
             break
     if not target.is_gpu:
         return Tiling(rows, columns, depth, precision)
+    if precision == "tf32x3" and target.arch == 80 and rows == columns == 64:
+        depth = 16  # both halves of both operands sit in registers, and an epilogue needs some too
     stages = min(3, target.shared_bytes // ((rows + columns) * depth * dtype.itemsize))
     return Tiling(rows, columns, depth, precision, 8 if rows * columns > 8192 else 4, stages)
 
