@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 
 import tilegrad
 import tilegrad.functional as F
 from tests.devices import Planning, default_device
+from tests.kernels.compare import derivative, our_gradients, torch_gradients
+from tests.kernels.table.sequence import attention as reference
 from tilegrad import Tensor, nn, random
 from tilegrad.autodiff import GradManager
 from tilegrad.engine.device.compiler import Specialization
@@ -63,6 +66,25 @@ def test_a_recorded_backward_has_the_kernels_mask():
         composed = gm.grad(attention(*qkv, dropout_p=0.25), qkv, dout)
     for found, expected in zip(fused, composed, strict=True):
         np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=1e-5)
+
+
+@pytest.mark.full
+def test_a_saturated_softmax_loses_about_as_many_digits_as_in_pytorch():
+    """Each query is its own key, so the derivatives are small differences of large terms."""
+
+    def twice(f, gradients, x):
+        once = derivative(lambda *qkv: [f(*qkv)], 3, gradients)
+        return [y.detach().numpy() for y in derivative(once, 4, gradients)(*[x] * 7)]
+
+    x = random.normal(size=(16, 3, 3, 128))
+    single = torch.tensor(x.numpy())
+    for ours, theirs, exact in zip(
+        twice(attention, our_gradients, x),
+        twice(reference, torch_gradients, single),
+        twice(reference, torch_gradients, single.double()),
+        strict=True,
+    ):
+        assert np.linalg.norm(ours - exact) <= 2 * np.linalg.norm(theirs - exact)
 
 
 @pytest.mark.parametrize(

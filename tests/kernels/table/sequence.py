@@ -12,10 +12,17 @@ HALF = Class("float16", "transposed", "sm_90")
 
 
 def heads(d, widths=((7, 5),), lengths=None):
+    """Operands of one shape are often drawn equal. Here that would hide a swap of two of them, and
+    saturate the softmax, which test_attention.py checks apart.
+    """
+
+    def own_values(i):
+        return lambda rng, shape: rng.spawn(3)[i].normal(size=shape)
+
     queries, keys = lengths or (d.odd(80), d.odd(80))
     width, value_width = d.pick(*widths)
     shapes = (queries, width), (keys, width), (keys, value_width)
-    return tuple(d.tensor(2, 3, *shape) for shape in shapes)
+    return tuple(d.tensor(2, 3, *shape, values=own_values(i)) for i, shape in enumerate(shapes))
 
 
 def masked_heads(d):
