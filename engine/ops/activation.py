@@ -30,8 +30,9 @@ def _gelu_slope(x: Tensor) -> Tensor:
 
 def _gelu_tanh_slope(x: Tensor) -> Tensor:
     linear, cubic = activation.LINEAR.value, x * x * activation.CUBIC.value
-    gate = sigmoid(x * (cubic + linear))
-    return gate + gate * (1.0 - gate) * x * (cubic * 3.0 + linear)
+    inner = x * (cubic + linear)
+    # 1 - sigmoid(inner) would cancel to zero while its derivative still counts.
+    return sigmoid(inner) * (sigmoid(-inner) * x * (cubic * 3.0 + linear) + 1.0)
 
 
 def _prelu_gradient(grad: Tensor, x: Tensor, slope: Value) -> Tensor:
