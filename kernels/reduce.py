@@ -31,6 +31,15 @@ def combine_lanes(lanes: tl.tensor, AXIS: tl.constexpr, COMBINE: tl.constexpr) -
 
 
 @triton.jit
+def add_compensated(total: tl.tensor, excess: tl.tensor, term: tl.tensor) -> tl.tuple:
+    """Kahan's sum: the new total, and the excess that rounding left in it."""
+    term -= excess
+    rounded = total + term
+    excess = (rounded - total) - term
+    return rounded, tl.where(tl.abs(excess) < float("inf"), excess, 0)
+
+
+@triton.jit
 def reduce(
     x: tl.tensor,
     kept_strides: tl.tuple,
@@ -45,6 +54,7 @@ def reduce(
     length: tl.tensor,
     chunk: tl.tensor,
     COMBINE: tl.constexpr,
+    COMPENSATED: tl.constexpr,
     NEUTRAL: tl.constexpr,
     WORKING: tl.constexpr,
     RESULT: tl.constexpr,
@@ -65,10 +75,14 @@ def reduce(
     x += offset(kept, kept_strides)
     lanes = tl.expand_dims(tl.arange(0, TERMS), 1 - AXIS)
     running = tl.full((index + lanes).shape, NEUTRAL, WORKING)
+    excess = running
     for start in range(part * chunk, tl.minimum(part * chunk + chunk, length), TERMS):
         along = offset(unravel(start + lanes, reduced_sizes), reduced_strides)
         terms = tl.load(x + along, (index < results) & (start + lanes < length), other=NEUTRAL)
-        running = COMBINE(running, terms.to(WORKING))
+        if COMPENSATED:
+            running, excess = add_compensated(running, excess, terms.to(WORKING))
+        else:
+            running = COMBINE(running, terms.to(WORKING))
     total = combine_lanes(running, AXIS, COMBINE).to(RESULT)
     total = run_chain((total,), operands, strides, kept, repeat(index < results, len(kept)), STEPS)
     tl.store(out + offset((part,) + kept, out_strides), total, index < results)
@@ -151,6 +165,8 @@ def plan_reduce(
         length=Multiple(length, reduced_width),
         chunk=Multiple(chunk, block_terms),
         COMBINE=combine,
+        # Like terms all round the same way, so a long running sum would drift.
+        COMPENSATED=combine is scalar.add and x.dtype in FLOATS and chunk > 16 * block_terms,
         NEUTRAL=neutral(combine, x.dtype),
         WORKING=TRITON_TYPES[working_dtype(x.dtype)],
         RESULT=TRITON_TYPES[dtype if parts == 1 else target.dtype],
