@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 from hypothesis import strategies as st
 
 from tilegrad.testing import arrays, shapes, sizes
@@ -16,7 +18,7 @@ class Class(NamedTuple):
     """What is fixed within one test, since each change of it costs compiles.
 
     `target` names one of `tests.devices.TARGETS`. Gradients are checked up to `order`, and only
-    on ordinary values.
+    on ordinary values. With `exact`, floats are whole eighths, whose sums are not rounded.
     """
 
     dtype: str = "float32"
@@ -24,9 +26,10 @@ class Class(NamedTuple):
     target: str = "cpu"
     values: str = "ordinary"
     order: int = 1
+    exact: bool = False
 
     def __str__(self):
-        return "-".join(map(str, self))
+        return "-".join(map(str, self[:-1]))
 
 
 PLAIN = Class()
@@ -59,6 +62,13 @@ class Row:
     examples: int = 8
 
 
+def eighths(rng, shape, nonfinite):
+    data = np.array(rng.integers(-16, 17, shape) / 8)
+    if nonfinite and data.size:
+        data.flat[rng.integers(0, data.size, 3)] = rng.choice([np.nan, np.inf, -np.inf], 3)
+    return data
+
+
 class Draw:
     """Draws the operands of one example, within a class."""
 
@@ -87,6 +97,8 @@ class Draw:
     def tensor(self, *shape, dtype=None, values=None, layout=None):
         within = self.within
         dtype, layout = dtype or within.dtype, layout or within.layout
+        if within.exact and values is None and str(dtype) in FLOATS:
+            values = partial(eighths, nonfinite=within.values == "nonfinite")
         return self.data.draw(arrays(shape, dtype, layout, values or within.values))
 
     def positive(self, *shape, **options):

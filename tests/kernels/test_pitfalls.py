@@ -5,6 +5,7 @@ import pytest
 
 import tilegrad.functional as F
 from tilegrad import Tensor, set_matmul_precision
+from tilegrad.autodiff import GradManager, grad
 from tilegrad.engine.device.compiler import Specialization
 from tilegrad.kernels.dtypes import float16
 from tilegrad.kernels.layout import Layout
@@ -25,6 +26,25 @@ def test_float32_keeps_its_bits_unless_tf32_is_asked_for():
             assert (a @ b).numpy()[0, 0] == 1
         finally:
             set_matmul_precision("float32")
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_long_sum_of_like_terms_does_not_drift(axis, each_device):
+    terms = np.float32([0.1, 1.7, -0.789, np.inf, np.nan])
+    x = np.stack([np.full(33_001, term) for term in terms], 1 - axis)
+    np.testing.assert_allclose(F.sum(Tensor(x), axis).numpy(), x.sum(axis, float), 2**-21)
+
+
+def test_clip_passes_the_gradient_of_a_value_on_a_limit():
+    x = Tensor([-1, -0.5, 0, 1, 2])
+    with GradManager().attach(x) as gm:
+        gm.backward(F.clip(x, -0.5, 1.0), Tensor([1.0] * 5))
+    assert x.grad.tolist() == [0, 1, 1, 1, 0]
+
+
+def test_the_curvature_of_tanh_gelu_outlives_its_saturated_gate():
+    curvature = grad(grad(lambda x: F.gelu(x, "tanh")))
+    assert curvature(5.0).item() == pytest.approx(curvature(-5.0).item(), rel=0.05)
 
 
 def test_a_new_size_seldom_costs_a_compile():

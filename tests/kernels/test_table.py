@@ -47,6 +47,9 @@ def test_row(row, within, mode, pytestconfig):
     full = pytestconfig.getoption("--full")
     order = within.order if within.values == "ordinary" else 0
     order = min(order, 1) if mode == "unchecked" else order
+    # The bound on a sum's error takes roundings to be independent. Those of repeated terms are not.
+    if row.kind == "linear" and within.layout == "broadcast" and within.values != "extreme":
+        within = within._replace(exact=True)
 
     # A fused op's second derivative is many small ops, each compiled for the example's layouts.
     examples = min(row.examples, 3) if order == 2 and row.kind != "pointwise" else row.examples

@@ -81,6 +81,11 @@ def sign(x):
     return torch.where(x.isnan(), x, x.sign())
 
 
+def clip(x, lower, upper):
+    """Some versions of `torch.clamp` give a value on a limit no gradient."""
+    return torch.where((x < lower) | (x > upper), x.detach().clamp(lower, upper), x)
+
+
 def cast_to(dtype):
     exact = torch.float64 if "float" in dtype else torch.bool if dtype == "bool" else torch.int64
     # Converting a float that does not fit is undefined, so these are small and positive.
@@ -123,7 +128,7 @@ ROWS = [
         classes=(TWICE, EXTREME),
         examples=4,
     ),
-    Row("clip", F.clip, torch.clamp, lambda d: (*one(d), -0.5, 1.0), classes=(TWICE, EXTREME)),
+    Row("clip", F.clip, clip, lambda d: (*one(d), -0.5, 1.0), classes=(TWICE, EXTREME)),
     *map(cast_to, ("bfloat16", "int64", "uint8", "bool")),
     function("add", torch.add, two, integers=True),
     function("sub", torch.sub, two),
