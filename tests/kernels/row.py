@@ -75,6 +75,11 @@ class Draw:
     def __init__(self, data, within: Class):
         self.data, self.within = data, within
 
+    @property
+    def eps(self):
+        """For a norm. Broadcast rows are flat: their gradient cancels terms of 1 / sqrt(eps)."""
+        return 0.25 if self.within.layout == "broadcast" else 1e-5
+
     def pick(self, *options):
         return self.data.draw(st.sampled_from(options))
 

@@ -49,22 +49,22 @@ def batch(d, count=None):
     x = d.tensor(count or d.size(8, 20), channels, *rest)
     vectors = (d.tensor(channels, values="ordinary") for _ in range(2))
     running = {name: d.positive(channels, dtype="float32") for name in ("mean", "var")}
-    return x, *vectors, running if d.within.values == "ordinary" else {}
+    return x, *vectors, (running if d.within.values == "ordinary" else {}) | {"eps": d.eps}
 
 
 def long_batch(d):
     """More chunks than their merging takes at once."""
-    return d.tensor(20_011, 3), d.tensor(3), d.tensor(3)
+    return d.tensor(20_011, 3), d.tensor(3), d.tensor(3), {"eps": d.eps}
 
 
-def batch_norm(x, weight, bias, mean=None, var=None):
-    results = F.batch_norm(x, mean, var, weight, bias, training=True, inplace=False)
+def batch_norm(x, weight, bias, eps, mean=None, var=None):
+    results = F.batch_norm(x, mean, var, weight, bias, training=True, eps=eps, inplace=False)
     return results if mean is None else (results[0], *(y.detach() for y in results[1:]))
 
 
-def torch_batch_norm(x, weight, bias, mean=None, var=None):
+def torch_batch_norm(x, weight, bias, eps, mean=None, var=None):
     running = [None, None] if mean is None else [mean.clone(), var.clone()]
-    y = torch.nn.functional.batch_norm(x.contiguous(), *running, weight, bias, True, 0.1)
+    y = torch.nn.functional.batch_norm(x.contiguous(), *running, weight, bias, True, 0.1, eps)
     return y if mean is None else (y, *running)
 
 

@@ -55,9 +55,8 @@ def attention_row(name, operands, classes, examples=3):
 
 
 def samples(d, rows=None, width=None):
-    """Broadcast rows are flat. Their gradient is a difference of terms of 1 / sqrt(eps)."""
-    width, eps = width or d.pick(15, 101), 0.25 if d.within.layout == "broadcast" else 1e-5
-    return d.tensor(rows or d.odd(300), width), d.tensor(width), d.tensor(width), eps
+    width = width or d.pick(15, 101)
+    return d.tensor(rows or d.odd(300), width), d.tensor(width), d.tensor(width), d.eps
 
 
 def layer_norm(x, weight, bias, eps=1e-5):
