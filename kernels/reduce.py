@@ -75,7 +75,7 @@ def reduce(
     x += offset(kept, kept_strides)
     lanes = tl.expand_dims(tl.arange(0, TERMS), 1 - AXIS)
     running = tl.full((index + lanes).shape, NEUTRAL, WORKING)
-    excess = running
+    excess = tl.zeros_like(running)
     for start in range(part * chunk, tl.minimum(part * chunk + chunk, length), TERMS):
         along = offset(unravel(start + lanes, reduced_sizes), reduced_strides)
         terms = tl.load(x + along, (index < results) & (start + lanes < length), other=NEUTRAL)
