@@ -1,16 +1,26 @@
 """Trains a reference workload on random batches."""
 
+from contextlib import nullcontext
+
 import numpy as np
 
 import tilegrad
 import tilegrad.functional as F
 from tilegrad import Tensor
+from tilegrad.amp import autocast
 from tilegrad.autodiff import GradManager
 from tilegrad.models import WORKLOADS
 
 
 class Training:
-    def __init__(self, name: str, batch_size: int | None = None, lr: float | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        batch_size: int | None = None,
+        lr: float | None = None,
+        bfloat16: bool = False,
+    ) -> None:
+        self.name, self._precision = name, autocast(True, "bfloat16") if bfloat16 else nullcontext()
         self.workload = workload = WORKLOADS[name]
         self.batch_size = batch_size or workload.batch_size
         tilegrad.random.seed(0)
@@ -26,10 +36,14 @@ class Training:
         x = rng.normal(size=(self.batch_size, *self.workload.shape)).astype(np.float32)
         return x, rng.integers(0, self.workload.classes, self.batch_size)
 
-    def step(self, x: Tensor, labels: Tensor) -> Tensor:
-        with self.gm:
+    def backward(self, x: Tensor, labels: Tensor) -> Tensor:
+        with self.gm, self._precision:
             loss = F.cross_entropy(self.model(x), labels, axis=-1)
             self.gm.backward(loss)
+        return loss
+
+    def step(self, x: Tensor, labels: Tensor) -> Tensor:
+        loss = self.backward(x, labels)
         self.optimizer.step().clear_grad()
         return loss
 

@@ -10,13 +10,13 @@ from typing import Any, Self
 from ..kernels.dtypes import FLOATS, DType
 from .conversion import as_dtype
 from .dispatch import Op, Operand, observers
+from .ops.converting import Converting, Gemm, Rounding
 from .ops.copies import astype
 from .tensor import Tensor
 
-# Ops by `Op.name`, after PyTorch's lists for CUDA. Any other op takes its inputs as they come.
-LOW_PRECISION = frozenset(
-    {"Attention", "Conv", "ConvInputGradient", "GruCell", "Linear", "LstmCell", "Matmul"}
-)
+# Ops by `Op.name`, after PyTorch's lists for CUDA. Every `Gemm` is in low precision too. Any other
+# op takes its inputs as they come.
+LOW_PRECISION = frozenset({"Attention", "GruCell", "LstmCell"})
 HIGH_PRECISION = frozenset(
     {"CrossEntropy", "Cumsum", "LayerNorm", "Prod", "Softmax", "Sum", "pow", "rsqrt", "softplus"}
     | {"acos", "asin", "cosh", "exp", "expm1", "log", "log1p", "sinh", "tan"}
@@ -25,20 +25,22 @@ HIGH_PRECISION = frozenset(
 
 @dataclass(frozen=True)
 class Policy:
-    """What `apply` consults. Its casts are ops, so gradients come back in the weights' dtype."""
+    """What `apply` consults. A product converts for itself, and other ops get casts before them."""
 
     low: DType
     high: DType
 
-    def cast(self, op: Op, inputs: tuple[Operand, ...]) -> tuple[Operand, ...]:
+    def cast(self, op: Op, inputs: tuple[Operand, ...]) -> tuple[Op, tuple[Operand, ...]]:
+        if isinstance(op, Gemm):
+            return Converting(op, Rounding(self.low)), inputs
         name = op.name
         if name == "mul" and inputs[0] is inputs[1]:  # as x ** 2 and square_loss are computed
             name = "pow"
         if name not in LOW_PRECISION and name not in HIGH_PRECISION:
-            return inputs
+            return op, inputs
         dtype = self.low if name in LOW_PRECISION else self.high
         others = FLOATS - {dtype}
-        return tuple(
+        return op, tuple(
             astype(x, dtype) if isinstance(x, Tensor) and x.dtype in others else x for x in inputs
         )
 

@@ -166,7 +166,7 @@ def apply(op: Op, *inputs: Any, device: Device | None = None) -> Any:
     Python numbers are passed to the kernels as data, so their values are not part of a plan.
     """
     if observers.autocast is not None:
-        inputs = observers.autocast.cast(op, inputs)
+        op, inputs = observers.autocast.cast(op, inputs)
     tracer = observers.tracer
     if op.writes:
         claim = Tensor._claim if tracer is None else tracer.claim

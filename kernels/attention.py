@@ -6,7 +6,7 @@ None, or (two random words, the threshold, the boost).
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -16,10 +16,10 @@ from . import scalar
 from .dropout import keeps_weight
 from .dtypes import float32
 from .layout import Ints, merge_axes
-from .matmul import choose_tiling
-from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Choice, Multiple, Plan, hint_strides, vector_width
 from .target import cdiv, fit
-from .tiles import block, offset, program, unravel
+from .tiles import at_least_one, block, offset, program, unravel
+from .tiling import dot_precision
 
 LARGEST_HEAD = 128
 
@@ -67,6 +67,12 @@ def masked(
 
 
 @triton.jit
+def keys_seen(keys: tl.tensor, queries: tl.tensor, CAUSAL: tl.constexpr) -> tl.tensor:
+    """How many keys a loop must pass for this many first queries."""
+    return at_least_one(tl.minimum(keys, queries) if CAUSAL else keys)
+
+
+@triton.jit
 def dropped(
     x: tl.tensor, dropout: tl.tuple | None, matrix: tl.tensor, query: tl.tensor, key: tl.tensor
 ) -> tl.tensor:
@@ -111,7 +117,7 @@ def attend(
     q_tile = load_heads(q, batch, query, HEAD)
     peak = tl.full((OWN,), -float("inf"), tl.float32)
     total, result = tl.zeros((OWN,), tl.float32), tl.zeros((OWN, HEAD), tl.float32)
-    for start in range(0, tl.minimum(keys, number * OWN + OWN) if CAUSAL else keys, OTHER):
+    for start in range(0, keys_seen(keys, number * OWN + OWN, CAUSAL), OTHER):
         key = start + tl.arange(0, OTHER)
         scores = tl.dot(q_tile, tl.trans(load_heads(k, batch, key, HEAD)), None, PRECISION) * scale
         scores = masked(scores, mask, batch, query[:, None], key[None, :], keys, CAUSAL)
@@ -180,8 +186,9 @@ def attend_backward(
         own = block(number, OWN)
         own_k, own_v = load_heads(k, batch, own, HEAD), load_heads(v, batch, own, HEAD)
         dk_sum, dv_sum = tl.zeros((OWN, HEAD), tl.float32), tl.zeros((OWN, HEAD), tl.float32)
-        for start in range(number * OWN if CAUSAL else 0, queries, OTHER):
-            other = start + tl.arange(0, OTHER)
+        first = number * OWN if CAUSAL else 0
+        for start in range(0, at_least_one(queries - first), OTHER):
+            other = first + start + tl.arange(0, OTHER)
             qs, douts, peak, share, mean = load_queries(
                 q, out, dout, statistics, batch, other, HEAD
             )
@@ -201,7 +208,7 @@ def attend_backward(
         own = block(number, OWN)
         qs, douts, peak, share, mean = load_queries(q, out, dout, statistics, batch, own, HEAD)
         dq_sum = tl.zeros((OWN, HEAD), tl.float32)
-        for start in range(0, tl.minimum(keys, number * OWN + OWN) if CAUSAL else keys, OTHER):
+        for start in range(0, keys_seen(keys, number * OWN + OWN, CAUSAL), OTHER):
             other = start + tl.arange(0, OTHER)
             ks, vs = load_heads(k, batch, other, HEAD), load_heads(v, batch, other, HEAD)
             query, key = own[:, None], other[None, :]
@@ -214,24 +221,46 @@ def attend_backward(
         store_heads(dq, batch, own, dq_sum * scale)
 
 
-# By (bytes of an element, head size): a program's own rows, the rows of a step, and its warps.
-# They are the largest that spill no registers.
-_FORWARD_TILES = {
-    (2, 32): (64, 64, 4),
-    (2, 64): (64, 64, 4),
-    (2, 128): (64, 32, 4),
-    (4, 32): (32, 32, 4),
-    (4, 64): (32, 32, 4),
-    (4, 128): (16, 16, 4),
+class Blocks(NamedTuple):
+    """A program's own rows, and the rows that it takes of the other side in a step."""
+
+    own: int
+    other: int
+    warps: int = 4
+    stages: int = 1
+
+
+# By (bytes of an element, head size). They are the largest that spill no registers, and whose
+# warps do not repeat each other's MMAs. No blocks manage both for the last.
+_FORWARD_BLOCKS = {
+    (2, 32): Blocks(64, 64, 4, 2),
+    (2, 64): Blocks(64, 64, 4, 2),
+    (2, 128): Blocks(64, 32, 4, 2),
+    (4, 32): Blocks(64, 32),
+    (4, 64): Blocks(32, 32),
+    (4, 128): Blocks(16, 32),
 }
-_BACKWARD_TILES = {
-    (2, 32): (64, 32, 4),
-    (2, 64): (64, 32, 4),
-    (2, 128): (64, 16, 4),
-    (4, 32): (32, 16, 4),
-    (4, 64): (32, 16, 4),
-    (4, 128): (16, 16, 8),
+_BACKWARD_BLOCKS = {
+    (2, 32): Blocks(64, 32, 4, 2),
+    (2, 64): Blocks(64, 32, 4, 2),
+    (2, 128): Blocks(64, 16, 4, 2),
+    (4, 32): Blocks(64, 16),
+    (4, 64): Blocks(16, 32),
+    (4, 128): Blocks(16, 16, 8),
 }
+
+
+def _candidates(default: Blocks, on_gpu: bool) -> list[Blocks]:
+    own, other, warps, stages = default
+    found = [
+        default,
+        default._replace(other=2 * other),
+        default._replace(other=max(other // 2, 16)),
+    ]
+    for rows in (2 * own, max(own // 2, 16)):
+        found.append(Blocks(rows, other, max(1, warps * rows // own) if on_gpu else warps, stages))
+    found.append(default._replace(stages=3 - stages) if on_gpu else Blocks(2 * own, 2 * other))
+    return list(dict.fromkeys(found))
 
 
 def _launch(
@@ -249,21 +278,25 @@ def _launch(
         args[name] = x, rows, Multiple(columns, width), hint_strides(outer + x.strides[-2:], width)
 
     head = fit(max(q.shape[-1], v.shape[-1]), (32, 64, LARGEST_HEAD))
-    tiles = _FORWARD_TILES if kernel is attend else _BACKWARD_TILES
-    own, other, warps = tiles[q.dtype.itemsize, head] if plan.target.is_gpu else (32, 32, 4)
-    blocks = cdiv(queries, own) + (0 if kernel is attend else cdiv(keys, own))
-    plan.launch(
-        kernel,
-        math.prod(batch) * blocks,
-        warps=warps,
-        stages=2 if q.dtype.itemsize == 2 else 1,
-        batch_sizes=batch_sizes,
-        PRECISION=choose_tiling(plan.target, q.dtype, tf32, own, other, head).precision,
-        HEAD=head,
-        OWN=own,
-        OTHER=other,
-        **args,
+    precision, on_gpu = dot_precision(plan.target, q.dtype, tf32), plan.target.is_gpu
+    args |= {"batch_sizes": batch_sizes, "PRECISION": precision, "HEAD": head}
+
+    def fill(plan: Plan, blocks: Blocks) -> None:
+        own, other, warps, stages = blocks
+        programs = math.prod(batch) * (cdiv(queries, own) + (0 if forward else cdiv(keys, own)))
+        plan.launch(kernel, programs, warps=warps, stages=stages, OWN=own, OTHER=other, **args)
+
+    table = _FORWARD_BLOCKS if (forward := kernel is attend) else _BACKWARD_BLOCKS
+    default = table[q.dtype.itemsize, head] if on_gpu else Blocks(32, 32)
+    kind = precision if precision.startswith("tf32") else q.dtype.name
+    name = f"{kernel.__name__} {kind} {math.prod(batch)}x{queries}x{keys}x{head}"
+    name += "".join(f", {x.lower()}" for x in ("CAUSAL", "mask", "dropout") if args[x])
+    outputs = (
+        (given["out"], args["statistics"])
+        if forward
+        else tuple(given[x] for x in ("dq", "dk", "dv"))
     )
+    plan.choose(Choice(name, _candidates(default, on_gpu), fill, outputs, q.dtype))
 
 
 def empty_like(plan: Plan, x: Buffer, shape: Ints) -> Buffer:

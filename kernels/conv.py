@@ -6,28 +6,27 @@ The product has a row for each output pixel, a column for each filter, and a ter
 
 import itertools
 import math
-from dataclasses import replace
+from functools import partial
 
 import triton
 import triton.language as tl
 
 from .depthwise import plan_depthwise, plan_depthwise_weight_gradient
-from .dtypes import TRITON_TYPES, float32
+from .dtypes import TRITON_TYPES, DType, float32
 from .layout import Ints
-from .matmul import choose_tiling
-from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Choice, Multiple, Plan, hint_strides, vector_width
 from .pointwise import (
     NO_EPILOGUE,
     Epilogue,
     constant_steps,
     operand_strides,
-    plan_dense,
+    plan_copy,
     run_chain,
     takes_epilogue,
 )
 from .reduce import plan_sum_parts
-from .target import cdiv
-from .tiles import block, offset, program, repeat, unravel
+from .tiles import at_least_one, block, offset, program, repeat, unravel
+from .tiling import Problem, Tiling
 from .window import CHANNELS_LAST, Pair, Window
 
 
@@ -82,6 +81,7 @@ def convolve(
     filters: tl.tensor,
     terms: tl.tensor,
     ONE_TAP: tl.constexpr,
+    OPERAND: tl.constexpr,
     PRECISION: tl.constexpr,
     RESULT: tl.constexpr,
     STEPS: tl.constexpr,
@@ -98,7 +98,7 @@ def convolve(
     w += group * w_strides[0] + column * w_strides[1]
     across, down = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K)[:, None]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for start in range(0, terms, BLOCK_K):
+    for start in range(0, at_least_one(terms), BLOCK_K):
         x_inside, w_inside = row < pixels, column < filters
         if not ONE_TAP:
             x_inside = x_inside & (start + across < terms)
@@ -106,7 +106,8 @@ def convolve(
         tap = taps(start, across, tap_sizes, ONE_TAP)
         patches = load_patches(x, x_strides, pixel, tap, walk, x_inside)
         along = offset(taps(start, down, tap_sizes, ONE_TAP), w_strides[2:])
-        total = tl.dot(patches, tl.load(w + along, w_inside, other=0), total, PRECISION)
+        weights = tl.load(w + along, w_inside, other=0)
+        total = tl.dot(patches.to(OPERAND), weights.to(OPERAND), total, PRECISION)
     where = (group,) + pixel + (column,)
     inside = (group >= 0,) + repeat(row < pixels, 3) + (column < filters,)
     result = run_chain((total.to(RESULT),), operands, strides, where, inside, STEPS)
@@ -129,7 +130,9 @@ def convolve_weight_gradient(
     filters: tl.tensor,
     terms: tl.tensor,
     chunk: tl.tensor,
+    OPERAND: tl.constexpr,
     PRECISION: tl.constexpr,
+    RESULT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -142,24 +145,35 @@ def convolve_weight_gradient(
     x += group * x_strides[0]
     dy += group * dy_strides[0] + column * dy_strides[4]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for start in range(part * chunk, tl.minimum(part * chunk + chunk, pixels), BLOCK_K):
-        row = start + tl.arange(0, BLOCK_K)[:, None]
+    for start in range(0, at_least_one(tl.minimum(chunk, pixels - part * chunk)), BLOCK_K):
+        row = part * chunk + start + tl.arange(0, BLOCK_K)[:, None]
         pixel = unravel(row, pixel_sizes)
         inside = (row < pixels) & (term[None, :] < terms)
         patches = load_patches(x, x_strides, pixel, tap, walk, inside)
         along = offset(pixel, dy_strides[1:])
         gradients = tl.load(dy + along, (row < pixels) & (column < filters), other=0)
-        total = tl.dot(tl.trans(patches), gradients, total, PRECISION)
+        total = tl.dot(tl.trans(patches.to(OPERAND)), gradients.to(OPERAND), total, PRECISION)
     out += offset((part, group, column), out_strides)
     out += offset(unravel(term[:, None], tap_sizes), out_strides[3:])
-    tl.store(out, total, (term[:, None] < terms) & (column < filters))
+    tl.store(out, total.to(RESULT), (term[:, None] < terms) & (column < filters))
 
 
-def _channels_last(plan: Plan, x: Buffer, groups: int) -> Buffer:
+def _channels_last(plan: Plan, x: Buffer, dtype: DType) -> Buffer:
+    return plan_copy(plan, x, plan.empty(x.shape, dtype, CHANNELS_LAST))
+
+
+def _images(plan: Plan, x: Buffer, groups: int, dtype: DType) -> Buffer:
     """An NCHW buffer as (group, n, h, w, channel). It is copied if that would load much better."""
     if x.strides[1] != 1 and (x.shape[1] // groups >= 8 or x.shape[1] == groups >= 8):
-        x = plan_dense(plan, x, CHANNELS_LAST)
+        x = _channels_last(plan, x, dtype)
     return _grouped(x, groups)
+
+
+def _weights(plan: Plan, w: Buffer, groups: int, dtype: DType) -> Buffer:
+    """`_filters`, of a copy if they would be loaded 16 bits at a time, which `cp.async` cannot."""
+    if w.strides[1] != 1 and w.shape[1] >= 8 and w.dtype.itemsize == 2:
+        w = _channels_last(plan, w, dtype)
+    return _filters(w, groups)
 
 
 def _grouped(x: Buffer, groups: int) -> Buffer:
@@ -181,9 +195,15 @@ def _by_group(x: Buffer, axes: Ints = (1, 2, 3)) -> Buffer:
 
 
 def _tap_sizes(rows: int, columns: int, channels: int, factor: int) -> tuple[int, int, Multiple]:
-    # With no taps there are no terms, but the kernels may divide before they find that out.
+    # With no taps there are no terms, but the kernels divide before they find that out.
     channels = max(channels, 1)
     return rows, max(columns, 1), Multiple(channels, math.gcd(channels, factor))
+
+
+def _name(kind: str, problem: Problem, x: Buffer, taps: Ints, stride: Pair) -> str:
+    channels, height, width = x.shape[4], *x.shape[2:4]
+    window = f"{taps[0]}x{taps[1]} taps, stride {stride[0]}x{stride[1]}"
+    return f"{kind} {problem}, {window}, over {channels}x{height}x{width}"
 
 
 def _plan_convolve(
@@ -194,21 +214,41 @@ def _plan_convolve(
     walk: tuple[Pair, Pair, Pair],
     tf32: bool,
     epilogue: Epilogue,
+    dtype: DType,
 ) -> None:
     """Takes the five-axis views. `walk` is the first tap's place, the stride and the dilation."""
     if _is_depthwise(w):
         views = _by_group(x), _by_group(w, (2, 3)), _by_group(out)
-        plan_depthwise(plan, *views, walk, epilogue.map(_by_group))
+        plan_depthwise(plan, *views, walk, epilogue.map(_by_group), dtype)
         return
     groups, filters, rows, columns, channels = w.shape
     pixels, terms = math.prod(out.shape[1:4]), rows * columns * channels
-    tiling = choose_tiling(plan.target, x.dtype, tf32, pixels, filters, terms, groups)
-    if one_tap := channels % 16 == 0 and channels > 0:
-        tiling = replace(tiling, k=math.gcd(tiling.k, channels))
-    channel_width, filter_width = vector_width(x.dtype, channels), vector_width(x.dtype, filters)
+    problem = Problem(plan.target, dtype, tf32, pixels, filters, terms, groups)
+    default = problem.default()
+    if channels % 16 == 0 and channels > 0:  # then a block of terms can lie within one tap
+        default = default._replace(k=math.gcd(default.k, channels))
+    kind = "convolve transposed" if walk[2][0] < 0 else "convolve"
+    name = _name(kind, problem, x, (rows, columns), walk[1])
+    x, w = problem.operand(plan, x, default), problem.operand(plan, w, default)
+    fill = partial(_launch_convolve, problem, x, w, out, walk, epilogue)
+    plan.choose(Choice(name, problem.candidates(default, splits=False), fill, (out,), dtype))
+
+
+def _launch_convolve(
+    problem: Problem,
+    x: Buffer,
+    w: Buffer,
+    out: Buffer,
+    walk: tuple[Pair, Pair, Pair],
+    epilogue: Epilogue,
+    plan: Plan,
+    tiling: Tiling,
+) -> None:
+    groups, filters, rows, columns, channels = w.shape
+    channel_width, filter_width = (vector_width(problem.dtype, n) for n in (channels, filters))
     plan.launch(
         convolve,
-        groups * tiling.count(pixels, filters),
+        groups * tiling.tiles(problem.m, filters),
         x=x,
         x_strides=hint_strides(x.strides, channel_width),
         w=w,
@@ -220,13 +260,13 @@ def _plan_convolve(
         walk=(x.shape[2:4], *walk),
         pixel_sizes=out.shape[1:4],
         tap_sizes=_tap_sizes(rows, columns, channels, tiling.k),
-        pixels=pixels,
+        pixels=problem.m,
         filters=Multiple(filters, filter_width),
-        terms=Multiple(terms, math.gcd(channels, 16)),
-        ONE_TAP=one_tap,
-        RESULT=TRITON_TYPES[x.dtype],
+        terms=Multiple(problem.k, math.gcd(channels, 16)),
+        ONE_TAP=channels % tiling.k == 0 and problem.k > 0,
+        RESULT=TRITON_TYPES[problem.dtype],
         STEPS=constant_steps(epilogue.steps),
-        **tiling.arguments(),
+        **problem.arguments(tiling, x, w),
     )
 
 
@@ -243,13 +283,15 @@ def plan_conv(
     groups: int,
     tf32: bool,
     epilogue: Epilogue = NO_EPILOGUE,
+    dtype: DType | None = None,
 ) -> Buffer:
-    """Convolves (N, C, H, W) with (O, C / groups, kh, kw)."""
+    """Convolves (N, C, H, W) with (O, C / groups, kh, kw). For `dtype`, see `plan_matmul`."""
+    dtype = dtype or x.dtype
     shape = (x.shape[0], w.shape[0], *window.positions(*x.shape[2:]))
-    out = plan.empty(shape, epilogue.dtype(x.dtype), CHANNELS_LAST)
+    out = plan.empty(shape, epilogue.dtype(dtype), CHANNELS_LAST)
     epilogue = epilogue.map(lambda operand: _grouped(operand.broadcast(shape), groups))
-    x, w = _channels_last(plan, x, groups), _filters(w, groups)
-    _plan_convolve(plan, x, w, _grouped(out, groups), _walk(window), tf32, epilogue)
+    x, w = _images(plan, x, groups, dtype), _weights(plan, w, groups, dtype)
+    _plan_convolve(plan, x, w, _grouped(out, groups), _walk(window), tf32, epilogue, dtype)
     return out
 
 
@@ -263,15 +305,18 @@ def plan_conv_input_gradient(
     groups: int,
     tf32: bool,
     epilogue: Epilogue = NO_EPILOGUE,
+    dtype: DType | None = None,
 ) -> Buffer:
     """The gradient for an input of this shape.
 
     Input pixels that are a whole number of strides apart are seen by the same taps. Each such
     phase is a dense convolution of `dy` with those taps, so no zeros are inserted or multiplied.
     """
-    dx = plan.empty(shape, epilogue.dtype(dy.dtype), CHANNELS_LAST)
+    dtype = dtype or dy.dtype
+    dx = plan.empty(shape, epilogue.dtype(dtype), CHANNELS_LAST)
     whole = [_grouped(x.broadcast(shape), groups) for x in (dx, *epilogue.operands)]
-    dy, w = _channels_last(plan, dy, groups), _filters(w, groups).permute((0, 4, 2, 3, 1))
+    dy = _images(plan, dy, groups, dtype)
+    w = _weights(plan, w, groups, dtype).permute((0, 4, 2, 3, 1))
     for phase in itertools.product(*map(range, window.stride)):
         views, phase_taps = whole, w
         origin, dilation = [0, 0], [0, 0]
@@ -285,38 +330,54 @@ def plan_conv_input_gradient(
             dilation[axis] = -step * spacing // stride
         walk = (origin[0], origin[1]), (1, 1), (dilation[0], dilation[1])
         phase_epilogue = Epilogue(epilogue.steps, tuple(views[1:]))
-        _plan_convolve(plan, dy, phase_taps, views[0], walk, tf32, phase_epilogue)
+        _plan_convolve(plan, dy, phase_taps, views[0], walk, tf32, phase_epilogue, dtype)
     return dx
 
 
 def plan_conv_weight_gradient(
-    plan: Plan, x: Buffer, dy: Buffer, window: Window, groups: int, tf32: bool
+    plan: Plan,
+    x: Buffer,
+    dy: Buffer,
+    window: Window,
+    groups: int,
+    tf32: bool,
+    dtype: DType,
+    stored: DType,
 ) -> Buffer:
-    """The gradient for the weights, channels-last like those of `nn.Conv2d`."""
+    """The gradient for the weights, channels-last like those of `nn.Conv2d`.
+
+    The operands and the result are rounded to `dtype`, and that is stored as `stored`.
+    """
     shape = (dy.shape[1], x.shape[1] // groups, *window.size)
-    x, dy = _channels_last(plan, x, groups), _channels_last(plan, dy, groups)
-    dw = plan.empty(shape, x.dtype, CHANNELS_LAST)
+    x, dy = _images(plan, x, groups, dtype), _images(plan, dy, groups, dtype)
+    dw = plan.empty(shape, stored, CHANNELS_LAST)
     out = _filters(dw, groups)
     if _is_depthwise(out):
         views = _by_group(x), _by_group(dy), _by_group(out, (2, 3))
-        plan_depthwise_weight_gradient(plan, *views, _walk(window))
+        plan_depthwise_weight_gradient(plan, *views, _walk(window), dtype)
         return dw
-    channels, filters = x.shape[4], dy.shape[4]
-    pixels, terms = math.prod(dy.shape[1:4]), math.prod(shape[1:])
-    tiling = choose_tiling(
-        plan.target, x.dtype, tf32, terms, filters, pixels, groups * pixels // 256
-    )
-    tiling = replace(tiling, m=min(tiling.m, 64), warps=4, n=min(tiling.n, 128))
-    tiles = groups * tiling.count(terms, filters)
-    chunk = plan.target.split(pixels, tiles // 2, tiling.k, least=256)
-    parts = max(1, cdiv(pixels, chunk))
-    target = (
-        out.broadcast((1, *out.shape)) if parts == 1 else plan.empty((parts, *out.shape), float32)
-    )
-    channel_width, filter_width = vector_width(x.dtype, channels), vector_width(x.dtype, filters)
+    filters, pixels, terms = dy.shape[4], math.prod(dy.shape[1:4]), math.prod(shape[1:])
+    problem = Problem(plan.target, dtype, tf32, terms, filters, pixels, groups)
+    # The sum is long, so it is split-K that fills the chip, and not small tiles.
+    large = problem._replace(batches=groups * pixels // 256).default()
+    default = problem.tiling(min(large.m, 64), min(large.n, 128), large.k)
+    default = problem.split(default, groups * default.tiles(terms, filters) // 2)
+    name = _name("convolve for weights", problem, x, window.size, window.stride)
+    fill = partial(_launch_weight_gradient, problem, x, dy, out, window)
+    plan.choose(Choice(name, problem.candidates(default, splits=True), fill, (out,), dtype))
+    return dw
+
+
+def _launch_weight_gradient(
+    problem: Problem, x: Buffer, dy: Buffer, out: Buffer, window: Window, plan: Plan, tiling: Tiling
+) -> None:
+    groups, filters, *_, channels = out.shape
+    shape, split = (tiling.parts, *out.shape), tiling.parts > 1
+    target = plan.empty(shape, float32) if split else out.broadcast(shape)
+    channel_width, filter_width = (vector_width(problem.dtype, n) for n in (channels, filters))
     plan.launch(
         convolve_weight_gradient,
-        parts * tiles,
+        tiling.parts * groups * tiling.tiles(problem.m, filters),
         x=x,
         x_strides=hint_strides(x.strides, channel_width),
         dy=dy,
@@ -324,15 +385,15 @@ def plan_conv_weight_gradient(
         out=target,
         out_strides=hint_strides(target.strides, channel_width),
         walk=(x.shape[2:4], *_walk(window)),
-        pixel_sizes=dy.shape[1:4],
+        pixel_sizes=tuple(max(n, 1) for n in dy.shape[1:4]),
         tap_sizes=_tap_sizes(*window.size, channels, tiling.m),
         groups=groups,
-        pixels=pixels,
+        pixels=problem.k,
         filters=Multiple(filters, filter_width),
-        terms=Multiple(terms, math.gcd(channels, tiling.m)),
-        chunk=Multiple(chunk, tiling.k),
-        **tiling.arguments(),
+        terms=Multiple(problem.m, math.gcd(channels, tiling.m)),
+        chunk=Multiple(tiling.chunk(problem.k), tiling.k),
+        RESULT=TRITON_TYPES[float32 if split else problem.dtype],
+        **problem.arguments(tiling, x, dy),
     )
-    if parts > 1:
-        plan_sum_parts(plan, target, out, x.dtype)
-    return dw
+    if split:
+        plan_sum_parts(plan, target, out, problem.dtype)

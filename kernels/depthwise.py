@@ -9,7 +9,7 @@ import math
 import triton
 import triton.language as tl
 
-from .dtypes import TRITON_TYPES, float32
+from .dtypes import TRITON_TYPES, DType, float32
 from .plan import Buffer, Multiple, Plan, hint_strides
 from .pointwise import Epilogue, constant_steps, operand_strides, run_chain
 from .pool import pixel_tile, pixel_tiling
@@ -17,6 +17,11 @@ from .reduce import plan_sum_parts
 from .target import cdiv
 from .tiles import block, offset, program, repeat, unravel
 from .window import Pair
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    return a.to(OPERAND).to(tl.float32) * b.to(OPERAND).to(tl.float32)
 
 
 @triton.jit
@@ -29,7 +34,7 @@ def load_tap(
     h = origin[0] + i * stride[0] + r * dilation[0]
     w = origin[1] + j * stride[1] + s * dilation[1]
     inside = inside & ((h >= 0) & (h < image[0]) & (w >= 0) & (w < image[1]))
-    return tl.load(x[0] + offset((n, h, w, c), x[1]), inside, other=0).to(tl.float32)
+    return tl.load(x[0] + offset((n, h, w, c), x[1]), inside, other=0)
 
 
 @triton.jit
@@ -43,7 +48,7 @@ def depthwise(
     pixel_sizes: tl.tuple,
     tap_sizes: tl.tuple,
     channels: tl.tensor,
-    RESULT: tl.constexpr,
+    OPERAND: tl.constexpr,
     STEPS: tl.constexpr,
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -54,9 +59,9 @@ def depthwise(
     for r in range(tap_sizes[0]):
         for s in range(tap_sizes[1]):
             weight = tl.load(w[0] + offset((r, s, c), w[1]), c < channels, other=0)
-            total += load_tap(x, (n, i, j, c), r, s, walk, exists) * weight.to(tl.float32)
+            total += multiply(load_tap(x, (n, i, j, c), r, s, walk, exists), weight, OPERAND)
     inside = repeat(n < pixel_sizes[0], 3) + (c < channels,)
-    result = run_chain((total.to(RESULT),), operands, strides, (n, i, j, c), inside, STEPS)
+    result = run_chain((total.to(OPERAND),), operands, strides, (n, i, j, c), inside, STEPS)
     tl.store(out[0] + offset((n, i, j, c), out[1]), result, exists)
 
 
@@ -71,6 +76,7 @@ def depthwise_weight_gradient(
     pixels: tl.tensor,
     chunk: tl.tensor,
     channels: tl.tensor,
+    OPERAND: tl.constexpr,
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
@@ -82,8 +88,8 @@ def depthwise_weight_gradient(
     for start in range(part * chunk, tl.minimum(part * chunk + chunk, pixels), PIXELS):
         row = start + tl.arange(0, PIXELS)[:, None]
         pixel, inside = unravel(row, pixel_sizes) + (c,), (row < pixels) & (c < channels)
-        gradient = tl.load(dy[0] + offset(pixel, dy[1]), inside, other=0).to(tl.float32)
-        lanes += load_tap(x, pixel, r, s, walk, inside) * gradient
+        gradient = tl.load(dy[0] + offset(pixel, dy[1]), inside, other=0)
+        lanes += multiply(load_tap(x, pixel, r, s, walk, inside), gradient, OPERAND)
     partial += program(pixels) // across * channels + c
     tl.store(partial, tl.sum(lanes, 0, keep_dims=True), c < channels)
 
@@ -93,7 +99,13 @@ def _operand(x: Buffer, width: int) -> tuple[Buffer, tuple[object, ...]]:
 
 
 def plan_depthwise(
-    plan: Plan, x: Buffer, w: Buffer, out: Buffer, walk: tuple[Pair, ...], epilogue: Epilogue
+    plan: Plan,
+    x: Buffer,
+    w: Buffer,
+    out: Buffer,
+    walk: tuple[Pair, ...],
+    epilogue: Epilogue,
+    dtype: DType,
 ) -> None:
     """Fills `out`. `walk` is the first tap's place, the stride and the dilation."""
     programs, tile, width = pixel_tiling(out)
@@ -108,14 +120,14 @@ def plan_depthwise(
         walk=(x.shape[1:3], *walk),
         pixel_sizes=out.shape[:3],
         tap_sizes=w.shape[:2],
-        RESULT=TRITON_TYPES[x.dtype],
+        OPERAND=TRITON_TYPES[dtype],
         STEPS=constant_steps(epilogue.steps),
         **tile,
     )
 
 
 def plan_depthwise_weight_gradient(
-    plan: Plan, x: Buffer, dy: Buffer, dw: Buffer, walk: tuple[Pair, ...]
+    plan: Plan, x: Buffer, dy: Buffer, dw: Buffer, walk: tuple[Pair, ...], dtype: DType
 ) -> None:
     """Fills `dw`."""
     _, tile, width = pixel_tiling(dy)
@@ -134,6 +146,7 @@ def plan_depthwise_weight_gradient(
         tap_sizes=dw.shape[:2],
         pixels=pixels,
         chunk=Multiple(chunk, tile["PIXELS"]),
+        OPERAND=TRITON_TYPES[dtype],
         **tile,
     )
-    plan_sum_parts(plan, partial, dw, dw.dtype)
+    plan_sum_parts(plan, partial, dw, dtype)

@@ -1,15 +1,14 @@
 """Matrix multiplication: batched, with any strides, and with an epilogue."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import triton
 import triton.language as tl
 
 from .dtypes import TRITON_TYPES, DType, float32
 from .layout import Ints, merge_axes
-from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Choice, Multiple, Plan, hint_strides, vector_width
 from .pointwise import (
     NO_EPILOGUE,
     Epilogue,
@@ -18,9 +17,9 @@ from .pointwise import (
     run_chain,
     takes_epilogue,
 )
-from .reduce import plan_sum_parts
-from .target import Target, cdiv, fit
-from .tiles import block, offset, program, repeat, unravel
+from .split_k import plan_add_parts
+from .tiles import at_least_one, block, offset, program, repeat, unravel
+from .tiling import Problem, Tiling
 
 
 @triton.jit
@@ -30,6 +29,15 @@ def grouped_tile(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tupl
     height = tl.minimum(down - first_row, 8)
     within = tile % (8 * across)
     return first_row + within % height, within // height
+
+
+@triton.jit
+def sum_by_pairs(lanes: tl.tensor) -> tl.tensor:
+    """The sums of the rows. Unlike `tl.sum`, their order does not follow the tile's layout."""
+    for _ in tl.static_range(8):
+        if lanes.shape[1] > 1:
+            lanes = tl.sum(tl.reshape(lanes, (lanes.shape[0], lanes.shape[1] // 2, 2)), 2)
+    return lanes
 
 
 @triton.jit
@@ -49,6 +57,7 @@ def matmul(
     N: tl.tensor,
     K: tl.tensor,
     chunk: tl.tensor,
+    OPERAND: tl.constexpr,
     PRECISION: tl.constexpr,
     RESULT: tl.constexpr,
     STEPS: tl.constexpr,
@@ -77,71 +86,20 @@ def matmul(
         lanes = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
         for start in range(first, end, BLOCK_K):
             k = start + tl.arange(0, BLOCK_K)[None, :]
-            lanes += tl.load(a + k * a_step, (row < M) & (k < K), other=0).to(tl.float32)
-        tl.store(row_sums + part * M + row, tl.sum(lanes, 1, keep_dims=True), row < M)
+            terms = tl.load(a + k * a_step, (row < M) & (k < K), other=0)
+            lanes += terms.to(OPERAND).to(tl.float32)
+        tl.store(row_sums + part * M + row, sum_by_pairs(lanes).to(RESULT), row < M)
     else:
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for start in range(first, end, BLOCK_K):
-            ks = start + tl.arange(0, BLOCK_K)
+        for start in range(0, at_least_one(end - first), BLOCK_K):
+            ks = first + start + tl.arange(0, BLOCK_K)
             left = tl.load(a + ks[None, :] * a_step, (row < M) & (ks[None, :] < K), other=0)
             right = tl.load(b + ks[:, None] * b_step, (ks[:, None] < K) & (column < N), other=0)
-            total = tl.dot(left, right, total, input_precision=PRECISION)
+            total = tl.dot(left.to(OPERAND), right.to(OPERAND), total, PRECISION)
         where = batch + (row, column)
         inside = repeat(matrix < batches, len(batch)) + (row < M, column < N)
         result = run_chain((total.to(RESULT),), operands, strides, where, inside, STEPS)
         tl.store(out + offset((part,) + where, out_strides), result, (row < M) & (column < N))
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """How a product is cut up, for matmul and convolution alike."""
-
-    m: int
-    n: int
-    k: int
-    precision: str
-    warps: int = 4
-    stages: int = 1
-
-    def count(self, m: int, n: int) -> int:
-        return cdiv(m, self.m) * cdiv(n, self.n)
-
-    def arguments(self) -> dict[str, Any]:
-        blocks = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
-        return {**blocks, "PRECISION": self.precision, "warps": self.warps, "stages": self.stages}
-
-
-def choose_tiling(
-    target: Target, dtype: DType, tf32: bool, m: int, n: int, k: int, batches: int = 1
-) -> Tiling:
-    """The largest tile that still gives every multiprocessor a program."""
-    # Three TF32 products beat float32 arithmetic only on the chips with fast TF32 tensor cores.
-    exact = "tf32x3" if target.arch in (80, 90, 100) else "ieee"
-    precision = "ieee" if dtype != float32 else "tf32" if tf32 else exact
-    ladder: tuple[tuple[int, int], ...]
-    if not target.is_gpu:
-        ladder, depth = ((128, 64), (64, 64)), fit(k, (16, 32, 64))
-    elif dtype == float32:  # larger float32 tiles spill registers
-        ladder, depth = ((64, 64), (64, 32), (32, 32)), fit(k, (16, 32))
-    else:  # Hopper's warpgroup instructions need 64 rows
-        ladder, depth = (
-            ((128, 256), (128, 128), (128, 64), (64, 64), (64, 32)),
-            fit(k, (16, 32, 64)),
-        )
-        ladder = ladder if target.arch in (90, 100) else ladder[1:]
-    for rows, columns in ladder:
-        rows, columns = (
-            min(rows, fit(m, (16, 64, 128))),
-            min(columns, fit(n, (16, 32, 64, 128, 256))),
-        )
-        if batches * cdiv(m, rows) * cdiv(n, columns) >= target.multiprocessors:
-            break
-    if not target.is_gpu:
-        return Tiling(rows, columns, depth, precision)
-    if precision == "tf32x3" and target.arch == 80 and rows == columns == 64:
-        depth = 16  # both halves of both operands sit in registers, and an epilogue needs some too
-    stages = min(3, target.shared_bytes // ((rows + columns) * depth * dtype.itemsize))
-    return Tiling(rows, columns, depth, precision, 8 if rows * columns > 8192 else 4, stages)
 
 
 @takes_epilogue
@@ -153,37 +111,63 @@ def plan_matmul(
     tf32: bool,
     epilogue: Epilogue = NO_EPILOGUE,
     row_sums: Buffer | None = None,
+    dtype: DType | None = None,
 ) -> Buffer:
     """`a @ b`, where the leading axes of both broadcast to `batch`.
 
+    The operands and the result are rounded to `dtype`, which is by default that of `a`.
     `row_sums` is filled with the sum of each row of `a`, which must then be one matrix.
     """
     (m, k), n = a.shape[-2:], b.shape[-1]
-    shape, batches = (*batch, m, n), math.prod(batch)
-    tiling = choose_tiling(plan.target, a.dtype, tf32, m, n, k, batches)
-    tiles = batches * tiling.count(m, n + (tiling.n if row_sums else 0))
-    chunk = plan.target.split(k, 2 * tiles, tiling.k, least=256)
-    parts = max(1, cdiv(k, chunk))
+    problem = Problem(plan.target, dtype or a.dtype, tf32, m, n, k, math.prod(batch))
+    default = problem.default()
+    # Two programs share one of a GPU's multiprocessors, and a core runs one.
+    programs = _tiles(problem, default, row_sums) * (1 if plan.target.is_gpu else 2)
+    candidates = problem.candidates(problem.split(default, programs), splits=True)
 
-    out = plan.empty(shape, epilogue.dtype(a.dtype))
+    order = "".join("T" if x.strides[-2] == 1 else "N" for x in (a, b))
+    name = f"matmul {problem} {order}{' with row sums' if row_sums else ''}"
+    a = problem.operand(plan, a, default).broadcast((*batch, m, k))
+    b = problem.operand(plan, b, default).broadcast((*batch, k, n))
+    out = plan.empty((*batch, m, n), epilogue.dtype(problem.dtype))
+    fill = partial(_plan_tiled, problem, a, b, out, epilogue, row_sums)
+    outputs = (out, row_sums) if row_sums else (out,)
+    plan.choose(Choice(name, candidates, fill, outputs, problem.dtype))
+    return out
+
+
+def _tiles(problem: Problem, tiling: Tiling, row_sums: Buffer | None) -> int:
+    return problem.batches * tiling.tiles(problem.m, problem.n + (tiling.n if row_sums else 0))
+
+
+def _plan_tiled(
+    problem: Problem,
+    a: Buffer,
+    b: Buffer,
+    out: Buffer,
+    epilogue: Epilogue,
+    row_sums: Buffer | None,
+    plan: Plan,
+    tiling: Tiling,
+) -> None:
+    m, n, k, parts, shape = problem.m, problem.n, problem.k, tiling.parts, out.shape
     if parts == 1:
         target, target_sums, inline = out.broadcast((1, *shape)), row_sums, epilogue
     else:
         target, inline = plan.empty((parts, *shape), float32), NO_EPILOGUE
         target_sums = row_sums and plan.empty((parts, m), float32)
 
-    a, b = a.broadcast((*batch, m, k)), b.broadcast((*batch, k, n))
     every = [a.strides, b.strides, target.strides[1:]]
     every += [x.broadcast(shape).strides for x in inline.operands]
-    batch_sizes, merged = merge_axes(batch, every, range(len(batch)))
+    batch_sizes, merged = merge_axes(shape[:-2], every, range(len(shape) - 2))
     a_strides, b_strides, out_strides, *strides = (
         (*outer, *full[-2:]) for outer, full in zip(merged, every, strict=True)
     )
-    m_width = vector_width(a.dtype, m) if a_strides[-2] == 1 else 1
-    n_width, k_width = vector_width(a.dtype, n), vector_width(a.dtype, k)
+    m_width = vector_width(problem.dtype, m) if a_strides[-2] == 1 else 1
+    n_width, k_width = vector_width(problem.dtype, n), vector_width(problem.dtype, k)
     plan.launch(
         matmul,
-        parts * tiles,
+        parts * _tiles(problem, tiling, row_sums),
         a=a,
         a_strides=hint_strides(a_strides, m_width if a_strides[-2] == 1 else k_width),
         b=b,
@@ -194,17 +178,14 @@ def plan_matmul(
         operands=inline.operands,
         strides=tuple(operand_strides(s, n_width) for s in strides),
         batch_sizes=batch_sizes,
-        batches=batches,
+        batches=problem.batches,
         M=Multiple(m, m_width),
         N=Multiple(n, n_width),
         K=Multiple(k, k_width if 1 in (a_strides[-1], b_strides[-2]) else 1),
-        chunk=Multiple(chunk, tiling.k),
-        RESULT=TRITON_TYPES[a.dtype if parts == 1 else float32],
+        chunk=Multiple(tiling.chunk(k), tiling.k),
+        RESULT=TRITON_TYPES[problem.dtype if parts == 1 else float32],
         STEPS=constant_steps(inline.steps),
-        **tiling.arguments(),
+        **problem.arguments(tiling, a, b),
     )
     if parts > 1:
-        plan_sum_parts(plan, target, out, a.dtype, epilogue)
-        if row_sums and target_sums:
-            plan_sum_parts(plan, target_sums, row_sums, row_sums.dtype)
-    return out
+        plan_add_parts(plan, (target, target_sums), (out, row_sums), problem.dtype, epilogue)

@@ -7,8 +7,8 @@ and sees no memory and no device, so it can plan for a GPU that is not there.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .dtypes import DType, int32
@@ -124,14 +124,35 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """A problem that can be cut up in several ways. `fill(plan, candidate)` plans one of them."""
+
+    name: str  # with all that decides which is fastest
+    candidates: Sequence[Any]  # named tuples of integers, with the default first
+    fill: Callable[[Plan, Any], None]
+    outputs: tuple[Buffer, ...]
+    dtype: DType  # to which the candidates round, each in its own order
+
+    def pick(self, fields: Any) -> Any:
+        """The candidate with these fields, if there is one."""
+        return next((x for x in self.candidates if x._asdict() == fields), None)
+
+    def on(self, target: Target) -> Any:
+        """The candidate that the target's table names, or else the default."""
+        return self.pick(target.tuned.get(self.name)) or self.candidates[0]
+
+
+@dataclass(frozen=True)
 class Launch:
-    """One kernel launch. Integers in `args` are 64-bit if `wide`, and are never specialised."""
+    """One kernel launch. Integers in `args` are 64-bit if `wide`, and compiled in if `frozen`."""
 
     kernel: Any
     grid: tuple[int, int, int]
     args: dict[str, Any]
     options: dict[str, Any]
     wide: bool
+    frozen: bool = False
+    choice: Choice | None = None  # on the first of the launches that it led to
 
 
 @dataclass
@@ -144,7 +165,8 @@ class Plan:
     allocations: list[Buffer] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     outputs: Sequence[Buffer] = ()  # what the planner returned
-    # The runs of launches that a trace may fuse, each as its `Chain` or `Product`, by its first.
+    # The runs of launches that a trace may plan again, each as its `Chain`, `Product` or `Choice`,
+    # by its first.
     fusible: dict[int, tuple[int, Any]] = field(default_factory=dict)
     fault_slot: int | None = None  # filled with the device's flag instead of new memory
 
@@ -162,6 +184,13 @@ class Plan:
         """Says what the launches from number `first` on amount to."""
         if first < len(self.launches):
             self.fusible[first] = len(self.launches), what
+
+    def choose(self, choice: Choice) -> None:
+        first = len(self.launches)
+        choice.fill(self, choice.on(self.target))
+        if first < len(self.launches):
+            self.launches[first] = replace(self.launches[first], choice=choice)
+        self.mark_fusible(first, choice)
 
     def fault_flag(self, op: str) -> tuple[Buffer, int]:
         """The argument of `tiles.report_fault` for `op`."""

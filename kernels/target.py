@@ -1,6 +1,7 @@
 """Targets: what a planner knows of the chip that it plans for."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,8 @@ class Target:
     shared_bytes: int
     # Offsets are 32-bit below this. The margin is for the masked lanes of a last tile.
     narrow_index_limit: int = 2**31 - 2**24
+    # What tuning has measured: for the name of a problem, the fields of its fastest candidate.
+    tuned: Mapping[str, Mapping[str, int]] = field(default_factory=dict, hash=False)
 
     @property
     def is_gpu(self) -> bool:

@@ -44,6 +44,16 @@ def repeat(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def at_least_one(length: tl.tensor) -> tl.tensor:
+    """The end of a dot's loop, whose masks must make a first turn harmless if `length` is 0.
+
+    If the loop might be skipped, the accumulator has a second definition while `wgmma` may be
+    running, and ptxas then makes each `wgmma` wait for the last (its warnings C7514 and C7515).
+    """
+    return tl.maximum(length, 1)
+
+
+@triton.jit
 def report_fault(fault: tl.tuple, bad: tl.tensor) -> None:
     """Raises the device's fault flag if any of `bad` is set. See `Plan.fault_flag`."""
     if tl.max(bad.to(tl.int32)) != 0:

@@ -1,15 +1,21 @@
+import warnings
 from contextlib import nullcontext
 
 import hypothesis
 import pytest
-import torch
 
 import tilegrad
 from tilegrad.engine.device.sim import driver
 from tilegrad.testing import checked
 
-from .census import Census
-from .devices import default_device
+from .driver import simulate_unless_there_is_a_gpu
+
+simulate_unless_there_is_a_gpu()
+
+import torch  # noqa: E402
+
+from .census import Census  # noqa: E402
+from .devices import default_device  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -18,10 +24,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.pluginmanager.register(Census(config))
-    if not tilegrad.is_cuda_available():
-        driver.stand_in()  # it moves Triton's cache, and all tests should share one
+    with warnings.catch_warnings(action="ignore"):  # torch finds the stand-in lacking
+        if not tilegrad.is_cuda_available():
+            driver.stand_in()  # it moves Triton's cache, and all tests should share one
     torch.set_num_threads(1)  # the references are small, and the cores are busy compiling
     config.addinivalue_line("markers", "full: runs only in make test-full")
+    config.addinivalue_line("markers", "gpu: runs on a real GPU if there is one")
     full = config.getoption("--full")
     hypothesis.settings.register_profile(
         "tilegrad",
@@ -38,7 +46,12 @@ def pytest_configure(config):
     hypothesis.settings.load_profile("tilegrad")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        parameters = getattr(getattr(item, "callspec", None), "params", {}).values()
+        if "gpu" in (*item.fixturenames, *(x for x in parameters if isinstance(x, str))):
+            item.add_marker("gpu")
     if not config.getoption("--full"):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
 

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...kernels.plan import INDEXING_OPS, Plan
+from ...kernels.plan import INDEXING_OPS, Launch, Plan
 from ...kernels.target import Target
+
+if TYPE_CHECKING:
+    from .report import KernelReport
 
 # Runs launches, given an address or a number for each slot of their plan.
 Run = Callable[[list[Any]], None]
@@ -88,6 +92,7 @@ class Device(ABC):
     """A place where tensors live. It prints as its name, and equals any of its names."""
 
     is_real_gpu = False
+    card: str  # the hardware, as far as it decides which kernel is fastest
     # Freed blocks up to this size are kept for reuse, and all are let go when four times as many
     # bytes lie idle. Asking torch costs as much as a launch, and fresh pages cost a fault each.
     _largest_spare = 1 << 28
@@ -116,6 +121,16 @@ class Device(ABC):
         from . import get_device
 
         return get_device, (self.name,)
+
+    def retarget(self, tuned: Mapping[str, Mapping[str, int]]) -> None:
+        """Plans with this table of measured choices from now on."""
+        if tuned != self.target.tuned:
+            self.target = replace(self.target, tuned=tuned)
+            self.plans.clear()
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Makes it torch's current device."""
+        return nullcontext()
 
     def allocate(self, nbytes: int) -> Storage:
         if self._side_stream and self._side_stream():  # reuse is safe only on the same stream
@@ -193,6 +208,10 @@ class Device(ABC):
 
     @abstractmethod
     def seconds_between(self, start: Any, end: Any) -> float: ...
+
+    @abstractmethod
+    def compile(self, launch: Launch) -> KernelReport | None:
+        """Fills the cache for `load`, in any thread. A GPU also says what the kernel takes."""
 
     @abstractmethod
     def load(self, plan: Plan, part: range) -> Run:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import os
 import re
 import subprocess
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import triton
 from triton._C.libtriton import ir
@@ -55,6 +58,33 @@ class Launcher(NamedTuple):
 
 _loaded: list[Any] = []
 
+# Triton's front end swaps the process's warning filters, and so takes one thread at a time. It is
+# Python, and loses nothing by that.
+_front_end = threading.Lock()
+
+
+def _renew_lock() -> None:
+    global _front_end
+    _front_end = threading.Lock()  # the thread that held it is not in the child
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def in_parallel(build: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Threads will do, since a compile spends its time in LLVM, ptxas or the C compiler."""
+    if len(items) < 2:
+        return [*map(build, items)]
+    with ThreadPoolExecutor(cores()) as threads:
+        return [*threads.map(build, items)]
+
 
 class Specialization:
     """A kernel with all that is fixed when it is compiled: types, constants and alignments.
@@ -68,9 +98,14 @@ class Specialization:
         self.name: str = self.kernel.__name__
         self.parameters: list[Parameter] = []
         self._wide = launch.wide
+        # A user's kernel is left as Triton would compile it.
+        self._is_own: bool = self.kernel.fn.__module__.startswith(_OWN_KERNELS)
+        self._freezes = launch.frozen and self._is_own
+        self._frozen: dict[int, int] = {}  # by the parameter's number
         self._constants: dict[tuple[int, ...], Any] = {}
         self._hints: dict[tuple[int, ...], Any] = {}
         self._signature = {}
+        self._compiled: dict[int, Any] = {}
         _check_grid(self.name, launch.grid)
         for p in self.kernel.params:
             value = launch.args[p.name]
@@ -100,6 +135,8 @@ class Specialization:
             kind = "fp32"
         else:
             kind = "i64" if self._wide else "i32"
+            if self._freezes:
+                self._frozen[len(self.parameters)] = value
         if factor > 1:
             self._hints[path] = [["tt.divisibility", factor]]
         self.parameters.append(Parameter(name, kind, value))
@@ -110,14 +147,34 @@ class Specialization:
         """Differs whenever the compiled code may, or the source lines that it names."""
         constants = [(path, _fingerprint(value)) for path, value in self._constants.items()]
         facts = (self._signature, constants, self._hints, sorted(self.options.items()))
-        text = f"{triton.__version__} {_fingerprint(self.kernel)} {facts}"
+        text = f"{triton.__version__} {_fingerprint(self.kernel)} {facts}{self._frozen or ''}"
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _source(self) -> Any:
         source = ASTSource(self.kernel, self._signature, self._constants, self._hints)
         # Triton's own hash misses the bodies of functions inside a tuple, and serves stale code.
         source.hash = lambda: self.key
+        source.make_ir = partial(self._make_ir, source.make_ir)
         return source
+
+    def _make_ir(self, make_ir: Callable[..., Any], *args: Any) -> Any:
+        with _front_end:
+            module = make_ir(*args)
+        if self._frozen:
+            self._freeze(module, ir.builder(args[-1]))
+        return module
+
+    def _freeze(self, module: Any, builder: Any) -> None:
+        """Starts the kernel with `tl.assume(parameter == value)` for each integer.
+
+        Only LLVM acts on that, after Triton has laid out the tiles. Constants would tell Triton
+        more of their alignment, and another layout adds up a sum in another order.
+        """
+        function = module.get_function(module.get_entry_func_name())
+        builder.set_insertion_point_to_start(_entry_block(module, function))
+        constant = builder.get_int64 if self._wide else builder.get_int32
+        for number, value in self._frozen.items():
+            builder.create_assume(builder.create_icmpEQ(function.args(number), constant(value)))
 
     def ttir(self) -> str:
         """The kernel's TTIR in MLIR's generic form."""
@@ -132,14 +189,15 @@ class Specialization:
 
     def binary(self, arch: int) -> Binary:
         """Compiles the kernel for this architecture, which needs no GPU."""
-        return Binary(self._compile(arch).metadata_group)
+        if arch not in self._compiled:
+            self._compiled[arch] = self._compile(arch)
+        return Binary(self._compiled[arch].metadata_group)
 
     def _compile(self, arch: int) -> Any:
         build = partial(triton.compile, self._source(), GPUTarget("cuda", arch, 32))
         compiled = build(dict(self.options))
-        # ptxas may spill a few bytes to reach an occupancy of its own choosing. A user's kernel is
-        # left as Triton would compile it.
-        if self.kernel.fn.__module__.startswith(_OWN_KERNELS):
+        # ptxas may spill a few bytes to reach an occupancy of its own choosing.
+        if self._is_own:
             registers, stack = Binary(compiled.metadata_group).registers_and_stack()
             for most in (168, 255) if stack else ():
                 roomy = most > registers and build({**self.options, "maxnreg": most})
@@ -149,7 +207,7 @@ class Specialization:
 
     def load(self, arch: int) -> Launcher:
         """Compiles the kernel and loads it on the current GPU."""
-        compiled = self._compile(arch)
+        compiled = self._compiled.pop(arch, None) or self._compile(arch)
         # The launcher is built from this signature. With no tuples or constants in it, a launch
         # passes only what the GPU receives.
         flat = {f"p{i}": parameter.type for i, parameter in enumerate(self.parameters)}
@@ -194,6 +252,9 @@ class Binary:
         """The TTIR that it was made from, in MLIR's generic form."""
         _, context = _backend(GPUTarget("cuda", self.arch, 32))
         return _generic_text(ir.parse_mlir_module(str(self._files[".ttir"]), context), context)
+
+    def ttgir(self) -> str:
+        return self._files[".ttgir"].read_text()
 
     def ptx(self) -> str:
         return self._files[".ptx"].read_text()
@@ -262,6 +323,14 @@ def functions_in(function: Any) -> list[Any]:
             if isinstance(x, triton.JITFunction) and x not in found:
                 found.append(x)
     return found
+
+
+def _entry_block(module: Any, function: Any) -> Any:
+    """The bindings reach a block only from an op in it."""
+    blocks: list[Any] = []
+    module.walk(lambda op: blocks.append(op.get_block()))
+    first = function.args(0).id()
+    return next(x for x in blocks if x and x.get_num_arguments() and x.arg(0).id() == first)
 
 
 def _backend(target: Any) -> tuple[Any, Any]:

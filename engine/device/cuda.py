@@ -2,25 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+import subprocess
+import sysconfig
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...kernels.plan import Buffer, Plan
+from ...kernels.plan import Buffer, Launch, Plan
 from ...kernels.target import Target
 from .base import Device, Run, Storage
-from .compiler import Launcher, Specialization
+from .compiler import Launcher, Specialization, in_parallel
+from .cpu.build import BuildError
+from .report import KernelReport, report
 
 # An upload up to this size goes through pinned memory, and so does not wait for the GPU.
 _PINNED_BYTES = 64 << 20
 
+_capturing = threading.RLock()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a capture, which fails if the garbage collector frees another graph meanwhile."""
+    with _capturing:
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_on:
+                gc.enable()
+
+
+@contextmanager
+def building_the_launcher() -> Iterator[None]:
+    """Triton's launcher is a C extension, which it builds on first use."""
+    try:
+        yield
+    except subprocess.CalledProcessError as error:
+        if Path(sysconfig.get_path("include"), "Python.h").exists():
+            raise
+        raise BuildError(
+            "Triton needs Python's headers to build its launcher, and Python.h was not found. "
+            "Install them: on Debian and Ubuntu the package is python3-dev"
+        ) from error
+
 
 def _as_bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
+
+
+class NoGpuError(RuntimeError, ValueError):
+    """A GPU cannot be used. Like any wrong device, that is one line on the command line."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(f"{why.rstrip('.')}. Set TILEGRAD_DEVICE=cpu to use the CPU")
 
 
 class CudaDevice(Device):
@@ -33,12 +78,14 @@ class CudaDevice(Device):
     _largest_spare = 1 << 22  # torch's own cache is quick enough for what is larger
 
     def __init__(self, index: int, api: Any = torch) -> None:
-        chip = api.cuda.get_device_properties(index)
+        try:
+            chip = api.cuda.get_device_properties(index)
+        except RuntimeError as error:  # torch also counts the GPUs whose driver is too old for it
+            raise NoGpuError(f"gpu{index} is there, but torch cannot start it: {error}") from error
         arch = 10 * chip.major + chip.minor
         if arch < 80:
-            raise RuntimeError(
-                f"gpu{index} ({chip.name}) is sm_{arch}, and Triton needs sm_80 or later. "
-                "Set TILEGRAD_DEVICE=cpu to use the CPU"
+            raise NoGpuError(
+                f"gpu{index} ({chip.name}) is sm_{arch}, and Triton needs sm_80 or later"
             )
         target = Target(arch, chip.multi_processor_count, chip.shared_memory_per_block_optin)
         super().__init__((f"gpu{index}", f"cuda:{index}"), target)
@@ -48,12 +95,29 @@ class CudaDevice(Device):
         self.capture = self._capture
         self._place = torch.device("cuda", index)
         self._kernels: dict[str, Launcher] = {}
+        self._capture_stream: Any = None
+        self._held: deque[tuple[Any, Any]] = deque()
+        self.card = f"{chip.name}, sm_{arch}, {target.multiprocessors} SMs"
 
     def describe(self) -> str:
         return f"{self.name} ({self._chip_name}, sm_{self.target.arch})"
 
     def _obtain(self, nbytes: int) -> Any:
-        return self.api.empty(nbytes, dtype=torch.uint8, device=self._place)
+        with torch.inference_mode(False):  # or the block would refuse a write outside that mode
+            return self.api.empty(nbytes, dtype=torch.uint8, device=self._place)
+
+    def hold(self, thing: Any) -> None:
+        """Keeps another library's array, which it could reuse, until the work so far has ended."""
+        self._release()
+        event = self.api.cuda.Event()
+        event.record(self.api.cuda.current_stream(self.index))
+        self._held.append((event, thing))
+
+    def _release(self) -> None:
+        for _ in range(len(self._held)):
+            with suppress(IndexError):  # another thread has taken it
+                if not (item := self._held.popleft())[0].query():
+                    self._held.append(item)
 
     def write(self, storage: Storage, data: np.ndarray) -> None:
         # torch reuses a pinned block only once the copies that read it have ended.
@@ -64,6 +128,7 @@ class CudaDevice(Device):
 
     def read(self, storage: Storage, offset: int, out: np.ndarray) -> None:
         self.api.from_numpy(_as_bytes(out)).copy_(storage.memory[offset : offset + out.nbytes])
+        self._release()
 
     def copy(self, source: Storage, start: int, target: Storage, place: int, nbytes: int) -> None:
         # A slice costs as much of the host's time as a launch.
@@ -75,7 +140,9 @@ class CudaDevice(Device):
     def _capture(self, launch_all: Callable[[], None]) -> Callable[[], None]:
         """`torch.cuda.graph` would also synchronise, and empty the allocator's cache."""
         graph = self.api.cuda.CUDAGraph()
-        with self.api.cuda.stream(self.api.cuda.Stream(self.index)):
+        # torch hands out the streams of a pool in turn, and NCCL takes those of usual priority.
+        self._capture_stream = self._capture_stream or self.api.cuda.Stream(self.index, -1)
+        with collector_paused(), self.current(), self.api.cuda.stream(self._capture_stream):
             # Other threads, such as a loader's, may go on allocating and copying meanwhile.
             graph.capture_begin(capture_error_mode="thread_local")
             try:
@@ -87,6 +154,10 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         self.api.cuda.synchronize(self.index)
+        self._release()
+
+    def current(self) -> Any:
+        return self.api.cuda.device(self.index)
 
     def mark_time(self) -> Any:
         event = self.api.cuda.Event(enable_timing=True)
@@ -99,9 +170,12 @@ class CudaDevice(Device):
 
     def _kernel(self, kernel: Specialization) -> Launcher:
         if kernel.key not in self._kernels:
-            with self.api.cuda.device(self.index):
+            with self.current(), building_the_launcher():
                 self._kernels[kernel.key] = kernel.load(self.target.arch)
         return self._kernels[kernel.key]
+
+    def compile(self, launch: Launch) -> KernelReport:
+        return report(Specialization(launch).binary(self.target.arch))
 
     def load(self, plan: Plan, part: range) -> Run:
         """Prepares each launch so that its arguments are picked from one list in one call.
@@ -121,9 +195,11 @@ class CudaDevice(Device):
             inner.insert(0, (value.slot, value.offset))
             return -len(inner)
 
+        launches = [(x, Specialization(x)) for x in plan.launches[part.start : part.stop]]
+        new = {x.key: x for _, x in reversed(launches) if x.key not in self._kernels}
+        in_parallel(lambda kernel: kernel.binary(self.target.arch), [*new.values()])
         steps = []
-        for launch in plan.launches[part.start : part.stop]:
-            kernel = Specialization(launch)
+        for launch, kernel in launches:
             launcher = self._kernel(kernel)
             positions = [position(parameter.value) for parameter in kernel.parameters]
             steps.append((launcher, *launch.grid, _picker(positions)))

@@ -7,7 +7,7 @@ import torch
 
 from ...kernels.dtypes import TRITON_TYPES, bfloat16, int64
 from ...kernels.layout import Layout
-from .base import Device, Storage
+from .base import Storage
 
 HOST, CUDA = 1, 2  # DLPack's device types
 
@@ -32,8 +32,8 @@ def to_host(array: Any) -> np.ndarray:
     return np.asarray(tensor.numpy(force=True))
 
 
-def copy_in(tensor: Any, device: Device) -> tuple[Storage, Layout] | None:
-    """A copy of a torch tensor that is on `device`, or None if its dtype has to change."""
+def copy_in(tensor: Any, device: Any) -> tuple[Storage, Layout] | None:
+    """A copy of a torch tensor that is on the GPU `device`, or None if its dtype has to change."""
     dtype = _DTYPES.get(tensor.dtype)
     if dtype is None or dtype == int64:
         return None
@@ -42,6 +42,7 @@ def copy_in(tensor: Any, device: Device) -> tuple[Storage, Layout] | None:
     storage = device.allocate(span * dtype.itemsize)
     if span:
         storage.memory.copy_(tensor.as_strided((span,), (1,)).view(torch.uint8))
+        device.hold(tensor)
     return storage, layout
 
 

@@ -30,7 +30,8 @@ def _occupancy(arch: int, warps: int, registers: int, shared_bytes: int) -> floa
     # Each quarter of a multiprocessor has 16,384 registers, which a warp takes 256 at a time.
     by_registers = 16_384 // (256 * cdiv(max(registers, 1), 8)) * 4 // warps
     reserved = 1024  # of shared memory, for each block
-    by_shared = (CHIPS[f"sm_{arch}"].shared_bytes + reserved) // (shared_bytes + reserved)
+    chip = min(CHIPS.values(), key=lambda chip: abs(chip.arch - arch))
+    by_shared = (chip.shared_bytes + reserved) // (shared_bytes + reserved)
     return min(most_blocks, most_warps // warps, by_registers, by_shared) * warps / most_warps
 
 

@@ -145,6 +145,7 @@ class Transport:
         copied.record(cuda.current_stream(index))
 
         def send() -> None:
+            cuda.set_device(index)  # or leaving the stream would open a context on GPU 0
             with cuda.stream(stream):
                 stream.wait_event(copied)
                 self.backend("messages", pair, True).send([data], 1, 0).wait()

@@ -14,13 +14,14 @@ from ...kernels.target import Target
 
 @dataclass(frozen=True)
 class Node:
-    """An `Op` at first. Once ops are expanded: a `Chain`, a `Product` or any other `Launch`."""
+    """An `Op` at first. Once ops are expanded: a `Chain`, a `Product`, a `Choice` or a `Launch`."""
 
     name: str
     work: Any
     inputs: tuple[Buffer | None, ...]
     outputs: tuple[Buffer, ...]
     writes: frozenset[int]  # for an op: what it overwrites, and all that it allocates
+    target: Target | None = None  # for an op: what those allocations were planned for
 
     @cached_property
     def reads(self) -> frozenset[int]:
@@ -52,6 +53,14 @@ def buffers_of(launch: Launch) -> Iterator[Buffer]:
     for x in leaves(tuple(launch.args.values())):
         if isinstance(x := x.value if isinstance(x, Multiple) else x, Buffer):
             yield x
+
+
+def bytes_moved(launch: Launch) -> int:
+    """What a launch reads and writes, counting each argument once."""
+    return sum(
+        min(x.size, x.layout.reach[1] - x.layout.reach[0]) * x.dtype.itemsize
+        for x in set(buffers_of(launch))
+    )
 
 
 def renamed(value: Any, slots: Mapping[int, int]) -> Any:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import marshal
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from ...kernels.layout import VECTOR_BYTES
-from ...kernels.plan import Buffer, Launch, Plan
+from ...kernels.plan import Buffer, Choice, Launch, Plan
 from ...kernels.pointwise import Chain, Product, plan_chain
 from ..device.base import Device, Run, Storage, open_scopes
 from ..dispatch import load_each, run_timed
@@ -34,33 +35,52 @@ class Interface(NamedTuple):
     faults: list[int]
 
 
-def _launches(graph: Graph, made: dict[int, Buffer], free: int) -> list[tuple[str, Launch]]:
-    """Plans what fusion has changed. Its workspace is added to `made`, from slot `free` on."""
-    launches = []
-    for node in graph.nodes:
-        plan, work, slots = plan_from(graph, free), node.work, {}
+class Scheduled(NamedTuple):
+    op: str
+    launch: Launch
+    writes: frozenset[int]  # the slots that it may write
+    node: int  # launches of one node write different parts of a slot, as a stride's phases do
+
+
+def scheduled(graph: Graph, interface: Interface) -> tuple[list[Scheduled], dict[int, Buffer]]:
+    """Plans what fusion or tuning has changed. Returns the launches, and all that they allocate."""
+    launches, made = [], dict(graph.made)
+    free = 1 + max((*made, *(x.slot for x in (*interface.windows, *interface.fixed))), default=0)
+    for number, node in enumerate(graph.nodes):
+        plan, work, slots = plan_from(graph.target, free), node.work, {}
         if isinstance(work, Chain):
             plan_chain(plan, work.steps, work.operands, work.out)
         elif isinstance(work, Product):
             slots[work.plan(plan, work.epilogue).slot] = work.out.slot
+        elif isinstance(work, Choice):
+            plan.choose(work)
         else:
             plan.launches.append(work)
         made.update((x.slot, x) for x in plan.allocations)
         free += len(plan.allocations)
-        launches += [(node.name, renamed(launch, slots)) for launch in plan.launches]
-    return launches
+        unwritten = {x.slot for x in plan.allocations}
+        for launch in renamed(tuple(plan.launches), slots):
+            seen = {x.slot for x in buffers_of(launch)}
+            launches.append(Scheduled(node.name, launch, (node.writes | unwritten) & seen, number))
+            unwritten -= seen
+    return launches, made
 
 
 class Program:
-    """Its plan's slots are the windows, the fixed ones, the results, and then the temporaries."""
+    """Its plan's slots are the windows, the fixed ones, the results, and then the temporaries.
 
-    def __init__(self, graph: Graph, interface: Interface, device: Device, arena: Arena) -> None:
+    If `frozen`, its kernels are compiled for their very sizes and strides.
+    """
+
+    def __init__(
+        self, graph: Graph, interface: Interface, device: Device, arena: Arena, frozen: bool = False
+    ) -> None:
         self.device, self.interface, self._arena = device, interface, arena
-        inputs, made = [*interface.windows, *interface.fixed], dict(graph.made)
-        named = _launches(graph, made, 1 + max((*made, *(x.slot for x in inputs)), default=0))
+        inputs = [*interface.windows, *interface.fixed]
+        self.launches, made = scheduled(graph, interface)
         lives: dict[int, range] = {}
-        for i, (_, launch) in enumerate(named):
-            for x in buffers_of(launch):
+        for i, step in enumerate(self.launches):
+            for x in buffers_of(step.launch):
                 lives[x.slot] = range(lives.get(x.slot, range(i, i)).start, i + 1)
         sizes = {s: made[s].layout.nbytes for s in lives if s in made and s not in graph.kept}
         self._offsets, self.arena_bytes = packed(sizes, lives)
@@ -72,19 +92,33 @@ class Program:
         slots = {x.slot: i for i, x in enumerate([*inputs, *own])}
         assert len(slots) == len(inputs) + len(own), "two buffers have one slot"
         slots |= dict.fromkeys(interface.faults, len(slots) - 1)
-        self.plan = plan = Plan(device.target, renamed(tuple(inputs), slots))
+        self.plan = plan = Plan(graph.target, renamed(tuple(inputs), slots))
         plan.overwritten = [slots[x.slot] for x in interface.fixed if x.slot in graph.kept]
         plan.allocations = [*renamed(tuple(own), slots)]
-        plan.launches = [renamed(launch, slots) for _, launch in named]
+        plan.launches = [replace(renamed(x.launch, slots), frozen=frozen) for x in self.launches]
         plan.outputs = renamed(tuple(interface.results), slots)
         plan.fault_slot = slots[interface.faults[0]] if interface.faults else None
-        self.ops = [name for name, _ in named]
+        self.ops = [x.op for x in self.launches]
 
-        self._run = device.load(plan, range(len(named)))
+        self.choices = [x.choice for x in plan.launches if x.choice]
+        self._suits = graph.target
         self._result_sizes = [x.layout.nbytes for x in interface.results]
         self._base: int | None = None
         self._temporaries: list[int] = []
-        self._replayer = _Replayer(self) if device.capture and named else None
+        self._replayer = _Replayer(self) if device.capture and plan.launches else None
+
+    def is_outdated(self) -> bool:
+        """Whether tuning has since picked other candidates, whose bits eager ops now give."""
+        target = self.device.target
+        if target is not self._suits and all(
+            x.on(target) == x.on(self._suits) for x in self.choices
+        ):
+            self._suits = target
+        return target is not self._suits
+
+    @cached_property
+    def _run(self) -> Run:
+        return self.device.load(self.plan, range(len(self.plan.launches)))
 
     @cached_property
     def _each_launch(self) -> list[tuple[str, str, Run]]:

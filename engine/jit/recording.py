@@ -98,6 +98,9 @@ class Recording:
                 return "an argument or a gradient is another tensor than it was"
         if [*map(_ADDRESS, self.state)] != self.addresses:
             return "a parameter or a buffer has moved"
+        for step in self.steps:
+            if type(step) is Run and step.program.is_outdated():
+                return "tuning has picked other tiles"
         return None
 
     def replay(self, arguments: Sequence[Tensor]) -> Any:

@@ -136,9 +136,8 @@ def graph_of(structure: Structure, device: Device) -> tuple[Graph, Interface]:
         outputs = tuple(
             _at(y, y.slot + shift, y.offset) for y in plan.outputs if y.slot + shift in own
         )
-        nodes.append(
-            Node(loaded.op.name, loaded.op, inputs, outputs, frozenset({*own, *overwritten}))
-        )
+        writes = frozenset({*own, *overwritten})
+        nodes.append(Node(loaded.op.name, loaded.op, inputs, outputs, writes, plan.target))
         made |= own
         kept |= overwritten & state.keys()
         faults += [] if plan.fault_slot is None else [plan.fault_slot + shift]

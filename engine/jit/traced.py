@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import numbers
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -23,20 +24,24 @@ from ..observers import observers
 from ..ops.matmul import allows_tf32
 from ..profiler import profile
 from ..tensor import Tensor
+from .explain import explained
 from .guards import Change, is_plain
 from .program import Program
 from .recorder import Recorder
 from .recording import Recording
 from .tracer import Programs, TraceError, Tracer, install
+from .tuning.tuner import Tuner
 
 _MOST_RECORDINGS = 16
 _WARN_AFTER = 8
+_MOST_FROZEN = 3  # kinds of arguments, such as a batch, a last batch and a test batch
 _TENSOR = frozenset({Tensor})
 _LAYOUT = attrgetter("_layout")
 
 
 def _as_argument(x: Any) -> Any:
-    return Tensor(x) if isinstance(x, np.ndarray) else x
+    torch = sys.modules.get("torch")  # there are no tensors of it before it is imported
+    return Tensor(x) if isinstance(x, (np.ndarray, torch.Tensor) if torch else np.ndarray) else x
 
 
 def _as_result(y: Any) -> Any:
@@ -93,12 +98,14 @@ class Traced:
         opt_level: int,
         static: bool,
         new_log: Callable[..., Any] | None,
+        tune_seconds: float = 0,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.enabled = True
         self._function, self._symbolic, self._static = function, symbolic, static
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._programs = Programs(opt_level)
+        self._programs = Programs(opt_level, Tuner(tune_seconds) if tune_seconds else None)
+        self._frozen_outlines: list[Any] = []
         self._recordings: list[tuple[Any, Recording, Any]] = []  # with keys and logs, latest first
         self._lock = threading.RLock()  # calls share the arena
         self._profiling, self._profile = profiling, profile()
@@ -113,7 +120,8 @@ class Traced:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts anew, without what this one has compiled."""
         settings = self._symbolic, self._profiling, self._programs.opt_level, self._static
-        return _copy, (type(self), self.enabled, self._function, *settings, self._new_log)
+        budget = self._programs.tuner.budget if self._programs.tuner else 0
+        return _copy, (type(self), self.enabled, self._function, *settings, self._new_log, budget)
 
     def _add_guards(self, guards: Any, name: str) -> None:
         guards.reach(self._function, name)
@@ -153,6 +161,7 @@ class Traced:
         return result
 
     def _run_body(self, args: Any, kwargs: Any, tensors: Any) -> Any:
+        self._programs.freezes = False
         tracer = Tracer(self._programs, self._symbolic, self._new_log and self._new_log())
         result = self._traced_by(tracer, args, kwargs)
         if tracer.compiled:
@@ -177,6 +186,7 @@ class Traced:
                     return recording.replay(tensors)
                 obstacles.append((obstacle, recording))
         self._note_why(key, obstacles)
+        self._programs.freezes = self._may_freeze(outline)
 
         recorder = Recorder(self._programs, self._new_log and self._new_log(), tensors)
         recorder.begin(self._function, {f"argument {i}": x for i, x in enumerate(args)} | kwargs)
@@ -187,6 +197,13 @@ class Traced:
             self._recordings.insert(0, (key, recorder.recording, recorder.log))
             del self._recordings[_MOST_RECORDINGS:]
         return result
+
+    def _may_freeze(self, outline: Any) -> bool:
+        """A function that meets many shapes would pay a compile for each, and so stays general."""
+        known = self._frozen_outlines
+        if outline not in known and len(known) < _MOST_FROZEN:
+            known.append(outline)
+        return outline in known and self._times_recorded <= _WARN_AFTER
 
     def _note_why(self, key: Any, obstacles: list[tuple[Change | str, Recording]]) -> None:
         for obstacle, recording in obstacles:
@@ -224,14 +241,9 @@ class Traced:
         return {"profiler": [dataclasses.asdict(launch) for launch in self._profile.launches]}
 
     def explain(self) -> None:
-        """Prints the last call's launches, the arena's size, and why it was last recorded."""
+        """Prints the last call's launches, what they take, and why it was last recorded."""
         programs = self._ran.programs if isinstance(self._ran, Recording) else self._ran
-        launches = [x for p in programs for x in zip(p.plan.launches, p.ops, strict=True)]
-        devices = ", ".join(dict.fromkeys(p.device.describe() for p in programs)) or "no device"
-        print(f"{self._name}: {len(launches)} launches in {len(programs)} program(s) on {devices}")
-        for number, (launch, op) in enumerate(launches, 1):
-            print(f"{number:>5}  {launch.kernel.__name__:<26}{launch.grid[0]:>7} programs  {op}")
-        print(f"arena: {max((p.arena_bytes for p in programs), default=0):,} bytes")
+        print(*explained(self._name, programs), sep="\n")
         print(f"recorded {self._times_recorded} time(s), last because {self._reason}")
 
 

@@ -19,6 +19,7 @@ from .arena import Arena
 from .passes import optimized
 from .program import Program, Window
 from .segment import Segment, Structure, graph_of
+from .tuning.tuner import Tuner
 
 _MOST_PROGRAMS = 32
 
@@ -46,8 +47,9 @@ def untraced() -> Iterator[None]:
 class Programs:
     """One traced function's compiled segments. Those used longest ago make room for new ones."""
 
-    def __init__(self, opt_level: int) -> None:
-        self.opt_level = opt_level
+    def __init__(self, opt_level: int, tuner: Tuner | None = None) -> None:
+        self.opt_level, self.tuner = opt_level, tuner
+        self.freezes = False  # whether new programs compile their sizes in
         self.arenas: dict[Device, Arena] = {}
         self.spare: list[Storage] = []  # see `Segment`
         self._known: dict[Any, Program] = {}  # by structure, with the latest used last
@@ -59,14 +61,27 @@ class Programs:
             return self._latest[1], False
         key = tuple(map(tuple, structure))
         program = known = self._known.pop(key, None)
-        if program is None:
-            if device not in self.arenas:
-                self.arenas[device] = Arena(device)
-            graph, interface = graph_of(structure, device)
-            graph = optimized(graph, self.opt_level)
-            program = Program(graph, interface, device, self.arenas[device])
+        program = program or self._build(structure, device)
         self._known[key], self._latest = program, (structure, program)
         return program, known is None
+
+    def _build(self, structure: Structure, device: Device) -> Program:
+        if device not in self.arenas:
+            self.arenas[device] = Arena(device)
+        graph, interface = graph_of(structure, device)
+        graph = optimized(graph, self.opt_level)
+        # The CPU's build would be the same, so it would pay for more compiles with no gain.
+        frozen = self.freezes and device.target.is_gpu
+        return Program(graph, interface, device, self.arenas[device], frozen)
+
+    def tuned(self, structure: Structure, program: Program) -> Program:
+        """A new program, or its like with the candidates that have beaten its own."""
+        assert self.tuner
+        self.tuner.tune(program.device, program.choices, program.plan.launches[0].frozen)
+        if program.is_outdated():
+            del self._known[tuple(map(tuple, structure))]
+            self._latest = None
+        return self.get(structure, program.device)[0]
 
     def trim(self, just_used: int) -> None:
         """A call that is cut into many segments keeps them all, or it would compile every time."""
@@ -111,13 +126,17 @@ class Tracer:
             return
         structure, windows, fixed, results = segment.close()
         program, is_new = self.programs.get(structure, segment.device)
-        self.ran.append(program)
-        self.compiled |= is_new
-        for i, filled in enumerate(program.run(windows, fixed)):
-            filled.is_state = results[i].is_state
-            results[i].swap(filled)
-        if self.listens:
-            self.note_run(program, windows, fixed, results)
+        try:
+            if is_new and self.programs.tuner and program.choices:
+                program = self.programs.tuned(structure, program)
+        finally:  # a Ctrl-C during the search must not leave the step's tensors without values
+            self.ran.append(program)
+            self.compiled |= is_new
+            for i, filled in enumerate(program.run(windows, fixed)):
+                filled.is_state = results[i].is_state
+                results[i].swap(filled)
+            if self.listens:
+                self.note_run(program, windows, fixed, results)
 
     def claim(self, x: Tensor) -> None:
         """`Tensor._claim`, with its copy deferred like any other op."""

@@ -1,6 +1,6 @@
 """Convolution. It and its two gradients are each other's gradients, so any order follows."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,37 +8,43 @@ from ...kernels.conv import plan_conv, plan_conv_input_gradient, plan_conv_weigh
 from ...kernels.layout import Ints
 from ...kernels.plan import Buffer, Plan
 from ...kernels.window import Pair, Window
-from ..dispatch import Call, Gradients, Op, apply
+from ..dispatch import Call, Gradients, apply
 from ..tensor import Tensor
 from .arguments import as_choice, as_count, as_pair, check_floats, check_images, tensor_argument
 from .arrange import pad
-from .matmul import allows_tf32, bias_epilogue, other_factors
+from .converting import Gemm, Rounding, checked_rounding
+from .matmul import allows_tf32
 from .reduce import sum
 from .views import expand_dims, reshape, squeeze
 
 
 @dataclass(frozen=True)
-class Convolution(Op):
+class Convolution(Gemm):
     window: Window
     groups: int
     tf32: bool
 
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return other_factors(wanted)
+    def output(self, x: Tensor, w: Tensor, dy: Any) -> Tensor:
+        return Conv(self.window, self.groups, self.tf32).gradient(x, w, None, of=[dy])
 
-    def output(self, x: Tensor, w: Tensor) -> Tensor:
-        return apply(Conv(self.window, self.groups, self.tf32), x, w, None)
+    def input_gradient(self, dy: Tensor, w: Tensor, x: Any) -> Tensor:
+        op = ConvInputGradient(self.window, self.groups, self.tf32, x.shape)
+        return op.gradient(dy, w, of=[x])
 
-    def input_gradient(self, dy: Tensor, w: Tensor, shape: Ints) -> Tensor:
-        return apply(ConvInputGradient(self.window, self.groups, self.tf32, shape), dy, w)
-
-    def weight_gradient(self, x: Tensor, dy: Tensor) -> Tensor:
-        return apply(ConvWeightGradient(self.window, self.groups, self.tf32), x, dy)
+    def weight_gradient(self, x: Tensor, dy: Tensor, w: Any) -> Tensor:
+        return ConvWeightGradient(self.window, self.groups, self.tf32).gradient(x, dy, of=[w])
 
 
 class Conv(Convolution):
-    def plan(self, plan: Plan, x: Buffer, w: Buffer, bias: Buffer | None) -> Buffer:
-        check_floats("conv2d", inp=x, weight=w, bias=bias)
+    def plan(
+        self,
+        plan: Plan,
+        x: Buffer,
+        w: Buffer,
+        bias: Buffer | None,
+        rounding: Rounding | None = None,
+    ) -> Buffer:
+        rounding = checked_rounding("conv2d", rounding, inp=x, weight=w, bias=bias)
         check_images("conv2d", x)
         if self.groups < 1 or w.shape[0] % self.groups:
             raise ValueError(
@@ -55,14 +61,14 @@ class Conv(Convolution):
             raise ValueError(
                 f"conv2d: the bias must have the shape {w.shape[:1]}, got {bias.shape}"
             )
-        epilogue = bias_epilogue(bias and bias.view((*bias.shape, 1, 1), (*bias.strides, 0, 0)))
-        return plan_conv(plan, x, w, self.window, self.groups, self.tf32, epilogue)
+        epilogue = rounding.epilogue(bias and bias.view((*bias.shape, 1, 1), (*bias.strides, 0, 0)))
+        return plan_conv(plan, x, w, self.window, self.groups, self.tf32, epilogue, rounding.dtype)
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         x, w, _ = call.inputs
         return (
-            self.input_gradient(dy, w, x.shape) if call.wanted[0] else None,
-            self.weight_gradient(x, dy) if call.wanted[1] else None,
+            self.input_gradient(dy, w, x) if call.wanted[0] else None,
+            self.weight_gradient(x, dy, w) if call.wanted[1] else None,
             sum(dy, (0, 2, 3)) if call.wanted[2] else None,
         )
 
@@ -71,29 +77,30 @@ class Conv(Convolution):
 class ConvInputGradient(Convolution):
     shape: Ints
 
-    def plan(self, plan: Plan, dy: Buffer, w: Buffer) -> Buffer:
-        check_floats("conv_transpose2d", inp=dy, weight=w)
-        return plan_conv_input_gradient(
-            plan, dy, w, self.shape, self.window, self.groups, self.tf32
-        )
+    def plan(self, plan: Plan, dy: Buffer, w: Buffer, rounding: Rounding | None = None) -> Buffer:
+        rounding = checked_rounding("conv_transpose2d", rounding, inp=dy, weight=w)
+        settings = self.window, self.groups, self.tf32, rounding.epilogue(), rounding.dtype
+        return plan_conv_input_gradient(plan, dy, w, self.shape, *settings)
 
     def backward(self, call: Call, ddx: Tensor) -> Gradients:
         dy, w = call.inputs
         return (
-            self.output(ddx, w) if call.wanted[0] else None,
-            self.weight_gradient(ddx, dy) if call.wanted[1] else None,
+            self.output(ddx, w, dy) if call.wanted[0] else None,
+            self.weight_gradient(ddx, dy, w) if call.wanted[1] else None,
         )
 
 
 class ConvWeightGradient(Convolution):
-    def plan(self, plan: Plan, x: Buffer, dy: Buffer) -> Buffer:
-        return plan_conv_weight_gradient(plan, x, dy, self.window, self.groups, self.tf32)
+    def plan(self, plan: Plan, x: Buffer, dy: Buffer, rounding: Rounding | None = None) -> Buffer:
+        rounding = rounding or Rounding(x.dtype)
+        settings = self.window, self.groups, self.tf32, rounding.dtype, rounding.result()
+        return plan_conv_weight_gradient(plan, x, dy, *settings)
 
     def backward(self, call: Call, ddw: Tensor) -> Gradients:
         x, dy = call.inputs
         return (
-            self.input_gradient(dy, ddw, x.shape) if call.wanted[0] else None,
-            self.output(x, ddw) if call.wanted[1] else None,
+            self.input_gradient(dy, ddw, x) if call.wanted[0] else None,
+            self.output(x, ddw, dy) if call.wanted[1] else None,
         )
 
 

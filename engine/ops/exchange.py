@@ -30,7 +30,8 @@ def to_dlpack(tensor: Tensor, *, copy: bool | None = None, **kwargs: Any) -> Any
 
     _refuse_sharing(copy)
     dense = apply(_ROW_MAJOR, tensor.detach())._settled()
-    return foreign.copy_out(dense._storage, dense._offset, dense._layout).__dlpack__(**kwargs)
+    with dense.device.current():  # torch exports from no other
+        return foreign.copy_out(dense._storage, dense._offset, dense._layout).__dlpack__(**kwargs)
 
 
 def dlpack_device(tensor: Tensor) -> tuple[int, int]:

@@ -1,17 +1,16 @@
 """Matrix products."""
 
 import math
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from ...kernels import scalar
 from ...kernels.layout import broadcast_shapes
 from ...kernels.matmul import plan_matmul
 from ...kernels.plan import Buffer, Plan
-from ...kernels.pointwise import NO_EPILOGUE, Epilogue, Step, plan_reshape
-from ..dispatch import Call, Gradients, Op, apply
+from ...kernels.pointwise import plan_reshape
+from ..dispatch import Call, Gradients, apply
 from ..tensor import Tensor
-from .arguments import check_floats, tensor_argument
+from .arguments import tensor_argument
+from .converting import Gemm, Rounding, checked_rounding
 from .reduce import sum_to
 from .views import broadcast_to, expand_dims, squeeze
 
@@ -34,19 +33,6 @@ def allows_tf32() -> bool:
     return _tf32
 
 
-def bias_epilogue(bias: Buffer | None) -> Epilogue:
-    return (
-        Epilogue((Step(scalar.add, (0, 1), bias.dtype, bias.dtype),), (bias,))
-        if bias
-        else NO_EPILOGUE
-    )
-
-
-def other_factors(wanted: Sequence[bool]) -> Collection[int]:
-    """What a product saves: the gradient of each of its two factors needs the other."""
-    return [1 - i for i in (0, 1) if wanted[i]]
-
-
 def _transposed(x: Buffer) -> Buffer:
     return x.permute((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
@@ -56,25 +42,21 @@ def _as_rows(plan: Plan, x: Buffer) -> Buffer:
 
 
 @dataclass(frozen=True)
-class Matmul(Op):
+class Matmul(Gemm):
     tf32: bool
 
-    def plan(self, plan: Plan, a: Buffer, b: Buffer) -> Buffer:
-        check_floats("matmul", inp1=a, inp2=b)
+    def plan(self, plan: Plan, a: Buffer, b: Buffer, rounding: Rounding | None = None) -> Buffer:
+        rounding = checked_rounding("matmul", rounding, inp1=a, inp2=b)
         if a.shape[-1] != b.shape[-2]:
             raise ValueError(f"matmul: the inner sizes differ: {a.shape} @ {b.shape}")
-        return plan_matmul(
-            plan, a, b, broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2]), self.tf32
-        )
-
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return other_factors(wanted)
+        batch = broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
+        return plan_matmul(plan, a, b, batch, self.tf32, rounding.epilogue(), dtype=rounding.dtype)
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         a, b = call.inputs
         return (
-            sum_to(apply(self, dy, b.mT), a.shape) if call.wanted[0] else None,
-            sum_to(apply(self, a.mT, dy), b.shape) if call.wanted[1] else None,
+            sum_to(self.gradient(dy, b.mT, of=[a]), a.shape) if call.wanted[0] else None,
+            sum_to(self.gradient(a.mT, dy, of=[b]), b.shape) if call.wanted[1] else None,
         )
 
 
@@ -99,14 +81,21 @@ def matmul(
 
 
 @dataclass(frozen=True)
-class Linear(Op):
+class Linear(Gemm):
     """x @ w.T + bias, or just x @ w with `transposed` off."""
 
     tf32: bool
     transposed: bool = True
 
-    def plan(self, plan: Plan, x: Buffer, w: Buffer, bias: Buffer | None) -> Buffer:
-        check_floats("linear", inp=x, weight=w, bias=bias)
+    def plan(
+        self,
+        plan: Plan,
+        x: Buffer,
+        w: Buffer,
+        bias: Buffer | None,
+        rounding: Rounding | None = None,
+    ) -> Buffer:
+        rounding = checked_rounding("linear", rounding, inp=x, weight=w, bias=bias)
         b = _transposed(w) if self.transposed and w.ndim == 2 else w
         if w.ndim != 2 or x.shape[-1:] != b.shape[:1]:
             raise ValueError(
@@ -117,44 +106,43 @@ class Linear(Op):
             raise ValueError(
                 f"linear: the bias must have the shape {b.shape[1:]}, got {bias.shape}"
             )
-        y = plan_matmul(plan, _as_rows(plan, x), b, (), self.tf32, bias_epilogue(bias))
+        rows, epilogue = _as_rows(plan, x), rounding.epilogue(bias)
+        y = plan_matmul(plan, rows, b, (), self.tf32, epilogue, dtype=rounding.dtype)
         return plan_reshape(plan, y, x.shape[:-1] + b.shape[1:])
-
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return other_factors(wanted)
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         x, w, bias = call.inputs
-        dx = apply(Linear(self.tf32, not self.transposed), dy, w, None) if call.wanted[0] else None
+        transposed = Linear(self.tf32, not self.transposed)
+        dx = transposed.gradient(dy, w, None, of=[x]) if call.wanted[0] else None
         if not call.wanted[1]:
             return dx, None, sum_to(dy, bias.shape) if call.wanted[2] else None
-        factors = (dy, x) if self.transposed else (x, dy)
-        return dx, *apply(LinearWeightGradient(self.tf32, call.wanted[2]), *factors)
+        factors, of = (dy, x) if self.transposed else (x, dy), [w, bias][: 1 + call.wanted[2]]
+        return dx, *LinearWeightGradient(self.tf32, call.wanted[2]).gradient(*factors, of=of)
 
 
 @dataclass(frozen=True)
-class LinearWeightGradient(Op):
+class LinearWeightGradient(Gemm):
     """dy.T @ x over all leading axes, and from the same launch the sum of dy, if `with_bias`."""
 
     tf32: bool
     with_bias: bool
 
-    def plan(self, plan: Plan, dy: Buffer, x: Buffer) -> tuple[Buffer, ...]:
-        dbias = plan.empty(dy.shape[-1:], dy.dtype) if self.with_bias else None
+    def plan(
+        self, plan: Plan, dy: Buffer, x: Buffer, rounding: Rounding | None = None
+    ) -> tuple[Buffer, ...]:
+        rounding = rounding or Rounding(dy.dtype)
+        dbias = plan.empty(dy.shape[-1:], rounding.result(1)) if self.with_bias else None
         a, b = _transposed(_as_rows(plan, dy)), _as_rows(plan, x)
-        dw = plan_matmul(plan, a, b, (), self.tf32, row_sums=dbias)
+        dw = plan_matmul(plan, a, b, (), self.tf32, rounding.epilogue(), dbias, rounding.dtype)
         return (dw, dbias) if dbias else (dw,)
-
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return other_factors(wanted)
 
     def backward(self, call: Call, ddw: Tensor | None, ddbias: Tensor | None = None) -> Gradients:
         dy, x = call.inputs
         if ddw is None:
             return (None if ddbias is None else broadcast_to(ddbias, dy.shape),)
         return (
-            apply(Linear(self.tf32), x, ddw, ddbias) if call.wanted[0] else None,
-            apply(Linear(self.tf32, transposed=False), dy, ddw, None) if call.wanted[1] else None,
+            Linear(self.tf32).gradient(x, ddw, ddbias, of=[dy]) if call.wanted[0] else None,
+            Linear(self.tf32, False).gradient(dy, ddw, None, of=[x]) if call.wanted[1] else None,
         )
 
 

@@ -61,7 +61,7 @@ def variants():
     for chip in CHIPS:
         for name in WORKLOADS:
             for kind in ("float32", "float16", "traced"):
-                usual = chip == "sm_90" and (kind == "traced" or name in ("cnn", "gpt"))
+                usual = chip == "sm_90" and kind == "float16" and name in ("cnn", "gpt")
                 usual = usual or (chip in TUNED and kind == "float32")
                 yield pytest.param(chip, name, kind, marks=() if usual else pytest.mark.full)
 

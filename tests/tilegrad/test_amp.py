@@ -9,7 +9,10 @@ import pytest
 import tilegrad.functional as F
 from tilegrad import Parameter, Tensor, nn, random
 from tilegrad.amp import autocast
-from tilegrad.autodiff import GradManager, checkpoint
+from tilegrad.autodiff import GradManager, checkpoint, grad
+from tilegrad.jit import load_graph, trace
+
+from ..engine.jit.modes import bits, kernels_of
 
 
 def product_dtype():
@@ -85,8 +88,8 @@ def test_a_checkpoint_runs_again_in_its_own_precision():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("dtype", "bits"), [("float16", 11), ("bfloat16", 8)])
-def test_a_network_keeps_float32_weights_and_nearly_its_gradients(dtype, bits):
+@pytest.mark.parametrize(("dtype", "digits"), [("float16", 11), ("bfloat16", 8)])
+def test_a_network_keeps_float32_weights_and_nearly_its_gradients(dtype, digits):
     model = nn.Sequential(
         nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, 3)
     )
@@ -98,8 +101,57 @@ def test_a_network_keeps_float32_weights_and_nearly_its_gradients(dtype, bits):
         for p in model.parameters():
             assert p.dtype == p.grad.dtype == "float32"
             p.grad = None
-    assert 0 < np.linalg.norm(grads[1] - grads[0]) < 4 * 2.0**-bits * np.linalg.norm(grads[0])
+    assert 0 < np.linalg.norm(grads[1] - grads[0]) < 4 * 2.0**-digits * np.linalg.norm(grads[0])
     assert {array.dtype.name for array in model.state_dict().values()} == {"float32"}
+
+
+PRODUCTS = {
+    "linear": (F.linear, [(3, 5, 24), (7, 24), (7,)]),
+    "split linear": (F.linear, [(1100, 5), (7, 5), (7,)]),
+    "matmul": (F.matmul, [(2, 5, 9), (2, 9, 3)]),
+    "conv2d": (F.conv2d, [(2, 3, 6, 5), (4, 3, 3, 3)]),
+    "depthwise": (lambda x, w: F.conv2d(x, w, groups=4), [(2, 4, 6, 5), (4, 1, 3, 3)]),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_has_the_bits_of_one_between_casts_and_launches_none(name):
+    f, shapes = PRODUCTS[name]
+    xs = [random.normal(size=shape) for shape in shapes]
+
+    def both_ways(f):
+        with GradManager().attach(xs) as gm:
+            y = f(*xs)
+            return y, gm.grad(y, xs, y.detach())
+
+    converting = autocast(low_prec_dtype="bfloat16")(f)
+    expected = both_ways(lambda *xs: f(*(x.astype("bfloat16") for x in xs)))
+    assert bits(both_ways(converting)) == bits(expected)
+    assert "pointwise" not in kernels_of(both_ways, converting)
+
+
+def test_a_trace_gives_a_cast_gradient_to_the_products_that_read_it():
+    def gradients(x, w):
+        with GradManager().attach([x, w]) as gm, autocast():
+            return gm.grad(x + x @ w, [x, w], x.detach())
+
+    xs = [random.normal(size=(8, 8)) for _ in range(2)]
+    assert bits(trace(gradients)(*xs)) == bits(gradients(*xs))
+    assert kernels_of(trace(gradients), *xs) == ["matmul", "matmul"]
+
+
+def test_a_second_derivative_is_in_the_weights_dtype():
+    with autocast():
+        curvature = grad(grad(lambda w: (w.reshape(1, 1) @ w.reshape(1, 1)).sum()))(Tensor(3.0))
+    assert (curvature.dtype, curvature.item()) == ("float32", 2)
+
+
+def test_a_graph_saved_under_autocast_keeps_its_bits(tmp_path):
+    f, x = trace(autocast()(nn.Linear(8, 8)), capture_as_const=True), random.normal(size=(8, 8))
+    expected = f(x)
+    for folded in (False, True):
+        f.dump(tmp_path / "graph", optimize_for_inference=folded)
+        assert bits(load_graph(tmp_path / "graph")(x)) == bits(expected)
 
 
 def test_bad_arguments_are_named():

@@ -16,6 +16,7 @@ def small_batch(name):
     return 4 if name == "gpt" else 16
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", TWINS)
 def test_ten_steps_follow_pytorch(name):
     """A ReLU that flips in float32 grows into another trajectory, in PyTorch's float32 too.

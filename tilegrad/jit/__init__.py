@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from ..checkpoint import File
 from ..engine.jit.traced import Traced, exclude_from_trace
 from ..engine.jit.tracer import TraceError
+from ..engine.jit.tuning.tuner import USUAL_SECONDS
 from .log import Log
 from .saved import DumpInfo, Graph, dump, load_graph
 
@@ -30,6 +32,9 @@ class trace(Traced):
     call, and may read values unless `symbolic` is set. With `static`, it is skipped once recorded.
     `capture_as_const` allows `dump`, and `profiling` allows `get_profile`. `symbolic_shape` has no
     effect, since any new shape is followed. Set `enabled = False` to run the function eagerly.
+
+    `tune=True` times other tiles for its products before they first run, for about a minute at
+    most, or for `tune` seconds. The winners are kept on disk, and the process then uses them.
     """
 
     def __new__(cls, function: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -44,13 +49,17 @@ class trace(Traced):
         opt_level: int | None = 0,
         symbolic_shape: bool = True,
         static: bool = False,
+        tune: bool | float = False,
     ) -> None:
         if not callable(function):
             raise TypeError(f"trace: needs a function, got {function!r}: name the other arguments")
         if not isinstance(opt_level, int | None) or (opt_level or 0) < 0:
             raise ValueError(f"trace: opt_level must be 0 or more, got {opt_level!r}")
+        if not isinstance(tune, int | float) or not 0 <= tune <= math.inf:
+            raise ValueError(f"trace: tune must be True, False or some seconds, got {tune!r}")
+        seconds = USUAL_SECONDS if tune is True else float(tune)
         new_log = Log if capture_as_const else None
-        super().__init__(function, symbolic, profiling, opt_level or 0, static, new_log)
+        super().__init__(function, symbolic, profiling, opt_level or 0, static, new_log, seconds)
 
     def dump(
         self,

@@ -18,6 +18,7 @@ from ..engine.conversion import as_dtype
 from ..engine.device.base import Device
 from ..engine.dispatch import Op
 from ..engine.jit.tracer import TraceError
+from ..engine.ops.converting import Converting
 from ..engine.ops.launch import UserKernel
 from ..engine.ops.pointwise import Pointwise
 from ..engine.tensor import Tensor
@@ -42,7 +43,7 @@ def known() -> dict[str, dict[str, Any]]:
     for module in [x for name, x in sorted(sys.modules.items()) if name.startswith(_HOMES)]:
         for x in vars(module).values():
             own = isinstance(x, type) and x.__module__ == module.__name__
-            if own and issubclass(x, Op) and x not in (Pointwise, UserKernel):
+            if own and issubclass(x, Op) and x not in (Converting, Pointwise, UserKernel):
                 if x.writes == () and x.plan is not Op.plan:
                     table["op"][_name(x)] = x
             elif own and issubclass(x, tuple) and hasattr(x, "_fields"):

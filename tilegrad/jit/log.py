@@ -14,8 +14,10 @@ from ..engine.jit.guards import Guards
 from ..engine.jit.passes.rewrites import rewrite
 from ..engine.jit.tracer import TraceError
 from ..engine.nested import leaves
+from ..engine.ops.converting import Converting
 from ..engine.ops.copies import Cast
 from ..engine.tensor import Tensor, new_key, wrap
+from ..kernels.dtypes import DType
 from ..kernels.plan import Buffer
 from .listing import Listing
 
@@ -34,6 +36,19 @@ def _without_copies(listing: Listing, node: Node, inputs: list[Any]) -> Sequence
     if isinstance(node.work, Cast) and node.outputs[0].dtype == inputs[0].dtype:
         return inputs
     return listing.add(node.work, *inputs)
+
+
+def _with_casts(listing: Listing, node: Node, inputs: list[Any]) -> Sequence[Buffer]:
+    """A file spells a product's conversions out, so that those of its weights can be folded."""
+    if not isinstance(node.work, Converting):
+        return listing.add(node.work, *inputs)
+
+    def cast(x: Any, dtype: DType) -> Any:
+        return listing.add(Cast(dtype), x)[0] if x and x.dtype != dtype else x
+
+    rounding = node.work.rounding
+    outputs = listing.add(node.work.op, *(cast(x, rounding.dtype) for x in inputs))
+    return [cast(y, rounding.result(i)) for i, y in enumerate(outputs)]
 
 
 class Log:
@@ -121,4 +136,4 @@ class Log:
         )
         if opt_level:
             listing.nodes = rewrite(listing.as_graph()).nodes
-        return listing.translated(_without_copies)
+        return listing.translated(_with_casts).translated(_without_copies)

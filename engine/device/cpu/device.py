@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import os
+import platform
+import re
 import struct
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +20,7 @@ import torch
 from ....kernels.plan import Buffer, Launch, Plan
 from ....kernels.target import Target
 from ..base import Device, Run, Storage, open_scopes
-from ..compiler import Specialization
+from ..compiler import Specialization, in_parallel
 from . import native
 from .checks import Watch, checked_code
 
@@ -31,6 +34,11 @@ class CpuDevice(Device):
 
     def describe(self) -> str:
         return f"{self.name} (the CPU, {native.thread_count()} threads)"
+
+    @cached_property
+    def card(self) -> str:  # type: ignore[override]
+        found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        return f"{found[1] if found else platform.machine()}, {native.thread_count()} threads"
 
     def _obtain(self, nbytes: int) -> Any:
         try:
@@ -56,6 +64,9 @@ class CpuDevice(Device):
     def seconds_between(self, start: Any, end: Any) -> float:
         return float(end - start)
 
+    def compile(self, launch: Launch) -> None:
+        _address(Specialization(launch))
+
     def load(self, plan: Plan, part: range) -> Run:
         """Compiles for the present mode now, and for the other if it is ever needed."""
         launches = [(x, Specialization(x)) for x in plan.launches[part.start : part.stop]]
@@ -65,6 +76,10 @@ class CpuDevice(Device):
         watched()
         plain = cache(lambda: _load_plain(plan, launches, watched))
         return lambda values: (watched() if open_scopes else plain())(values)
+
+
+def _address(kernel: Specialization) -> int:
+    return native.kernel_address(kernel.name, kernel.key, kernel.ttir)
 
 
 def _operands(kernel: Specialization) -> list[tuple[int, int]]:
@@ -85,9 +100,10 @@ def _load_plain(
     plan: Plan, launches: list[tuple[Launch, Specialization]], watched: Callable[[], Run]
 ) -> Run:
     """Encodes the launches for `tg_run`, so that all of them take one native call."""
+    in_parallel(_address, [*{kernel.key: kernel for _, kernel in launches}.values()])
     code: list[int] = []
     for launch, kernel in launches:
-        code += [native.kernel_address(kernel.name, kernel.key, kernel.ttir), *launch.grid]
+        code += [_address(kernel), *launch.grid]
         code += [0, len(kernel.parameters), *chain.from_iterable(_operands(kernel))]
     program, pack = (ctypes.c_int64 * (len(code) + 1))(*code), _slot_format(plan).pack
     run: Callable[[Any, bytes], None] = native.runtime().tg_run

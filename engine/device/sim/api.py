@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 
 from . import driver, streams
 from .memory import ADDRESS_BITS, Block
@@ -25,6 +27,12 @@ class _Current(threading.local):
 
 _current = _Current()
 
+contexts: set[int] = set()  # the devices on which one has been opened, at some 500 MB each
+
+# torch has this many streams for each device and priority, and hands them out in turn.
+_POOL = 32
+_pools: dict[tuple[int, int], Iterator[Queue]] = {}
+
 
 def _number(device: Any) -> int:
     number = getattr(device, "index", device)
@@ -36,6 +44,11 @@ def current_device() -> int:
 
 
 def set_device(device: Any) -> None:
+    contexts.add(_number(device))
+    _select(device)
+
+
+def _select(device: Any) -> None:
     _current.device = _number(device)
     driver.stand_in().cuCtxSetCurrent(ctypes.c_ssize_t(_current.device + 1))
 
@@ -47,7 +60,7 @@ def device(device: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        set_device(before)
+        _select(before)
 
 
 def get_device_properties(device: Any = None) -> Any:
@@ -70,8 +83,10 @@ def synchronize(device: Any = None) -> None:
 
 
 class Stream:
-    def __init__(self, device: Any = None) -> None:
-        self._queue = Queue(_number(device))
+    def __init__(self, device: Any = None, priority: int = 0) -> None:
+        if (key := (_number(device), priority)) not in _pools:
+            _pools[key] = itertools.cycle([Queue(key[0]) for _ in range(_POOL)])
+        self._queue = next(_pools[key])
 
     @property
     def cuda_stream(self) -> int:
@@ -109,6 +124,7 @@ def stream(stream: Stream) -> Iterator[None]:
             yield
     finally:
         _current.streams[number], _current.handles[number] = before, before._queue.handle
+        set_device(None)  # torch goes back to a stream of the device that was current
 
 
 class Event:
@@ -118,6 +134,9 @@ class Event:
 
     def record(self, stream: Stream | None = None) -> None:
         self._task = (stream or current_stream())._queue.add()
+
+    def query(self) -> bool:
+        return self._task is None or self._task.ended is not None
 
     def synchronize(self) -> None:
         if self._task:
@@ -136,6 +155,10 @@ class CUDAGraph:
 
     def __init__(self) -> None:
         self._work: list[Any] | None = None
+
+    def __del__(self) -> None:
+        if self._work is not None and streams.thread.capture:
+            streams.thread.capture.error = "a graph was destroyed"
 
     def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
         self._queue = queue = current_stream()._queue
@@ -169,6 +192,7 @@ class Tensor:
 
     def __init__(self, data: np.ndarray, block: Block | None = None, pinned: bool = False) -> None:
         self._data, self._block, self._pinned = data, block, pinned
+        self._is_inference = torch.is_inference_mode_enabled()
 
     def data_ptr(self) -> int:
         tag = self._block.queue.device + 1 if self._block else 0
@@ -180,10 +204,14 @@ class Tensor:
         return self._data
 
     def __getitem__(self, indices: slice) -> Tensor:
-        return Tensor(self._data[indices], self._block, self._pinned)
+        view = Tensor(self._data[indices], self._block, self._pinned)
+        view._is_inference = self._is_inference
+        return view
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         """Goes on the current stream. Pinned memory is read or written only when its turn comes."""
+        if self._is_inference and not torch.is_inference_mode_enabled():
+            raise RuntimeError("inplace update to inference tensor outside InferenceMode")
         target, source = self._data, other._data
         blocks = [x._block for x in (self, other) if x._block]
         if target.shape != source.shape or len({x.queue.device for x in blocks}) != 1:

@@ -12,7 +12,7 @@ from .. import compiler
 from ..base import Run, open_scopes
 from ..compiler import Specialization
 from ..cpu.checks import Watch, checked_code
-from ..cuda import CudaDevice
+from ..cuda import CudaDevice, building_the_launcher
 from . import api, driver
 
 
@@ -22,7 +22,8 @@ class SimulatedDevice(CudaDevice):
     def __init__(self, chip: str, names: tuple[str, ...]) -> None:
         super().__init__(driver.add_device(CHIPS[chip]), api)
         self.name, self._names = names[0], names
-        compiler.activate_driver(api)
+        with building_the_launcher():
+            compiler.activate_driver(api)
 
     def describe(self) -> str:
         return f"{self.name} (a simulated GPU, which runs on the CPU)"

@@ -1,6 +1,7 @@
 """The passes, each a function from a graph to a graph."""
 
 from ..graph import Graph
+from .casts import fuse_casts
 from .chains import fuse_chains
 from .common import share_common
 from .dead import drop_dead
@@ -14,4 +15,5 @@ def optimized(graph: Graph, opt_level: int) -> Graph:
     graph = share_common(drop_dead(graph))
     if opt_level:
         graph = rewrite(graph)
+    graph = drop_dead(fuse_casts(graph))
     return fuse_epilogues(fuse_chains(drop_dead(expand(graph))))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ....kernels.plan import Plan
 from ....kernels.pointwise import Chain
+from ....kernels.target import Target
 from ..graph import Graph, Node, buffers_of
 
 
@@ -11,13 +12,13 @@ def chain_node(name: str, chain: Chain) -> Node:
     return Node(name, chain, chain.operands, (chain.out,), frozenset({chain.out.slot}))
 
 
-def plan_from(graph: Graph, slot: int) -> Plan:
+def plan_from(target: Target, slot: int) -> Plan:
     """A plan whose new buffers take the slots from this one on."""
-    return Plan(graph.target, range(slot))  # type: ignore[arg-type]
+    return Plan(target, range(slot))  # type: ignore[arg-type]
 
 
 def _expanded(graph: Graph, node: Node) -> Iterator[Node]:
-    plan = plan_from(graph, min(node.writes - node.reads, default=0))
+    plan = plan_from(node.target or graph.target, min(node.writes - node.reads, default=0))
     node.work.plan(plan, *node.inputs)
     first = 0
     while first < len(plan.launches):

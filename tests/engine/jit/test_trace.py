@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import tilegrad
 import tilegrad.functional as F
@@ -326,6 +327,26 @@ def test_it_can_be_profiled_and_explained(mode, capsys):
     assert all(x in printed for x in ("2 launches", "neg+mul", "arena: 28 bytes", "first call"))
     with pytest.raises(TraceError, match="profiling=True"):
         trace(F.neg).get_profile()
+
+
+def test_a_chips_plan_is_explained(gpu, capsys):
+    f = trace(lambda x: ((x @ x).max(), x.sum()), static=True)
+    f(F.ones((64, 64)))
+    f.explain()
+    _, header, product, *_, moved, chain, _, _ = capsys.readouterr().out.splitlines()
+    row = dict(zip(header.split(), product.split()[1:], strict=True))
+    assert 16 < int(row.pop("registers")) < 255
+    assert row["tile"].count("×") == 2
+    assert (row["kernel"], row["bytes"], row["op"]) == ("matmul", "32,768", "Matmul")
+    assert (moved, chain) == ("moved: 65,544 bytes", "longest chain of dependent launches: 2")
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_torch_tensors_are_taken_as_arrays_are(static):
+    f = trace(lambda x, more: x * more["by"], static=static)
+    for value in (1.0, 2.0, 3.0):
+        y = f(torch.full((2,), value, requires_grad=True), {"by": torch.tensor([1, 2])})
+        assert (type(y), y.tolist()) == (Tensor, [value, 2 * value])
 
 
 def test_a_call_of_many_segments_compiles_once(capsys):

@@ -1,0 +1,160 @@
+"""How a product is cut into programs: the default rule, and the candidates that tuning may time."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .dtypes import TRITON_TYPES, DType, float32
+from .plan import Buffer, Plan
+from .pointwise import plan_copy
+from .target import Target, cdiv, fit
+
+# A loop this short ends before a second launch, to add up its parts, could have paid for itself.
+_UNSPLIT_TURNS = 16
+
+
+class Tiling(NamedTuple):
+    """A program's tile of `m` × `n` results, which it sums `k` terms at a time."""
+
+    m: int
+    n: int
+    k: int
+    warps: int = 4
+    stages: int = 1
+    parts: int = 1  # of split-K
+
+    def tiles(self, m: int, n: int) -> int:
+        return cdiv(m, self.m) * cdiv(n, self.n)
+
+    def chunk(self, k: int) -> int:
+        """The terms of one part."""
+        return max(1, cdiv(k, self.parts * self.k)) * self.k
+
+    def split(self, k: int, parts: int) -> "Tiling":
+        """With up to this many parts, none of them empty."""
+        chunk = self._replace(parts=max(parts, 1)).chunk(k)
+        return self._replace(parts=max(1, cdiv(k, chunk)))
+
+
+def dot_precision(target: Target, dtype: DType, tf32: bool) -> str:
+    """The `input_precision` of `tl.dot`."""
+    # Three TF32 products beat float32 arithmetic only on the chips with fast TF32 tensor cores.
+    exact = "tf32x3" if target.arch in (80, 90, 100) else "ieee"
+    return "ieee" if dtype != float32 else "tf32" if tf32 else exact
+
+
+class Problem(NamedTuple):
+    """`batches` products of m × k and k × n, whose operands are multiplied as `dtype`."""
+
+    target: Target
+    dtype: DType
+    tf32: bool
+    m: int
+    n: int
+    k: int
+    batches: int = 1
+
+    @property
+    def precision(self) -> str:
+        return dot_precision(self.target, self.dtype, self.tf32)
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        return self.dtype != float32 or self.precision != "ieee"
+
+    def __str__(self) -> str:
+        kind = self.precision if self.precision.startswith("tf32") else self.dtype.name
+        return f"{kind} {self.batches}x{self.m}x{self.n}x{self.k}"
+
+    def tiling(self, rows: int, columns: int, depth: int) -> Tiling:
+        """With as many warps as cover the tile once. More would repeat each other's MMAs."""
+        if not self.target.is_gpu:
+            return Tiling(rows, columns, depth)
+        warps = 8 if rows * columns > 8192 else 4
+        if self.on_tensor_cores:
+            # An MMA is 16 × 8. Triton lays the warps of tf32x3 along the tile's longer side alone.
+            down, across = rows // 16, columns // 8
+            in_line = down if rows >= columns else across
+            warps = min(warps, in_line if self.precision == "tf32x3" else down * across)
+        return Tiling(rows, columns, depth, warps, 3)
+
+    def default(self) -> Tiling:
+        """The largest tile that still gives every multiprocessor a program."""
+        target, depth = self.target, fit(self.k, (16, 32, 64))
+        ladder: tuple[tuple[int, int], ...]
+        if not target.is_gpu:
+            ladder = (128, 64), (64, 64)
+        elif self.dtype == float32:  # larger float32 tiles spill registers
+            ladder, depth = ((64, 64), (64, 32), (32, 32)), min(depth, 32)
+            ladder = ladder[:2] if self.on_tensor_cores else ladder
+        else:  # Hopper's warpgroup instructions need 64 rows
+            ladder = (128, 256), (128, 128), (128, 64), (64, 64), (64, 32)
+            ladder = ladder if target.arch in (90, 100) else ladder[1:]
+        for rows, columns in ladder:
+            rows = min(rows, fit(self.m, (16, 64, 128)))
+            columns = min(columns, fit(self.n, (16, 32, 64, 128, 256)))
+            if self.batches * cdiv(self.m, rows) * cdiv(self.n, columns) >= target.multiprocessors:
+                break
+        if self.precision == "tf32x3" and target.arch == 80 and rows == columns == 64:
+            depth = 16  # both halves of both operands sit in registers, and an epilogue needs some
+        return self.tiling(rows, columns, depth)
+
+    def split(self, tiling: Tiling, programs: int) -> Tiling:
+        """Split-K, where the loop is long and `programs` leave multiprocessors idle."""
+        if self.target.is_gpu and cdiv(self.k, tiling.k) <= _UNSPLIT_TURNS:
+            return tiling
+        chunk = self.target.split(self.k, programs, tiling.k, least=256)
+        return tiling.split(self.k, cdiv(self.k, chunk))
+
+    def candidates(self, default: Tiling, splits: bool) -> list[Tiling]:
+        """The default, and then its neighbours, with the likeliest to win first."""
+        found = [default]
+        for other in self._neighbours(default):
+            sizes = zip(other[:3], default[:3], (self.m, self.n, self.k), strict=True)
+            # A side may not grow to where half of it is padding.
+            if all(16 <= new <= 256 and (new <= old or new < 2 * n) for new, old, n in sizes):
+                found.append(other.split(self.k, other.parts if splits else 1))
+        return list(dict.fromkeys(found))
+
+    def _neighbours(self, default: Tiling) -> Iterator[Tiling]:
+        m, n, k, warps, _, parts = default
+        for rows, columns, depth in (
+            *((2 * m, n, k), (m, n, 2 * k), (m, 2 * n, k), (m // 2, n, k), (m, n // 2, k)),
+            *((2 * m, n, 2 * k), (m, 2 * n, 2 * k), (2 * m, 2 * n, k), (m // 2, 2 * n, k)),
+            *((m, n, 4 * k), (m, n, k // 2), (m // 2, n // 2, k)),
+        ):
+            yield self.tiling(rows, columns, depth)._replace(parts=parts)
+            if (rows, columns, depth) == (m, n, 2 * k):
+                yield from (
+                    default._replace(parts=x) for x in (2 * parts, parts // 2, 1, 4 * parts)
+                )
+                if self.target.is_gpu:
+                    # `cp.async` bypasses L1, which a convolution's taps would hit with one stage.
+                    yield from (default._replace(stages=stages) for stages in (1, 2, 4))
+                    yield default._replace(warps=2 * warps if m >= 32 * warps else warps)
+
+    def operand(self, plan: Plan, x: Buffer, default: Tiling) -> Buffer:
+        """`x`, which the kernel converts as it loads it, or for the largest tiles a converted copy.
+
+        Those have no shared memory to spare, and their problems read each element many times.
+        """
+        if x.dtype == self.dtype or default.warps < 8:
+            return x
+        whole = x.view(
+            tuple(n if s else 1 for n, s in zip(x.shape, x.strides, strict=True)), x.strides
+        )
+        copy = plan.empty(whole.shape, self.dtype, whole.layout.order)
+        return plan_copy(plan, whole, copy).broadcast(x.shape)
+
+    def arguments(self, tiling: Tiling, *operands: Buffer) -> dict[str, Any]:
+        """What every product's kernel takes. There are no more stages than shared memory holds."""
+        widest = max(x.dtype.itemsize for x in operands)
+        room = self.target.shared_bytes // ((tiling.m + tiling.n) * tiling.k * widest)
+        return {
+            "OPERAND": TRITON_TYPES[self.dtype],
+            "PRECISION": self.precision,
+            "BLOCK_M": tiling.m,
+            "BLOCK_N": tiling.n,
+            "BLOCK_K": tiling.k,
+            "warps": tiling.warps,
+            "stages": max(1, min(tiling.stages, room)),
+        }
