@@ -14,6 +14,8 @@ from tilegrad import Tensor, get_default_device, load, models, save
 from tilegrad.cli import main
 from tilegrad.cli.train import loop
 from tilegrad.data.files import read_digits
+from tilegrad.engine.jit.tuning import table
+from tilegrad.engine.jit.tuning.trial import Trial
 from tilegrad.optim import LambdaLR
 
 from ..devices import default_device
@@ -87,6 +89,27 @@ def test_mixed_precision_follows_float32(train, amp):
 def test_a_traced_run_has_the_bits_of_an_eager_one(train):
     traced, eager = (train("--epochs", 2, "--amp", *flag) for flag in ([], ["--eager"]))
     assert traced["loss"] == eager["loss"]
+
+
+def test_a_tuned_run_repeats_and_carries_its_table_along(train, tmp_path, monkeypatch):
+    timed = []
+    monkeypatch.setattr(Trial, "seconds", lambda x: timed.append(x) or 1 / x.candidate.parts)
+    monkeypatch.setattr(Trial, "fits", lambda trial: trial.candidate.parts == 2)  # few compiles
+    monkeypatch.setattr(table, "cache_folder", lambda: tmp_path)
+    options = "--model", "xor", "--epochs", 2, "--batch-size", 128
+    untuned, tuned = train(*options)["loss"], train(*options, "--tune", "--out", tmp_path / "whole")
+    assert timed
+    timed.clear()
+    for flags in ([], ["--eager"]):
+        assert train(*options, "--tune", *flags)["loss"] == tuned["loss"] != untuned
+    assert train(*options)["loss"] == untuned
+
+    at_step(monkeypatch, 3, lambda: signal.raise_signal(signal.SIGINT))
+    assert status(*options, "--tune", "--out", tmp_path / "parts") == 130
+    table.TableFile(get_default_device()).path.unlink()
+    train("--resume", tmp_path / "parts")
+    assert contents(tmp_path / "parts") == contents(tmp_path / "whole")
+    assert not timed
 
 
 def test_the_seed_decides_the_result(train):

@@ -14,6 +14,7 @@ from typing import Any
 from ... import distributed as dist
 from ... import random
 from ...engine.device import get_default_device, set_default_device
+from ...engine.jit.tuning.tuner import USUAL_SECONDS
 from ...models import WORKLOADS
 from ..errors import UserError, blaming_the_input
 from .classification import Classification
@@ -24,6 +25,7 @@ from .ranks import run_on_ranks
 from .settings import Settings, new_settings, resumed_settings
 from .task import Task
 from .trainer import Trainer
+from .tuning import own_table, resume_tuning
 
 # What each model is trained to do.
 _TASKS: dict[str, Callable[[Settings], Task]] = {
@@ -72,6 +74,15 @@ def add_parser(commands: Any) -> None:
         help="use mixed precision, in float16 unless bfloat16 is named",
     )
     option("--eager", action="store_true", help="run op by op, not as a static trace")
+    option(
+        "--tune",
+        nargs="?",
+        const=USUAL_SECONDS,
+        type=_at_least(0, float),
+        metavar="SECONDS",
+        help="first time other tiles on this device, and keep the winners for later runs with "
+        f"--tune (default: {USUAL_SECONDS:.0f} seconds)",
+    )
     option("--device", help="cpu, gpu0, ... (default: a GPU if there is one)")
     option("--ranks", type=_at_least(1, int), default=1, help="processes that share each batch")
     option("--out", type=_path, metavar="DIR", help="keep a checkpoint, metrics and a plot here")
@@ -105,17 +116,24 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _train(args: argparse.Namespace) -> int:
+    if not dist.is_distributed():
+        with blaming_the_input():
+            set_default_device(args.device or "xpux")
+    with own_table():
+        return _train_on_device(args)
+
+
+def _train_on_device(args: argparse.Namespace) -> int:
     started = time.perf_counter()
     with blaming_the_input():
         folder, saved = _open_folder(args)
         settings = resumed_settings(args, saved["settings"]) if saved else new_settings(args)
-        if not dist.is_distributed():
-            set_default_device(args.device or "xpux")
         random.seed(settings.seed)
         task = _TASKS[settings.model](settings)
         usual_epochs = min(max(3, _ENOUGH_STEPS // len(task.batches)), 100)
         settings = replace(settings, epochs=settings.epochs or usual_epochs)
-        trainer = Trainer(task, settings, args.eager)
+        tuned_for = resume_tuning(saved and saved.get("tuning"))
+        trainer = Trainer(task, settings, args.eager, args.tune or tuned_for)
         if saved:
             trainer.load_state_dict(saved)
     device = get_default_device().describe()

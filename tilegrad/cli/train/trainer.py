@@ -16,13 +16,17 @@ from ...optim import LambdaLR
 from ..errors import UserError
 from .settings import Settings
 from .task import Task
+from .tuning import tuning_state
 
 
 class Trainer:
     """Between two steps, `state_dict` holds all that decides the bits of the result."""
 
-    def __init__(self, task: Task, settings: Settings, eager: bool = False) -> None:
-        self.task, self.settings = task, settings
+    def __init__(
+        self, task: Task, settings: Settings, eager: bool = False, tune: float = 0
+    ) -> None:
+        """`tune` is the seconds that tuning may take."""
+        self.task, self.settings, self._eager, self._tune = task, settings, eager, tune
         self.total_steps = settings.epochs * len(task.batches)
         self.history: list[dict[str, float]] = []  # the metrics of each finished epoch
         self.model = task.network()
@@ -36,7 +40,8 @@ class Trainer:
         self._scaler = GradScaler(2.0**12) if settings.amp == "float16" else None
         self._loss_sum = F.zeros(())  # over this epoch
         self._loss_sum._claim()
-        self._run_update = self._update if eager else trace(self._update, static=True)
+        self._run_update = trace(self._update, static=True, tune=tune)
+        self._run_update.enabled = bool(tune) or not eager  # only a trace sees a step's products
 
     def _join_ranks(self) -> slice:
         """Makes the ranks train one model. Returns the rows of each batch that are this rank's."""
@@ -72,6 +77,7 @@ class Trainer:
 
     def step(self, batch: tuple[Tensor, ...]) -> None:
         self._run_update(batch)
+        self._run_update.enabled = not self._eager
         self._schedule.step()
 
     def _update(self, batch: tuple[Tensor, ...]) -> None:
@@ -112,7 +118,10 @@ class Trainer:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._parts().items()} | {
+        state = {name: part.state_dict() for name, part in self._parts().items()}
+        if self._tune:
+            state["tuning"] = tuning_state(self._tune)
+        return state | {
             "settings": asdict(self.settings),
             "fingerprint": self.task.fingerprint,
             "preprocessing": self.task.preprocessing(),
