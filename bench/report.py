@@ -3,52 +3,78 @@
 import contextlib
 import importlib.util
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+from tilegrad import get_default_device
 
 _ROOT = Path(__file__).parent.parent
 
 
-def _stages(out: Path, quick: bool) -> list[tuple[str, int, list[str]]]:
-    """Each has a name, a weight in the time that is left when it starts, and Python's arguments."""
+class Stage(NamedTuple):
+    name: str
+    weight: int  # in the time that is left when it starts
+    arguments: list[str]  # Python's
+    tool: Sequence[str] = ()  # which runs Python
+
+
+def _stages(out: Path, quick: bool, data: Path | None) -> list[Stage]:
     cores = min(len(os.sched_getaffinity(0)), 12)
     workers = ["-n", str(cores)] if importlib.util.find_spec("xdist") and not quick else []
-    pytest = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", *workers]
 
-    def bench(name: str, label: str, pattern: str, rehearsed: str) -> list[str]:
+    def tests(rehearsed: str, *paths: str) -> list[str]:
+        options = ["-v", "--tb=short", "-p", "no:cacheprovider", "-m", "gpu", *workers]
+        return ["-m", "pytest", *options, *([paths[0], "-k", rehearsed] if quick else paths)]
+
+    def bench(name: str, label: str, pattern: str, rehearsed: str, *more: str) -> list[str]:
         saved = ["--json", str(out / f"{label}.json"), "--plot", str(out / f"{label}.png")]
-        chosen = (
-            ["--filter", rehearsed, "--quick", "--seconds", "0.01"]
-            if quick
-            else ["--filter", pattern, "--seconds", "0.05"]
-        )
-        return ["-m", "bench", name, *saved, *chosen]
+        chosen = ["--filter", rehearsed if quick else pattern, *["--quick"] * quick]
+        timed = ["--seconds", "0.01" if quick else "0.05"]
+        return ["-m", "bench", name, *saved, *chosen, *timed, *more]
 
-    first = "gpu and add" if quick else "gpu or pytorch"
-    basics = ["tests/engine/device/test_launch.py"]
-    basics += [] if quick else ["tests/tilegrad/test_models.py", "tests/engine/jit"]
-    return [
-        ("device tests", 4, [*pytest, *basics, "-k", first]),
-        ("steps", 4, bench("steps", "steps", "^\\w+ (step|costs)", "xor")),
-        (
-            "kernel tests",
-            4,
-            [*pytest, "tests/kernels/test_table.py", "-k", "gpu and relu" if quick else "gpu"],
+    train = ["-m", "tilegrad", "train", "--json", "--model", "xor" if quick else "cnn"]
+    train += ["--epochs", "1"] if quick else ["--data", str(data.absolute())] if data else []
+    rehearsal = ["--quick", "--filter", "^xor|^linear.* float16"] if quick else []
+    basics = "tests/engine/device/test_launch.py", "tests/tilegrad/test_models.py"
+    stages = [
+        Stage("compile", 8, ["-m", "bench", "compile", *rehearsal]),
+        Stage("device tests", 6, tests("add", *basics, "tests/engine/jit")),
+        Stage("gradients", 3, bench("gradients", "gradients", "", "xor (float32|bfloat16)")),
+        Stage(
+            "steps", 6, bench("steps", "steps", "^\\w+ (step|costs|tf32|bfloat16)$", "xor [scb]")
         ),
-        ("kernels", 5, bench("kernels", "kernels", "", "^linear.* float16")),
-        ("host", 1, bench("host", "host", "add|xor|mlp", "add|xor static")),
-        ("more steps", 4, bench("steps", "more-steps", "compile|x10|first", "xor step")),
+        Stage("train", 2, train),
+        Stage("train tuned", 4, [*train, "--tune", "1" if quick else "15"]),
+        Stage("nccl", 2, bench("nccl", "nccl", "", "")),
+        Stage("kernel tests", 5, tests("relu", "tests/kernels/test_table.py")),
+        Stage("kernels", 6, bench("kernels", "kernels", "", "^linear.* float16")),
+        Stage(
+            "tuned steps",
+            4,
+            bench(
+                "steps", "tuned-steps", "^\\w+ step", "xor step", "--tune", "1" if quick else "8"
+            ),
+        ),
+        Stage("host", 1, bench("host", "host", "add|xor|mlp", "add|xor static")),
+        Stage("more steps", 5, bench("steps", "more-steps", "compile|x10|first", "xor step")),
     ]
+    if (sanitizer := shutil.which("compute-sanitizer")) and get_default_device().is_real_gpu:
+        checked = bench("gradients", "sanitizer", "(mlp|cnn|gpt) float32", "xor float32")
+        stages.insert(-2, Stage("sanitizer", 3, checked, [sanitizer, "--error-exitcode", "1"]))
+    return stages
 
 
-def _run(arguments: list[str], log: Path, seconds: float) -> str:
+def _run(arguments: list[str], log: Path, seconds: float, tool: Sequence[str] = ()) -> str:
     path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
     with log.open("w") as file:
         process = subprocess.Popen(
-            [sys.executable, "-u", *arguments],
+            [*tool, sys.executable, "-u", *arguments],
             cwd=_ROOT,
             env=os.environ | {"PYTHONPATH": path},
             stdout=file,
@@ -68,15 +94,15 @@ def _run(arguments: list[str], log: Path, seconds: float) -> str:
             process.wait()
 
 
-def run(out: Path, seconds: float, quick: bool) -> int:
+def run(out: Path, seconds: float, quick: bool, data: Path | None = None) -> int:
     """Leaves a log for each stage in `out`, with what results it had when it ended."""
     out = out.absolute()
     out.mkdir(parents=True, exist_ok=True)
-    deadline, stages, lines = time.monotonic() + seconds, _stages(out, quick), []
-    for i, (name, weight, arguments) in enumerate(stages):
+    deadline, stages, lines = time.monotonic() + seconds, _stages(out, quick, data), []
+    for i, (name, weight, arguments, tool) in enumerate(stages):
         start = time.monotonic()
-        share = (deadline - start) * weight / sum(stage[1] for stage in stages[i:])
-        outcome = _run(arguments, out / f"{name.replace(' ', '-')}.log", max(share, 0))
+        share = (deadline - start) * weight / sum(stage.weight for stage in stages[i:])
+        outcome = _run(arguments, out / f"{name.replace(' ', '-')}.log", max(share, 0), tool)
         lines.append(f"{name:<14}{time.monotonic() - start:>5.0f} s  {outcome}")
         print(lines[-1], flush=True)
         (out / "summary.txt").write_text("\n".join(lines) + "\n")

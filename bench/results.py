@@ -61,6 +61,8 @@ class Results:
         from matplotlib.figure import Figure
 
         ratios = {row["name"]: row["ratio"] for row in self.rows if "ratio" in row}
+        if not ratios:
+            return
         axes = Figure(figsize=(9, 1.2 + 0.2 * len(ratios)), layout="constrained").subplots()
         colours = ["tab:green" if ratio <= 1 else "tab:red" for ratio in ratios.values()]
         axes.barh([*ratios], [ratio - 1 for ratio in ratios.values()], left=1, color=colours)

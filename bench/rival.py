@@ -8,11 +8,14 @@ import torch
 
 import tilegrad
 from tilegrad.engine.device.cpu.native import thread_count
+from tilegrad.engine.device.cuda import collector_paused
 
 ON_GPU = tilegrad.get_default_device().is_real_gpu
 DEVICE = torch.device(
     tilegrad.get_default_device().name.replace("gpu", "cuda:") if ON_GPU else "cpu"
 )
+# A CPU has no TF32.
+PRECISIONS = ("float32", *["tf32"] * tilegrad.get_default_device().target.is_gpu, "bfloat16")
 
 torch.set_num_threads(thread_count())
 torch.backends.cudnn.benchmark = True
@@ -32,7 +35,7 @@ def captured(f: Callable[[], Any]) -> Callable[[], None]:
         for _ in range(3):
             f()
     torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph, stream=side):
+    with collector_paused(), torch.cuda.graph(graph, stream=side):
         f()
     return lambda: (f, graph.replay())[1]  # `f` holds the tensors that the graph reads
 

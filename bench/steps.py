@@ -5,24 +5,16 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-import numpy as np
-import torch
 
 import tilegrad
-from tilegrad import Tensor
-from tilegrad.engine.jit.graph import buffers_of
-from tilegrad.jit import trace
+from tilegrad.engine.jit.graph import bytes_moved
 from tilegrad.models import WORKLOADS
 from tilegrad.testing.timer import side_by_side
 
 from . import rival
+from .contestants import computing_in, contestants, ours, theirs
 from .results import Results, Row, duration
-from .torch_models import TWINS
-from .training import Training
 
 _FIRST_STEP = """
 import time, torch, tilegrad, bench.training
@@ -34,70 +26,18 @@ print(time.perf_counter() - start)
 """
 
 
-def _ours(name: str, size: int, **mode: Any) -> Callable[[], Any]:
-    """Each contestant has its own model. The rate is low, so that none runs into denormals."""
-    training = Training(name, size, lr=1e-4)
-    step = trace(training.step, **mode) if mode else training.step
-    return partial(step, *map(Tensor, training.batch(0)))
-
-
-def _theirs(name: str, size: int, graphed: bool = False, **compiling: Any) -> Callable[[], Any]:
-    training, (network, make_optimizer) = Training(name, size), TWINS[name]
-    model = network()
-    state = {key: torch.tensor(x) for key, x in training.model.state_dict().items()}
-    model.load_state_dict(model.state_dict() | state)
-    model = model.to(rival.DEVICE, memory_format=torch.channels_last)
-    optimizer = make_optimizer(model.parameters(), 1e-4, fused=True)
-    for group in optimizer.param_groups:
-        group["capturable"] = graphed
-    x, labels = map(rival.tensor, training.batch(0))
-
-    def loss_of(x: Any, labels: Any) -> Any:
-        return torch.nn.functional.cross_entropy(model(x).flatten(0, -2), labels.flatten())
-
-    forward = torch.compile(loss_of, **compiling) if compiling else loss_of
-
-    def step() -> Any:
-        loss = forward(x, labels)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return step
-
-
-def _contestants(name: str, size: int, compiles: bool) -> dict[str, Callable[[], Any]]:
-    steps = {
-        "static": _ours(name, size, static=True),
-        "traced": _ours(name, size, static=False),
-        "eager": _ours(name, size),
-        "torch eager": _theirs(name, size),
-    }
-    if compiles:
-        torch.compiler.reset()
-        steps["torch.compile"] = _theirs(name, size, dynamic=False)
-    if compiles and rival.ON_GPU:
-        steps["torch reduce-overhead"] = _theirs(name, size, dynamic=False, mode="reduce-overhead")
-    losses = [step().item() for step in steps.values()]
-    np.testing.assert_allclose(losses, losses[0], 1e-3, err_msg="the first losses differ")
-    if rival.ON_GPU:  # these copy no batch in and no loss out, as our static step does
-        steps["torch CUDA graph"] = rival.captured(_theirs(name, size, graphed=True))
-    if compiles and rival.ON_GPU:
-        compiled = _theirs(name, size, graphed=True, dynamic=False)
-        steps["torch.compile, captured"] = rival.captured(compiled)
-    return steps
-
-
-def _times(name: str, size: int, compiles: bool, seconds: float) -> Row:
-    times = side_by_side(_contestants(name, size, compiles), seconds)
+def _times(
+    name: str, size: int, seconds: float, tune: float, precision: str, compiles: bool = False
+) -> Row:
+    with computing_in(precision):
+        times = side_by_side(contestants(name, size, precision, compiles, tune), seconds)
     best = min(time for who, time in times.items() if who.startswith("torch"))
-    ours = times["static"]
+    static = times["static"]
     spreads = {who: time.spread for who, time in times.items()}
     return {
-        "seconds": ours,
-        "spread": ours.spread,
-        "ratio": ours / best,
+        "seconds": static,
+        "spread": static.spread,
+        "ratio": static / best,
         "times": times,
         "spreads": spreads,
     }
@@ -106,15 +46,17 @@ def _times(name: str, size: int, compiles: bool, seconds: float) -> Row:
 def _show_times(row: Row) -> str:
     lines = [f"{row['name']}: a static step takes {row['ratio']:.2f} of the best PyTorch time here"]
     for who, time in row["times"].items():
-        lines.append(f"  {who:<24}{duration(time):>10}  ±{row['spreads'][who] / 2:.0%}")
+        lines.append(f"  {who:<30}{duration(time):>10}  ±{row['spreads'][who] / 2:.0%}")
+    if tuned := row["times"].get("tuned"):
+        lines.append(f"  tuning leaves {tuned / row['seconds']:.2f} of the static step's time")
     return "\n".join(lines)
 
 
 def _costs(name: str, size: int) -> Row:
     """Memory is what a step needs beyond the weights, the optimizer's state and the batch."""
-    eager, static, theirs = _ours(name, size), _ours(name, size, static=True), _theirs(name, size)
-    eager(), theirs(), static.func.__wrapped__(*static.args)  # type: ignore[attr-defined]
-    row: Row = {"torch bytes": rival.peak_bytes(theirs)}
+    eager, static, other = ours(name, size), ours(name, size, static=True), theirs(name, size)
+    eager(), other(), static.func.__wrapped__(*static.args)  # type: ignore[attr-defined]
+    row: Row = {"torch bytes": rival.peak_bytes(other)}
     for who, step in {"eager": eager, "static": static}.items():
         gc.collect()
         tilegrad.reset_max_memory_stats()
@@ -125,10 +67,7 @@ def _costs(name: str, size: int) -> Row:
         row[f"{who} bytes"] = tilegrad.get_max_allocated_memory() - held
         row[f"{who} launches"] = len(profile.launches)
     (program,) = static.func._ran.programs  # type: ignore[attr-defined]
-    reaches = (x for launch in program.plan.launches for x in set(buffers_of(launch)))
-    row["bytes moved"] = sum(
-        min(x.size, x.layout.reach[1] - x.layout.reach[0]) * x.dtype.itemsize for x in reaches
-    )
+    row["bytes moved"] = sum(map(bytes_moved, program.plan.launches))
     return row
 
 
@@ -154,21 +93,26 @@ def _show_first_step(row: Row) -> str:
     return f"{row['name']}: {duration(row['cold'])} cold, {duration(row['warm'])} warm"
 
 
-def run(results: Results, seconds: float, quick: bool) -> None:
+def run(results: Results, seconds: float, quick: bool, tune: float) -> None:
     """The most telling figures come first, for all workloads, in case the run is cut short."""
     sizes = {name: 4 if quick else workload.batch_size for name, workload in WORKLOADS.items()}
-    for name, size in sizes.items():
-        results.add(f"{name} step", partial(_times, name, size, False, seconds), _show_times)
+
+    def time_all(label: str, precision: str, factor: int = 1, compiles: bool = False) -> None:
+        for name, size in sizes.items():
+            times = partial(_times, name, factor * size, seconds, tune, precision, compiles)
+            results.add(f"{name} {label}", times, _show_times)
+
+    time_all("step", "float32")
     for name, size in sizes.items():
         results.add(f"{name} costs", partial(_costs, name, size), _show_costs)
+    for precision in rival.PRECISIONS[1:]:
+        time_all(precision, precision)
     if quick:
         return
     results.add("mlp first step", partial(_first_step, "mlp"), _show_first_step)
-    for name, size in sizes.items():
-        larger = partial(_times, name, 10 * size, False, seconds)
-        results.add(f"{name} batch x10", larger, _show_times)
-    for name, size in sizes.items():
-        beside_all = partial(_times, name, size, True, seconds)
-        results.add(f"{name} beside compile", beside_all, _show_times)
+    time_all("batch x10", "float32", factor=10)
+    time_all("beside compile", "float32", compiles=True)
     for name in sorted(sizes.keys() - {"mlp"}):
         results.add(f"{name} first step", partial(_first_step, name), _show_first_step)
+    for precision in rival.PRECISIONS[1:] if rival.ON_GPU else ():
+        time_all(f"{precision} beside compile", precision, compiles=True)

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from bench.report import _run
+from tilegrad.engine.device.cpu.build import cache_folder
 from tilegrad.testing import benchmark
 
 from .devices import run_python
@@ -15,13 +16,17 @@ def test_the_gpu_report_on_a_simulated_gpu(tmp_path):
     command = "-m", "bench", "report", "--quick", "--seconds", 3000, "--out", tmp_path
     done = run_python(*command, TILEGRAD_DEVICE="sim:sm_90")
     logs = "".join(log.read_text() for log in tmp_path.glob("*.log"))
-    assert (tmp_path / "summary.txt").read_text().count("passed") == 6, done.stdout + logs
+    assert (tmp_path / "summary.txt").read_text().count("passed") == 12, done.stdout + logs
     for name in ("steps", "kernels", "host"):
         saved = json.loads((tmp_path / f"{name}.json").read_text())
         assert "simulated" in saved["device"]
         assert not saved["measured on a GPU"]
         assert saved["rows"][0]["ratio"] > 0
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+    assert "test_accuracy" in (tmp_path / "train-tuned.log").read_text()
+    assert list((cache_folder() / "tuning").glob("simulated-GPU-sm_90-*.json"))
+    assert "tuning leaves" in (tmp_path / "tuned-steps.log").read_text()
+    assert "2 rank(s) over gloo" in (tmp_path / "nccl.log").read_text()
     done = run_python(
         "-m", "bench", "compare", tmp_path / "steps.json", tmp_path / "more-steps.json"
     )
