@@ -114,10 +114,11 @@ static float float_of(uint32_t bits) { return (union { uint32_t bits; float x; }
 /* Tensor cores ignore the last 13 bits. */
 static float tf32(float x) { return x != x ? x : float_of(bits_of(x) & 0xffffe000); }
 
-/* The sum of the two parts that tf32x3 splits a number into. */
+/* The sum of the two parts that tf32x3 splits a number into. The large one is rounded, so near
+ * the largest float it is infinite, and a GPU's product is then that of an infinity. */
 static float tf32x3(float x) {
   float large = float_of((bits_of(x) + 0x1000) & 0xffffe000);
-  return __builtin_isfinite(x) && __builtin_isfinite(large) ? large + tf32(x - large) : x;
+  return x != x ? x : __builtin_isinf(large) ? large : large + tf32(x - large);
 }
 
 #define LOSSY_DOT(lose)                                                                      \

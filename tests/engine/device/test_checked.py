@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import triton
 import triton.language as tl
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import tilegrad
 from tilegrad import Out, Tensor, launch
@@ -188,6 +188,17 @@ def test_tf32_loses_its_bits(precision, kept):
     a, b = Tensor(np.eye(16) * (1 + 2**-12)), Tensor(np.eye(16))
     (out,) = launch(product, 1, a, b, Out((16, 16)), PRECISION=precision)
     assert_array_equal(out.numpy(), np.eye(16) * (1 + kept * 2**-12))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_tf32x3_rounds_the_largest_floats_to_infinity(sign):
+    last_finite = np.uint32(0x7F7FEFFF).view(np.float32)
+    a, b = np.zeros((2, 16, 16), np.float32)
+    a[:2, 0], b[0, 0] = sign * np.array([np.nextafter(last_finite, np.inf), last_finite]), 0.5
+    for x, y, axes in [(a, b, (0, 1)), (b.T, a.T, (1, 0))]:
+        (out,) = launch(product, 1, Tensor(x), Tensor(y), Out((16, 16)), PRECISION="tf32x3")
+        corner = out.numpy().transpose(axes)[:2, :2]
+        assert_allclose(corner, [[sign * np.inf, np.nan], [sign * last_finite / 2, 0]], rtol=1e-6)
 
 
 @triton.jit
