@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..engine.device.base import KernelFault
 from ..engine.device.cpu.checks import checked
+from ..engine.device.cpu.watch import waived
+from .dropin import triton_cpu
 from .gradients import check_grads
 from .timer import benchmark
 
@@ -22,6 +24,8 @@ __all__ = [
     "checked",
     "shapes",
     "sizes",
+    "triton_cpu",
+    "waived",
 ]
 
 

@@ -1,14 +1,14 @@
-"""Ops that combine the elements of a tile: dots, reductions and scans."""
+"""Ops that combine the elements of a tile: dots, reductions, scans, histograms and maps."""
 
 import math
 from collections.abc import Callable
 
-from .elementwise import c_type, unsupported
+from .elementwise import c_type, narrow
 from .tiles import Array, Writer, row_major, with_axis
-from .ttir import Block, Op, Value
+from .ttir import Op, Value
 
-# Writes the ops of a region, and returns the values that it yields.
-LowerBlock = Callable[[Block], list[Value]]
+# Writes the ops of an op's region, and returns the values that it yields.
+LowerRegion = Callable[[Op], list[Value]]
 
 
 def _in_array(w: Writer, value: Value) -> Array:
@@ -24,8 +24,8 @@ def _in_array(w: Writer, value: Value) -> Array:
 def dot(w: Writer, op: Op, routine: str) -> None:
     """Calls the runtime's register-blocked product, which adds to its accumulator in place."""
     (a, b, total), (result,) = op.operands, op.results
-    if result.element != "f32":
-        raise unsupported(f"a dot that accumulates in {result.element}", op)
+    if c_type(result.element) != "float":
+        return _plain_dot(w, op)
     *batch, m, k = a.shape
     n = b.shape[-1]
     left, right = _in_array(w, a), _in_array(w, b)
@@ -43,23 +43,44 @@ def dot(w: Writer, op: Op, routine: str) -> None:
     with w.loops(tuple(batch), independent=False) as index:
         c, x, y = (f"&{array.at((*index, '0', '0'))}" for array in (out, left, right))
         w.line(f"{routine}({c}, {x}, {left.strides[-2]}, {left.strides[-1]}, {y}, {m}, {n}, {k});")
+    if result.element != "f32":
+        with w.loops(result.shape) as index:
+            w.line(f"{out.at(index)} = {narrow(result.element, out.at(index))};")
 
 
-def _apply(w: Writer, op: Op, lower: LowerBlock, operands: list[str], into: list[str]) -> None:
+def _plain_dot(w: Writer, op: Op) -> None:
+    """Of integers or doubles."""
+    (a, b, total), (result,) = op.operands, op.results
+    left, right, out = _in_array(w, a), _in_array(w, b), w.copy(total)
+    w.kept[result] = out
+    with w.loops(a.shape, independent=False) as (*batch, i, k):
+        with w.loop(b.shape[-1], independent=True) as j:
+            product = f"{left.at((*batch, i, k))} * {right.at((*batch, k, j))}"
+            w.line(f"{out.at((*batch, i, j))} += {product};")
+
+
+def _apply(w: Writer, op: Op, lower: LowerRegion, operands: list[str], into: list[str]) -> None:
     """Writes the op's region once, on these operands."""
     region = op.regions[0][0]
     for argument, operand in zip(region.arguments, operands, strict=True):
         w.kept[argument] = Array(w.variable(c_type(argument.element), operand), ())
-    for place, value in zip(into, lower(region), strict=True):
+    for place, value in zip(into, lower(op), strict=True):
         w.line(f"{place} = {w.element(value, ())};")
 
 
-def reduce(w: Writer, op: Op, lower: LowerBlock) -> None:
+def reduce(w: Writer, op: Op, lower: LowerRegion) -> None:
     """Folds the axis in halves. Unlike a running sum, that vectorises without reordering."""
     shape, axis = op.operands[0].shape, op.integer("axis")
     length, inner = shape[axis], math.prod(shape[axis + 1 :])
-    rows = [w.array(shape[axis:], x.element) for x in op.operands]
     results = [w.array(y.shape, y.element) for y in op.results]
+    w.kept.update(zip(op.results, results, strict=True))
+    if length == 2:  # as in each of a sort's many steps
+        with w.loops(op.results[0].shape) as index:
+            places = [(*index[:axis], i, *index[axis:]) for i in "01"]
+            pairs = [w.element(x, place) for place in places for x in op.operands]
+            _apply(w, op, lower, pairs, [y.at(index) for y in results])
+        return
+    rows = [w.array(shape[axis:], x.element) for x in op.operands]
     with w.loops(shape[:axis], independent=False) as outer:
         with w.loops(shape[axis:]) as index:
             for row, x in zip(rows, op.operands, strict=True):
@@ -72,10 +93,9 @@ def reduce(w: Writer, op: Op, lower: LowerBlock) -> None:
         with w.loops(shape[axis + 1 :]) as index:
             for row, result in zip(rows, results, strict=True):
                 w.line(f"{result.at(outer + index)} = {row.at(('0', *index))};")
-    w.kept.update(zip(op.results, results, strict=True))
 
 
-def scan(w: Writer, op: Op, lower: LowerBlock) -> None:
+def scan(w: Writer, op: Op, lower: LowerRegion) -> None:
     shape, axis = op.operands[0].shape, op.integer("axis")
     results = [w.copy(x) for x in op.operands]
     steps = tuple(n - (a == axis) for a, n in enumerate(shape))
@@ -88,4 +108,29 @@ def scan(w: Writer, op: Op, lower: LowerBlock) -> None:
                 [y.at(with_axis(index, axis, i)) for y in results] for i in (before, here)
             )
             _apply(w, op, lower, done + next_, next_)
+    w.kept.update(zip(op.results, results, strict=True))
+
+
+def histogram(w: Writer, op: Op) -> None:
+    """A value that has no bin is left out."""
+    (values, *mask), (result,) = op.operands, op.results
+    counts = w.kept[result] = w.array(result.shape, result.element)
+    with w.loops(result.shape) as index:
+        w.line(f"{counts.at(index)} = 0;")
+    with w.loops(values.shape, independent=False) as index:
+        value, counted = w.element(values, index), w.element(mask[0], index) if mask else "1"
+        w.line(f"if ({counted} && (uint64_t){value} < {result.shape[0]}) {counts.at((value,))}++;")
+
+
+def map_elementwise(w: Writer, op: Op, lower: LowerRegion) -> None:
+    """The region takes `pack` neighbouring elements of each operand, and gives as many."""
+    pack, shape = op.integer("pack"), op.results[0].shape
+    operands = [w.copy(x) for x in op.operands]
+    results = [w.array(y.shape, y.element) for y in op.results]
+    with w.loop(math.prod(shape), pack) as i:
+        taken, given = (
+            [f"{x.name}[{i} + {j}]" if shape else x.name for x in arrays for j in range(pack)]
+            for arrays in (operands, results)
+        )
+        _apply(w, op, lower, taken, given)
     w.kept.update(zip(op.results, results, strict=True))

@@ -9,6 +9,7 @@ import struct
 import ml_dtypes
 import numpy as np
 
+from . import libdevice
 from .ttir import Op
 
 
@@ -21,20 +22,44 @@ def unsupported(what: str, op: Op | None = None) -> LoweringError:
     return LoweringError(f"the CPU device cannot lower {what}{where}")
 
 
-_HELD_AS = {"f16": "float", "bf16": "float", "f32": "float", "f64": "double", "i64": "int64_t"}
+_FLOATS = {
+    "f8E4M3FN": np.dtype(ml_dtypes.float8_e4m3fn),
+    "f8E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "f16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "f32": np.dtype(np.float32),
+    "f64": np.dtype(np.float64),
+}
+_HELD_AS = dict.fromkeys(_FLOATS, "float") | {"f64": "double", "i64": "int64_t"}
 _HELD_AS |= dict.fromkeys(("i1", "i8", "i16", "i32"), "int32_t")
+
+# What users know the ops by that have no lowering.
+_KNOWN_AS = {
+    "tt.elementwise_inline_asm": "inline assembly",
+    "tt.dot_scaled": "tl.dot_scaled",
+    "tt.make_tensor_descriptor": "a tensor descriptor that was compiled for TMA",
+}
+
+
+def c_string(text: str) -> str:
+    plain = (
+        chr(x) if 32 <= x < 127 and chr(x) not in '"\\?' else f"\\{x:03o}" for x in text.encode()
+    )
+    return f'"{"".join(plain)}"'
 
 
 def c_type(element: str) -> str:
     if element.startswith("*"):
         return "pointer"
+    if element.startswith("!tt.tensordesc"):
+        raise unsupported(_KNOWN_AS["tt.make_tensor_descriptor"])
     if element not in _HELD_AS:
         raise unsupported(f"the type {element}")
     return _HELD_AS[element]
 
 
 def bits(element: str) -> int:
-    return 64 if element.startswith("*") else int(element.lstrip("bfi"))
+    return 64 if element.startswith("*") else int(element.lstrip("bfi").partition("E")[0])
 
 
 def size_of(element: str) -> int:
@@ -43,7 +68,7 @@ def size_of(element: str) -> int:
 
 def narrow(element: str, expression: str) -> str:
     """Rounds or wraps a result to its type."""
-    if element in ("f16", "bf16"):
+    if element in _FLOATS and bits(element) < 32:
         return f"from_{element}(to_{element}({expression}))"
     if element in ("i8", "i16"):
         return f"(int{bits(element)}_t)({expression})"
@@ -55,7 +80,7 @@ def literal(element: str, text: str) -> str:
     if element.startswith("i"):
         number = {"true": "1", "false": "0"}.get(text, text)
         return f"(int64_t){int(number) % 2**64}ull" if element == "i64" else f"(int32_t){number}"
-    dtype = np.dtype(ml_dtypes.bfloat16 if element == "bf16" else f"float{bits(element)}")
+    dtype = _FLOATS[element]
     if text.startswith("0x"):
         value = float(np.array(int(text, 16), f"u{dtype.itemsize}").view(dtype))
     else:
@@ -105,56 +130,6 @@ _TEMPLATES = {
     "tt.ptr_to_int": "(int64_t){0}",
 }
 
-# Functions of libm and of prelude.h, under the names that libdevice and MLIR also give them.
-_FUNCTIONS = frozenset(
-    [
-        "acos",
-        "acosh",
-        "asin",
-        "asinh",
-        "atan",
-        "atan2",
-        "atanh",
-        "cbrt",
-        "ceil",
-        "copysign",
-        "cos",
-        "cosh",
-        "cospi",
-        "erf",
-        "erfc",
-        "exp",
-        "exp2",
-        "expm1",
-        "fabs",
-        "floor",
-        "fma",
-        "fmax",
-        "fmin",
-        "fmod",
-        "hypot",
-        "lgamma",
-        "log",
-        "log10",
-        "log1p",
-        "log2",
-        "nearbyint",
-        "pow",
-        "rint",
-        "round",
-        "rsqrt",
-        "sin",
-        "sinh",
-        "sinpi",
-        "sqrt",
-        "tan",
-        "tanh",
-        "tgamma",
-        "trunc",
-    ]
-)
-_OWN_FUNCTIONS = frozenset({"cospi", "exp", "rsqrt", "sinpi"})
-
 _INTEGER_PREDICATES = ["{0} == {1}", "{0} != {1}"]
 _INTEGER_PREDICATES += [f"{{0}} {sign} {{1}}" for sign in ("<", "<=", ">", ">=")]
 _INTEGER_PREDICATES += [f"{{u0}} {sign} {{u1}}" for sign in ("<", "<=", ">", ">=")]
@@ -173,14 +148,30 @@ def is_costly(op: Op) -> bool:
     return op.name in _DIVISIONS or op.name.endswith(("divf", "sqrt", "extern_elementwise"))
 
 
-def _function(op: Op, element: str) -> str:
-    name = op.attribute("symbol").removeprefix("__nv_") or op.name.removeprefix("math.")
-    if op.name == "tt.extern_elementwise" and element == "f32":
-        name = name.removesuffix("f")
-    if name not in _FUNCTIONS or element.startswith("i"):
-        raise unsupported(f"the function {op.attribute('symbol') or op.name}", op)
-    arguments = ", ".join(f"{{{i}}}" for i in range(len(op.operands)))
-    return f"{'tg_' * (name in _OWN_FUNCTIONS)}{name}{{f}}({arguments})"
+def _function(op: Op, result: str) -> str:
+    symbol = op.attribute("symbol").removeprefix("__nv_")
+    single = bool(symbol) and "f32" in (result, op.operands[0].element)
+    name = symbol or op.name.removeprefix("math.")
+    found = libdevice.template(name, len(op.operands), single, c_type(result))
+    if found is None:
+        raise unsupported(f"libdevice's {symbol}" if symbol else f"the function {op.name}", op)
+    return found
+
+
+def _float_conversion(op: Op, result: str) -> str:
+    """A GPU saturates what it converts to 8 bits, infinities too."""
+    value = "{0}"
+    if bits(result) == 8:
+        largest = float(ml_dtypes.finfo(_FLOATS[result]).max)
+        value = f"({{0}} > {largest} ? {largest} : {{0}} < -{largest} ? -{largest} : {{0}})"
+    if op.attribute("rounding") != "0":
+        return value
+    nearest = f"to_{result}({value})"  # and one step back, if that is further from zero
+    return f"from_{result}({nearest} - (fabs(from_{result}({nearest})) > fabs({value})))"
+
+
+def _unknown(op: Op) -> LoweringError:
+    return unsupported(_KNOWN_AS.get(op.name, f"the TTIR op {op.name}"), op)
 
 
 def _template(op: Op, source: str, result: str) -> str:
@@ -194,8 +185,10 @@ def _template(op: Op, source: str, result: str) -> str:
         case "tt.bitcast" | "arith.bitcast":
             return "{0}" if source.startswith("*") else f"from_{result}(to_{source}({{0}}))"
         case "arith.fptosi" | "arith.fptoui":
-            wide = result == "i64" or (result == "i32" and op.name == "arith.fptoui")
-            return f"truncate{64 if wide else 32}({{0}})"
+            unsigned = op.name == "arith.fptoui" and bits(result) >= 32
+            return f"truncate{'_u' * unsigned}{max(bits(result), 32)}({{0}})"
+        case "tt.fp_to_fp":
+            return _float_conversion(op, result)
         case "tt.clampf":
             clamped = "fmin{f}(fmax{f}({0}, {1}), {2})"
             return (
@@ -207,13 +200,13 @@ def _template(op: Op, source: str, result: str) -> str:
             return _TEMPLATES[name]
         case name if name.startswith("math.") or name == "tt.extern_elementwise":
             return _function(op, result)
-    raise unsupported(f"the TTIR op {op.name}", op)
+    raise _unknown(op)
 
 
 def check_supported(op: Op) -> None:
     """Raises `LoweringError` unless `op` is an elementwise op with an expression here."""
     if not op.operands or len(op.results) != 1:
-        raise unsupported(f"the TTIR op {op.name}", op)
+        raise _unknown(op)
     _template(op, op.operands[0].element, op.results[0].element)
 
 

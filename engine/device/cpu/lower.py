@@ -8,9 +8,10 @@ import math
 import re
 from collections.abc import Callable
 
-from . import combine
-from .elementwise import c_type, narrow, size_of
-from .memory import Memory
+from . import combine, flow
+from .elementwise import c_string, c_type, narrow, size_of
+from .memory import Memory, stored_type
+from .prints import device_print
 from .runs import Runs
 from .tiles import Array, Shifted, Writer
 from .ttir import Block, Op, Value, parse
@@ -21,19 +22,27 @@ struct tiles {{
   {fields}
 }};
 
-static inline void program(const int64_t *parameters, const int32_t *grid, const int32_t *id,
-                           struct tiles *restrict t) {{
+static const char name[] = {name};
+
+/* Returns whether the launch is to end. */
+static inline int program(const int64_t *parameters, const int32_t *grid, int64_t number,
+                          struct tiles *restrict t) {{
+  int32_t id[3] = {{number % grid[0], number / grid[0] % grid[1], number / grid[0] / grid[1]}};
 {body}
+  return 0;
+}}
+
+static void run(const int64_t *parameters, const int32_t *grid, int64_t first, int64_t end) {{
+  struct tiles *t = tg_scratch(sizeof *t);
+  while (first < end && !program(parameters, grid, first, t)) first++;
 }}
 
 void kernel(const int64_t *parameters, const int32_t *grid, int64_t first, int64_t end) {{
-  struct tiles *t = tg_scratch(sizeof *t);
-  for (int64_t i = first; i < end; i++) {{
-    int32_t id[3] = {{i % grid[0], i / grid[0] % grid[1], i / grid[0] / grid[1]}};
-    program(parameters, grid, id, t);
-  }}
+  {start};
 }}
 """
+
+_TERMINATORS = ("scf.yield", "scf.condition", ".return")
 
 
 class Lowering:
@@ -48,7 +57,9 @@ class Lowering:
         self.w = w = self.writer_type()
         self.runs = Runs(w)
         self.memory = self.memory_type(w, self.runs)
-        self.blocks: dict[str, Block] = {}
+        self.blocks: dict[str, tuple[str, Block]] = {}  # of the present region, with C's labels
+        self.functions: dict[str, Op] = {}
+        self.awaited: dict[Value, str] = {}  # what loops wait on, each with its loop's hash
         self.handlers: dict[str, Callable[[Op], None]] = {
             "tt.load": self.memory.load,
             "tt.store": self.memory.store,
@@ -57,13 +68,17 @@ class Lowering:
             "gpu.barrier": self.memory.barrier,
             "ttg.barrier": self.memory.barrier,
             "tt.dot": self.dot,
-            "tt.reduce": lambda op: combine.reduce(w, op, self.block),
-            "tt.scan": lambda op: combine.scan(w, op, self.block),
+            "tt.reduce": lambda op: combine.reduce(w, op, self.region),
+            "tt.scan": lambda op: combine.scan(w, op, self.region),
+            "tt.map_elementwise": lambda op: combine.map_elementwise(w, op, self.region),
+            "tt.histogram": lambda op: combine.histogram(w, op),
+            "tt.print": lambda op: device_print(w, op),
+            "tt.assert": self.device_assert,
+            "tt.call": self.call,
             "tt.get_program_id": lambda op: self.bind(op.results[0], f"id[{op.integer('axis')}]"),
             "tt.get_num_programs": lambda op: self.bind(
                 op.results[0], f"grid[{op.integer('axis')}]"
             ),
-            "tt.return": lambda op: w.line("return;"),
             "llvm.intr.assume": lambda op: None,
             "scf.for": self.for_loop,
             "scf.while": self.while_loop,
@@ -77,7 +92,8 @@ class Lowering:
         return "".join(f'#include "{name}"\n' for name in self.headers) + self.function(parse(ttir))
 
     def function(self, function: Op) -> str:
-        entry, *others = function.regions[0]
+        entry = function.regions[0][0]
+        self.functions = {x.attribute("sym_name"): x for x in function.block.ops}
         listed = re.search(r"arg_attrs = \[(.*?)\]", function.attributes)
         attributes = re.findall(r"\{(.*?)\}", listed[1]) if listed else [""] * len(entry.arguments)
         for i, (argument, text) in enumerate(zip(entry.arguments, attributes, strict=True)):
@@ -88,22 +104,77 @@ class Lowering:
                 f"from_f64(parameters[{i}])" if kind in ("float", "double") else f"parameters[{i}]"
             )
             self.bind(argument, narrow(argument.element, f"({kind}){cell}"))
-        for block in others:
-            self.blocks[block.label] = block
+        self.body(function)
+        together = "if (!first && end) tg_take_turns(name, run, parameters, grid)"
+        return _FUNCTION.format(
+            name=c_string(function.text("sym_name")),
+            fields="\n  ".join(self.w.fields),
+            body="\n".join(self.w.lines),
+            start=together if self.awaited else "run(parameters, grid, first, end)",
+        )
+
+    def body(self, function: Op) -> None:
+        self.region(function)
+
+    def region(self, op: Op) -> list[Value]:
+        """Writes the body of a function or of a reduction, and returns its results.
+
+        An early `return` leaves it with several blocks, which jump to one another.
+        """
+        w, blocks, outer = self.w, op.regions[0], self.blocks
+        if len(blocks) == 1:
+            return self.block(blocks[0])
+        self.blocks = {block.label: (w.name("block"), block) for block in blocks}
+        ends = [x.ops[-1] for x in blocks if x.ops[-1].name.endswith(_TERMINATORS)]
+        results = [Value(x.shape, x.element) for end in ends[:1] for x in end.operands]
+        arrays, done = self.storage(results), w.name("done")
+        for block in blocks[1:]:
             self.storage(block.arguments)
-        self.block(entry)
-        for block in others:
-            self.w.line(f"{block.label}:;")
-            self.block(block)
-        return _FUNCTION.format(fields="\n  ".join(self.w.fields), body="\n".join(self.w.lines))
+        for label, block in self.blocks.values():
+            w.line(f"{label}:;")
+            returned = self.block(block)
+            if block.ops[-1] in ends:
+                w.assign(arrays, returned)
+                w.line(f"goto {done};")
+        w.line(f"{done}:;")
+        self.blocks = outer
+        return results
 
     def block(self, block: Block) -> list[Value]:
         """Writes the ops, and returns the values that the block yields."""
         for op in block.ops:
-            if op.name in ("scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return"):
+            if op.name.endswith(_TERMINATORS):
                 return op.operands
-            self.handlers.get(op.name, self.w.define)(op)
+            self.op(op)
         return []
+
+    def op(self, op: Op) -> None:
+        self.handlers.get(op.name, self.w.define)(op)
+        if op.results and op.results[0] in self.awaited:
+            self.note_awaited(op.results[0])
+
+    def call(self, op: Op) -> None:
+        """A function that Triton has not inlined is written out at each call."""
+        w, callee = self.w, self.functions[op.attribute("callee").lstrip("@").strip('"')]
+        results = self.storage(op.results)
+        with w.scope(""):
+            w.assign(self.storage(callee.regions[0][0].arguments), op.operands)
+            w.assign(results, self.region(callee))
+
+    def all_true(self, value: Value) -> str:
+        holds = self.w.variable("int32_t", "1")
+        with self.w.loops(value.shape, independent=False) as index:
+            self.w.line(f"{holds} &= {self.w.element(value, index)};")
+        return holds
+
+    def stop_unless(self, holds: str, op: Op, what: str, check: str) -> None:
+        """Ends the launch with a `KernelFault`. Checked mode lets a user waive the `check`."""
+        reason = f"{c_string(op.source)}, {c_string(what)}"
+        self.w.line(f"if (!({holds})) return tg_stop(name, grid, number, {reason});")
+
+    def device_assert(self, op: Op) -> None:
+        what = f"fails an assertion: {op.text('message')}".removesuffix(": ")
+        self.stop_unless(self.all_true(op.operands[0]), op, what, "assert")
 
     def dot(self, op: Op) -> None:
         combine.dot(self.w, op, "tg_dot")
@@ -150,11 +221,26 @@ class Lowering:
         carried, results = self.storage(before.arguments), self.storage(op.results)
         w.kept.update(zip(after.arguments, results, strict=True))
         w.assign(carried, op.operands)
-        with w.scope("for (;;)"):
+        awaited, turn = flow.awaited(op), w.name("turn")
+        seen, last = (w.variable("uint64_t", "0") for _ in range(2)) if awaited else ("", "")
+        self.awaited |= dict.fromkeys(awaited, seen)
+        with w.scope(f"for (uint64_t {turn} = 1;; {turn}++)"):
             condition, *passed = self.block(before)
             w.assign(results, passed)
             w.line(f"if (!{w.element(condition, ())}) break;")
             w.assign(carried, self.block(after))
+            if awaited:
+                changed = f"{turn} == 1 || {seen} != {last}"
+                w.line(f"if (tg_wait({c_string(op.source)}, {changed})) return 1;")
+                w.line(f"{last} = {seen}, {seen} = 0;")
+            w.line(f"if ({turn} % 1024 == 0 && tg_poll()) return 1;")
+
+    def note_awaited(self, value: Value) -> None:
+        """Hashes what a waiting loop has read, which tells it whether anything has changed."""
+        assert value.op
+        w, seen, kind = self.w, self.awaited[value], stored_type(value.op)
+        with w.loops(value.shape, independent=False) as index:
+            w.line(f"{seen} = {seen} * 1000003 + to_{kind}({w.element(value, index)});")
 
     def branch(self, op: Op) -> None:
         results = self.storage(op.results)
@@ -165,13 +251,13 @@ class Lowering:
                     self.w.assign(results, self.block(block))
 
     def jump(self, op: Op) -> None:
-        """An early `return` in a kernel leaves its control flow unstructured."""
         w, passed = self.w, list(op.operands)
         heads = (
             [f"if ({w.element(passed.pop(0), ())})", "else"] if op.name == "cf.cond_br" else [""]
         )
-        for head, label in zip(heads, op.successors, strict=True):
-            arrays = [w.kept[argument] for argument in self.blocks[label].arguments]
+        for head, successor in zip(heads, op.successors, strict=True):
+            label, block = self.blocks[successor]
+            arrays = [w.kept[argument] for argument in block.arguments]
             with w.scope(head):
                 w.assign(
                     [a for a in arrays if isinstance(a, Array)], [passed.pop(0) for _ in arrays]

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from .elementwise import bits, c_type, narrow, unsupported
 from .runs import Runs
-from .tiles import REARRANGING, Index, Writer, with_axis
+from .tiles import REARRANGING, Array, Index, Writer, with_axis
 from .ttir import Op, Value
 
 # For a < b, a <= b, a > b and a >= b where a counts up: the bound, and what to add to b - a.
@@ -33,15 +33,17 @@ _ATOMICS = {
 }
 
 
-def _operands(op: Op, count: int) -> list[Value | None]:
-    return [*op.operands, *[None] * (count - len(op.operands))]
+def mask_of(op: Op) -> Value | None:
+    position = {"tt.load": 1, "tt.store": 2, "tt.atomic_rmw": 2}.get(op.name, len(op.operands))
+    return op.operands[position] if position < len(op.operands) else None
 
 
-def _stored_type(pointers: Value, op: Op) -> str:
-    if pointers.element.startswith("**") or pointers.element == "*tensor":
-        raise unsupported("a pointer to anything but numbers", op)
-    c_type(pointers.element[1:])
-    return pointers.element[1:]
+def stored_type(op: Op) -> str:
+    """What an access moves. A pointer is moved as an integer."""
+    kind = op.operands[0].element[1:]
+    if kind == "tensor":
+        raise unsupported("a block pointer", op)
+    return "i64" if c_type(kind) == "pointer" else kind
 
 
 def _terms(mask: Value | None) -> list[Value]:
@@ -75,9 +77,9 @@ class Memory:
 
     def load(self, op: Op) -> None:
         w, pointers, (result,) = self.writer, op.operands[0], op.results
-        _, mask, other = _operands(op, 3)
-        kind = _stored_type(pointers, op)
-        runs = self._runs(pointers, mask, other)
+        mask, other, kind = mask_of(op), (op.operands[2:] or [None])[0], stored_type(op)
+        volatile = "volatile " * (op.attribute("isVolatile") == "true")
+        runs = None if volatile else self._runs(pointers, mask, other)
         out = w.kept[result] = w.array(result.shape, result.element, runs and runs[0])
 
         def by_runs(axis: int, run: int) -> None:
@@ -86,10 +88,10 @@ class Memory:
                 w.line(f"load_{kind}(&{out.at(index)}, {address}, {run}, {first}, {end}, {fill});")
 
         def by_elements() -> None:
-            with w.loops(result.shape, independent=self.vectorises) as index:
-                value = f"from_{kind}(*(bits_{kind} *){self.address(op, index, 'READ')})"
+            with w.loops(result.shape) as index:
+                value = f"from_{kind}(*({volatile}bits_{kind} *){w.element(pointers, index)})"
                 if mask:
-                    fill = w.element(other, index) if other else self.unspecified(kind)
+                    fill = w.element(other, index) if other else "0"
                     value = f"{w.element(mask, index)} ? {value} : {fill}"
                 w.line(f"{out.at(index)} = {value};")
 
@@ -97,7 +99,7 @@ class Memory:
 
     def store(self, op: Op) -> None:
         w, (pointers, value, *_) = self.writer, op.operands
-        mask, kind = _operands(op, 3)[2], _stored_type(pointers, op)
+        mask, kind = mask_of(op), stored_type(op)
 
         def by_runs(axis: int, run: int) -> None:
             row = w.array((run,), value.element)
@@ -110,38 +112,29 @@ class Memory:
 
         def by_elements() -> None:
             with w.loops(value.shape, independent=False) as index, self._masked(mask, index):
-                place = f"*(bits_{kind} *){self.address(op, index, 'WRITE')}"
+                place = f"*(bits_{kind} *){w.element(pointers, index)}"
                 w.line(f"{place} = to_{kind}({w.element(value, index)});")
 
         self._choose(op, self._runs(pointers, mask, None), by_runs, by_elements)
 
-    def atomic(self, op: Op) -> None:
+    def atomic(self, op: Op, addresses: Array | None = None) -> None:
         """`tt.atomic_rmw` and `tt.atomic_cas`, each as a loop around a compare-and-swap."""
-        w, (result,), kind = self.writer, op.results, _stored_type(op.operands[0], op)
-        swap = op.name == "tt.atomic_cas"
+        w, (result,), kind = self.writer, op.results, stored_type(op)
         out = w.kept[result] = w.array(result.shape, result.element)
         with w.loops(result.shape, independent=False) as index:
             w.line(f"{out.at(index)} = 0;")
-            with self._masked(None if swap else _operands(op, 3)[2], index):
-                operands = [w.element(x, index) for x in op.operands[1 : 3 if swap else 2]]
-                rule = "{0} == {1} ? {2} : {0}" if swap else _ATOMICS[op.integer("atomic_rmw_op")]
-                new = narrow(kind, rule.format(f"from_{kind}(old)", *operands))
-                address = self.address(op, index, "ATOMIC_ACCESS")
+            with self._masked(mask_of(op), index):
+                first, *rest = (w.element(x, index) for x in op.operands[1:])
+                old = f"from_{kind}(old)"
+                if op.name == "tt.atomic_cas":  # compares bits, so NaN equals NaN, and 0 is not -0
+                    new = f"old == to_{kind}({first}) ? {rest[0]} : {old}"
+                else:
+                    new = narrow(kind, _ATOMICS[op.integer("atomic_rmw_op")].format(old, first))
+                address = addresses.at(index) if addresses else w.element(op.operands[0], index)
                 w.line(f"ATOMIC({kind}, {address}, {new}, {out.at(index)});")
 
     def barrier(self, op: Op) -> None:
         """One thread runs a whole program, so there is nothing to wait for."""
-
-    # What checked mode replaces.
-
-    vectorises = True
-
-    def address(self, op: Op, index: Index, access: str) -> str:
-        return self.writer.element(op.operands[0], index)
-
-    def unspecified(self, kind: str) -> str:
-        """What a masked load with no `other` gives."""
-        return "0"
 
     @contextmanager
     def _masked(self, mask: Value | None, index: Index) -> Iterator[None]:
@@ -152,7 +145,7 @@ class Memory:
         self, pointers: Value, mask: Value | None, other: Value | None
     ) -> tuple[int, int] | None:
         """The axis and length of runs that can be moved whole."""
-        found = self.runs.longest(pointers) if self.vectorises else None
+        found = self.runs.longest(pointers)
         axis, run = found or (0, 0)
         while run >= 4:
             regular = all(self._bound(term, axis, run) for term in _terms(mask))

@@ -5,10 +5,15 @@ import os
 import struct
 import threading
 from collections.abc import Callable
+from typing import Any
 
+from ..base import KernelFault
 from . import build
 from .elementwise import LoweringError
+from .faults import program_name, quoted
 from .lower import Lowering
+
+_RUNTIME_FILES = ("stop.c", "pool.c", "turns.c", "dot.c", "loose.c", "races.c", "check.c")
 
 _lock = threading.RLock()
 _runtime: ctypes.CDLL | None = None
@@ -28,18 +33,39 @@ def thread_count() -> int:
     return int(asked) if asked.isdigit() and int(asked) else len(os.sched_getaffinity(0))
 
 
+class _Stop(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int) for name in ("stopped", "looping")),
+        ("program", ctypes.c_int64),
+        ("grid", ctypes.c_int32 * 3),
+        *((name, ctypes.c_char_p) for name in ("kernel", "source", "what")),
+    )
+
+
+def _raise_if_stopped(stopped: int, *_: Any) -> None:
+    if not stopped:
+        return
+    stop = _Stop.from_buffer_copy(runtime().tg_stop_state().contents)
+    ctypes.PYFUNCTYPE(None)(("tg_resume", runtime()))()  # raises what a signal's handler raised
+    if stop.what:
+        subject = f"{stop.kernel.decode()}: {program_name(stop.program, stop.grid[:])}"
+        raise KernelFault(f"{subject} {stop.what.decode()}{quoted(stop.source)}")
+
+
 def runtime() -> ctypes.CDLL:
     """The thread pool, the dot and the checks. Kernels find them among the global symbols."""
     global _runtime
     with _lock:
         if _runtime is None:
-            source = '#include "pool.c"\n#include "dot.c"\n#include "check.c"\n'
+            source = "".join(f'#include "{name}"\n' for name in _RUNTIME_FILES)
             flags = ("-O3", "-ffp-contract=fast", "-pthread")
             library = build.load(
                 build.build("runtime", "", lambda: source, flags), ctypes.RTLD_GLOBAL
             )
             library.tg_start(thread_count())
-            library.tg_run.restype = library.tg_launch.restype = library.tg_check.restype = None
+            library.tg_stop_state.restype = ctypes.POINTER(_Stop)
+            for launcher in (library.tg_run, library.tg_launch, library.tg_check):
+                launcher.errcheck = _raise_if_stopped  # type: ignore[assignment]
             _runtime = library
         return _runtime
 

@@ -10,7 +10,6 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 
 typedef void kernel(const int64_t *parameters, const int32_t *grid, int64_t first, int64_t end);
 
@@ -25,6 +24,7 @@ static struct {
   kernel *run;
   const int64_t *parameters;
   const int32_t *grid;
+  struct stop *stop;
   int64_t programs, share;
   /* The launch's number in the high half, so that a late thread cannot take from a later launch,
    * and how many shares are left in the low half. */
@@ -34,41 +34,44 @@ static struct {
 
 static pthread_key_t scratch_key;
 
+static _Thread_local struct scratch {
+  uint64_t size;
+  void *memory;
+} scratch;
+
+static void *obtained(void *memory) {
+  if (memory) return memory;
+  fputs("tilegrad: out of memory while running a kernel\n", stderr);
+  abort();
+}
+
 /* Memory for a program's tiles, which may be too large for a stack. */
 void *tg_scratch(uint64_t bytes) {
-  static _Thread_local uint64_t size;
-  static _Thread_local void *memory;
-  if (bytes > size) {
-    free(memory);
-    size = (bytes + 63) / 64 * 64;
-    memory = aligned_alloc(64, size);
-    if (!memory) {
-      fputs("tilegrad: out of memory for a kernel's tiles\n", stderr);
-      abort();
-    }
-    pthread_setspecific(scratch_key, memory);
+  if (bytes > scratch.size) {
+    free(scratch.memory);
+    scratch.size = (bytes + 63) / 64 * 64;
+    scratch.memory = obtained(aligned_alloc(64, scratch.size));
+    pthread_setspecific(scratch_key, scratch.memory);
   }
-  return memory;
+  return scratch.memory;
 }
+
+int tg_poll(void);
 
 static int has_work(void) { return (uint32_t)atomic_load(&pool.ticket) > 0; }
 
-static void work(void) {
+static void work(int is_worker) {
   uint64_t ticket = atomic_load(&pool.ticket);
   while ((uint32_t)ticket > 0) {
     if (!atomic_compare_exchange_weak(&pool.ticket, &ticket, ticket - 1)) continue;
     int64_t shares = (pool.programs + pool.share - 1) / pool.share;
     int64_t first = (shares - (uint32_t)ticket) * pool.share, end = first + pool.share;
-    pool.run(pool.parameters, pool.grid, first, end < pool.programs ? end : pool.programs);
+    if (is_worker) workers_stop = pool.stop;
+    if (!pool.stop->stopped)
+      pool.run(pool.parameters, pool.grid, first, end < pool.programs ? end : pool.programs);
     atomic_fetch_sub(&pool.unfinished, 1);
     ticket = atomic_load(&pool.ticket);
   }
-}
-
-static int64_t now_ns(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1000000000ll + now.tv_nsec;
 }
 
 static void relax(unsigned spins) {
@@ -80,7 +83,7 @@ static void relax(unsigned spins) {
 
 static void *worker(void *unused) {
   for (;;) {
-    work();
+    work(1);
     int64_t deadline = now_ns() + PATIENCE_NS;
     for (unsigned spins = 0; !has_work() && now_ns() < deadline; spins++) relax(spins);
     if (has_work()) continue;
@@ -119,15 +122,17 @@ void tg_start(int threads) {
   pthread_atfork(NULL, NULL, reset);
 }
 
-void tg_launch(kernel *run, const int64_t *parameters, const int32_t *grid) {
+/* This and tg_run return whether they stopped early. */
+int tg_launch(kernel *run, const int64_t *parameters, const int32_t *grid) {
   int64_t programs = (int64_t)grid[0] * grid[1] * grid[2];
   /* If another thread's launch has the workers, this one runs beside it. */
   if (programs <= 1 || pool.threads == 1 || pthread_mutex_trylock(&pool.owner)) {
     run(parameters, grid, 0, programs);
-    return;
+    return own_stop.stopped;
   }
   if (!pool.started) start_workers();
   pool.run = run, pool.parameters = parameters, pool.grid = grid, pool.programs = programs;
+  pool.stop = &own_stop, own_stop.looping = 0;
   pool.share = 1 + programs / (16 * pool.threads);
   int64_t shares = pool.unfinished = (programs + pool.share - 1) / pool.share;
   pool.ticket = ((pool.ticket >> 32) + 1) << 32 | shares;
@@ -136,9 +141,13 @@ void tg_launch(kernel *run, const int64_t *parameters, const int32_t *grid) {
     pthread_cond_broadcast(&pool.alarm);
     pthread_mutex_unlock(&pool.bed);
   }
-  work();
-  for (unsigned spins = 0; pool.unfinished; spins++) relax(spins);
+  work(0);
+  for (unsigned spins = 0; pool.unfinished; spins++) {
+    relax(spins);
+    if (own_stop.looping) tg_poll();
+  }
   pthread_mutex_unlock(&pool.owner);
+  return own_stop.stopped;
 }
 
 /* A launch of a few programs is timed on one thread at first. If it is quicker than calling the
@@ -150,7 +159,7 @@ enum { TRIES = 3, SHARED = TRIES, ALONE };
 static void launch(kernel *run, const int64_t *parameters, const int32_t *grid, int64_t *verdict) {
   int64_t programs = (int64_t)grid[0] * grid[1] * grid[2], tries = *verdict;
   if (tries == ALONE) return run(parameters, grid, 0, programs);
-  if (tries == SHARED || programs > FEW_PROGRAMS) return tg_launch(run, parameters, grid);
+  if (tries == SHARED || programs > FEW_PROGRAMS) return (void)tg_launch(run, parameters, grid);
   int64_t start = now_ns();
   run(parameters, grid, 0, programs);
   int64_t taken = now_ns() - start;
@@ -159,8 +168,8 @@ static void launch(kernel *run, const int64_t *parameters, const int32_t *grid, 
 
 /* Runs a list of launches that ends with a zero. Each is a kernel, a grid, a verdict, a count, and
  * that many parameters: a slot, or -1 for none, and a number to add to what the slot holds. */
-void tg_run(int64_t *code, const int64_t *slots) {
-  while (*code) {
+int tg_run(int64_t *code, const int64_t *slots) {
+  while (*code && !own_stop.stopped) {
     kernel *run = (kernel *)code[0];
     int32_t grid[3] = {code[1], code[2], code[3]};
     int64_t *verdict = code + 4, count = code[5], parameters[count + 1];
@@ -169,4 +178,5 @@ void tg_run(int64_t *code, const int64_t *slots) {
       parameters[i] = (code[0] < 0 ? 0 : slots[code[0]]) + code[1];
     launch(run, parameters, grid, verdict);
   }
+  return own_stop.stopped;
 }

@@ -1,5 +1,6 @@
 /* What every lowered kernel may use. All of it is free of branches, so that loops vectorise. */
 
+#include <fenv.h>
 #include <math.h>
 #include <stdint.h>
 
@@ -12,7 +13,15 @@ typedef int64_t pointer; /* arithmetic on real pointers does not always vectoris
 #define VECTOR _Pragma("GCC ivdep") _Pragma("GCC unroll 4") /* clang unrolls unasked */
 #endif
 
-/* From pool.c and dot.c. */
+typedef void programs(const int64_t *parameters, const int32_t *grid, int64_t first, int64_t end);
+
+int dprintf(int file, const char *format, ...);
+
+/* From pool.c, stop.c, turns.c and dot.c. */
+int tg_stop(const char *kernel, const int32_t *grid, int64_t program, const char *source,
+            const char *what);
+int tg_poll(void), tg_wait(const char *source, int changed);
+void tg_take_turns(const char *name, programs *run, const int64_t *parameters, const int32_t *grid);
 void *tg_scratch(uint64_t bytes);
 void tg_transpose(float *out, const float *in, int rows, int columns);
 void tg_dot(float *c, const float *a, int a_row, int a_step, const float *b, int m, int n, int k);
@@ -32,7 +41,7 @@ GAP(64)
 /* For each type T, `bits_T` is its form in memory, and `from_T` and `to_T` convert that to and
  * from the type that holds it in a kernel. A kernel may see the same memory under several types. */
 
-typedef uint8_t __attribute__((may_alias)) bits_i1, bits_i8;
+typedef uint8_t __attribute__((may_alias)) bits_i1, bits_i8, bits_f8E4M3FN, bits_f8E5M2;
 typedef uint16_t __attribute__((may_alias)) bits_i16, bits_f16, bits_bf16;
 typedef uint32_t __attribute__((may_alias)) bits_i32, bits_f32;
 typedef uint64_t __attribute__((may_alias)) bits_i64, bits_f64;
@@ -52,11 +61,13 @@ INTEGER_BITS(i16, int32_t, 16)
 INTEGER_BITS(i32, int32_t, 32)
 INTEGER_BITS(i64, int64_t, 64)
 
+/* Ties go to even. A NaN keeps its bits, since kernels pass integers around as floats. */
+
 INLINE float from_bf16(uint32_t b) { return from_f32(b << 16); }
 
 INLINE uint32_t to_bf16(float x) {
   uint32_t b = to_f32(x);
-  return x != x ? 0x7fff : (b + 0x7fff + (b >> 16 & 1)) >> 16; /* ties go to even */
+  return x != x ? b >> 16 | !(b & 0x7f0000) << 6 : (b + 0x7fff + (b >> 16 & 1)) >> 16;
 }
 
 INLINE float from_f16(uint32_t b) {
@@ -66,13 +77,32 @@ INLINE float from_f16(uint32_t b) {
   return from_f32((magnitude < 0x400 ? tiny : normal) | (b & 0x8000) << 16);
 }
 
-INLINE uint32_t to_f16(float x) {
-  uint32_t b = to_f32(x), magnitude = b & 0x7fffffff;
-  uint32_t normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-  /* Floats near one half are 2^-24 apart, as subnormal halves are, so this sum rounds for us. */
-  uint32_t tiny = to_f32(from_f32(magnitude) + 0.5f) - to_f32(0.5f);
-  uint32_t finite = magnitude < 113u << 23 ? tiny : normal < 0x7c00 ? normal : 0x7c00;
-  return (magnitude > 0x7f800000 ? 0x7e00 : finite) | (b >> 16 & 0x8000);
+/* The magnitude of x in a format with `kept` bits of fraction, if its exponent had no limit. */
+INLINE uint32_t narrowed(float x, int kept, int bias) {
+  uint32_t magnitude = to_f32(x) & 0x7fffffff, lost = 23 - kept;
+  uint32_t normal = magnitude - ((127 - bias) << 23) + (1 << (lost - 1)) - 1 + (magnitude >> lost & 1);
+  /* Floats near this one are as far apart as the format's subnormals, so the sum rounds for us. */
+  float spaced = from_f32((151 - bias - kept) << 23);
+  uint32_t tiny = to_f32(from_f32(magnitude) + spaced) - to_f32(spaced);
+  return magnitude < (128u - bias) << 23 ? tiny : normal >> lost;
+}
+
+/* For a format with five bits of exponent. */
+INLINE uint32_t to_e5(float x, int kept) {
+  uint32_t b = to_f32(x), infinity = 31 << kept, payload = (b & 0x7fffff) >> (23 - kept);
+  uint32_t nan = infinity | payload | !payload << (kept - 1);
+  return (x != x ? nan : least(narrowed(x, kept, 15), infinity)) | b >> 31 << (kept + 5);
+}
+INLINE uint32_t to_f16(float x) { return to_e5(x, 10); }
+INLINE uint32_t to_f8E5M2(float x) { return to_e5(x, 2); }
+INLINE float from_f8E5M2(uint32_t b) { return from_f16(b << 8); }
+
+INLINE uint32_t to_f8E4M3FN(float x) {
+  return (x != x ? 0x7f : least(narrowed(x, 3, 7), 0x7e)) | to_f32(x) >> 31 << 7;
+}
+INLINE float from_f8E4M3FN(uint32_t b) {
+  float magnitude = (b & 0x7f) == 0x7f ? NAN : from_f16((b & 0x7f) << 7) * 256;
+  return from_f32(to_f32(magnitude) | b >> 7 << 31);
 }
 
 /* Runs `statement` for each j in [first, end). Masked vector moves are slow on many processors, so
@@ -113,6 +143,8 @@ RUNS(i8, int32_t)
 RUNS(i16, int32_t)
 RUNS(i32, int32_t)
 RUNS(i64, int64_t)
+RUNS(f8E4M3FN, float)
+RUNS(f8E5M2, float)
 RUNS(f16, float)
 RUNS(bf16, float)
 RUNS(f32, float)
@@ -146,6 +178,19 @@ INLINE int64_t truncate64(double x) {
   return x != x ? 0 : x >= 0x1p63 ? __INT64_MAX__ : (int64_t)(x < -0x1p63 ? -0x1p63 : x);
 }
 
+INLINE uint32_t truncate_u32(double x) { return x > 0 ? x < 0x1p32 ? (int64_t)x : -1 : 0; }
+INLINE uint64_t truncate_u64(double x) { return x > 0 ? x < 0x1p64 ? (uint64_t)x : -1 : 0; }
+
+/* A formula of a, b and c under one of C's rounding modes. Being volatile keeps it in its place. */
+#define ROUNDED(mode, Result, formula, x, y, z) \
+  ({                                            \
+    volatile __typeof__(x) a = x, b = y, c = z; \
+    fesetround(mode);                           \
+    volatile Result result = formula;           \
+    fesetround(FE_TONEAREST);                   \
+    result;                                     \
+  })
+
 /* exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, and Taylor's series for exp(r). Within 1 ulp. */
 INLINE float tg_expf(float x) {
   /* Results that underflow are slow to compute on x86, and every masked lane would be one. */
@@ -160,9 +205,3 @@ INLINE float tg_expf(float x) {
   return x < -104.0f ? 0.0f : result;
 }
 INLINE double tg_exp(double x) { return exp(x); }
-INLINE double tg_rsqrt(double x) { return 1 / sqrt(x); }
-INLINE double tg_cospi(double x) { return cos(M_PI * fmod(x, 2)); }
-INLINE double tg_sinpi(double x) { return sin(M_PI * fmod(x, 2)); }
-INLINE float tg_rsqrtf(float x) { return 1 / sqrtf(x); }
-INLINE float tg_cospif(float x) { return tg_cospi(x); }
-INLINE float tg_sinpif(float x) { return tg_sinpi(x); }

@@ -21,8 +21,47 @@ Index = tuple[str, ...]
 
 # Ops that only move elements about. Each result axis is an axis of the operand, or a new one.
 REARRANGING = frozenset({"tt.splat", "tt.broadcast", "tt.expand_dims", "tt.trans"})
-_INDEXING = REARRANGING | {"tt.reshape", "tt.unsplat", "tt.join", "tt.split", "tt.cat", "tt.gather"}
+INDEXING = REARRANGING | {"tt.reshape", "tt.unsplat", "tt.join", "tt.split", "tt.cat", "tt.gather"}
 _SOURCES = frozenset({"arith.constant", "tt.make_range", "ub.poison"})
+
+
+class _Bits(str):
+    """An index that is some of the bits of a flat one. Every size is a power of two."""
+
+    flat: str
+    step: int
+    size: int
+
+    def __new__(cls, flat: str, step: int, size: int) -> _Bits:
+        self = super().__new__(cls, f"({flat} >> {step.bit_length() - 1} & {size - 1})")
+        self.flat, self.step, self.size = flat, step, size
+        return self
+
+
+def _unflattened(flat: str, shape: Shape) -> Index:
+    steps = zip(row_major(shape), shape, strict=True)
+    return tuple(_Bits(flat, step, n) if n > 1 else "0" for step, n in steps)
+
+
+def _offset(index: Index, strides: Shape) -> str:
+    """Neighbouring bits are joined again, so that the C compiler sees a plain run."""
+    terms: list[tuple[str, int]] = []
+    for i, stride in zip(index, strides, strict=True):
+        last, last_stride = terms[-1] if terms else ("", 0)
+        if (
+            isinstance(i, _Bits)
+            and isinstance(last, _Bits)
+            and (last.flat, last.step, last_stride) == (i.flat, i.step * i.size, stride * i.size)
+        ):
+            terms[-1] = _Bits(i.flat, i.step, last.size * i.size), stride
+        elif i != "0":
+            terms.append((i, stride))
+    return " + ".join(f"{i} * {stride}" for i, stride in terms) or "0"
+
+
+def _is_hypercube(shape: Shape) -> bool:
+    """`tl.sort` and `tl.flip` give a tile an axis for each bit of its indices."""
+    return shape.count(2) >= 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +72,7 @@ class Array:
     strides: Shape
 
     def at(self, index: Index) -> str:
-        if not self.strides:
-            return self.name
-        terms = [f"{i} * {n}" for i, n in zip(index, self.strides, strict=True) if i != "0"]
-        return f"{self.name}[{' + '.join(terms) or 0}]"
+        return f"{self.name}[{_offset(index, self.strides)}]" if self.strides else self.name
 
 
 @dataclass(frozen=True)
@@ -110,6 +146,10 @@ class Writer:
     @contextmanager
     def loops(self, shape: Shape, *, independent: bool = True) -> Iterator[Index]:
         """Loops over every index of `shape`."""
+        if _is_hypercube(shape):  # the C compiler would unroll nested loops whole
+            with self.loop(math.prod(shape)) as flat:
+                yield _unflattened(flat, shape)
+            return
         innermost = max((axis for axis, n in enumerate(shape) if n > 1), default=None)
         with ExitStack() as stack:
             yield tuple(
@@ -129,6 +169,12 @@ class Writer:
         strides = row_major(tuple(shape[axis] for axis in order))
         return Array(f"t->{name}", tuple(strides[order.index(a)] for a in range(len(shape))))
 
+    def buffer(self, shape: Shape, kind: str) -> tuple[str, Array]:
+        """The address of new row-major storage of a C type, and that storage as an array."""
+        name = self.name("a")
+        self.fields.append(f"_Alignas(64) {kind} {name}[{math.prod(shape)}];")
+        return f"t->{name}", Array(f"t->{name}{'' if shape else '[0]'}", row_major(shape))
+
     def fill(self, array: Array, value: Value) -> Array:
         with self.loops(value.shape) as index:
             self.line(f"{array.at(index)} = {self.element(value, index)};")
@@ -140,14 +186,18 @@ class Writer:
 
     def define(self, op: Op) -> None:
         """Notes a pure op. Scalars and costly tiles are computed now, the rest when read."""
-        if op.name not in _INDEXING | _SOURCES:
+        computes = op.name not in INDEXING | _SOURCES
+        if computes:
             elementwise.check_supported(op)
         for result in op.results:
             self.kept.pop(result, None)  # a reduction's region is written many times
             self._scopes[-1].pop((result, ()), None)
             if not result.shape:
                 self.kept[result] = Array(self.element(result, ()), ())
-            elif elementwise.is_costly(op):
+            elif elementwise.is_costly(op) or (
+                # Each step of a sort would otherwise repeat all the steps before it.
+                computes and _is_hypercube(result.shape) and len(result.users) > 1
+            ):
                 self.kept[result] = self.copy(result)
 
     def element(self, value: Value, index: Index) -> str:
@@ -214,7 +264,7 @@ class Writer:
             elif kept:
                 pending.append((kept.first, moved))
             elif value.op:
-                pending += [(x, moved or value.op.name in _INDEXING) for x in value.op.operands]
+                pending += [(x, moved or value.op.name in INDEXING) for x in value.op.operands]
         return found
 
     def assign(self, arrays: Sequence[Array], values: Sequence[Value]) -> None:
@@ -235,5 +285,4 @@ def _reshaped(index: Index, shape: Shape, source: Shape) -> Index:
     if [n for n in shape if n > 1] == [n for n in source if n > 1]:
         moving = (i for i, n in zip(index, shape, strict=True) if n > 1)
         return tuple(next(moving) if n > 1 else "0" for n in source)
-    flat = " + ".join(f"{i} * {stride}" for i, stride in zip(index, row_major(shape), strict=True))
-    return tuple(f"(({flat}) / {s} % {n})" for n, s in zip(source, row_major(source), strict=True))
+    return _unflattened(f"({_offset(index, row_major(shape))})", source)

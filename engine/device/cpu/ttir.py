@@ -17,11 +17,13 @@ class Value:
     element: str
     op: Op | None = None  # None for a block's argument
     users: list[Op] = field(default_factory=list, repr=False)
+    block: Block | None = field(default=None, repr=False)  # None for an op's result
 
 
 @dataclass(eq=False)
 class Block:
     label: str
+    op: Op | None = field(default=None, repr=False)
     arguments: list[Value] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
 
@@ -45,6 +47,11 @@ class Op:
         found = re.search(pattern, self.attributes)
         return found[found.lastindex or 0] if found else ""
 
+    def text(self, name: str) -> str:
+        """A string attribute, with MLIR's escapes undone."""
+        escaped = self.attribute(name).replace("\\\\", "\\5C").encode()
+        return re.sub(rb"\\(\w\w)", lambda x: bytes.fromhex(x[1].decode()), escaped).decode()
+
     def integers(self, name: str) -> list[int]:
         return [int(n) for n in self.attribute(name).split(",")]
 
@@ -53,12 +60,12 @@ class Op:
 
 
 _OP = re.compile(r'(?:(%[^=]+) = )?"([\w.]+)"\(([^)]*)\)(?:\[([^\]]*)\])?(.*)')
-_TYPE = re.compile(r"(?:tensor<((?:\d+x)*))?(!tt\.ptr<)?(!?[a-z][\w.]*)(?:, \d+)?>*")
+_TYPE = re.compile(r"""(?:tensor<((?:\d+x)*))?((?:!tt\.ptr<)*)(!?[a-z][\w.]*)(?:, [\w"]+>)?>*""")
 _ALIAS = re.compile(r"^(#loc\d*) = loc\((.*)\)$", re.MULTILINE)
 
 
 def parse(text: str) -> Op:
-    """Returns the kernel's `tt.func`."""
+    """Returns the kernel's `tt.func`. Those that it calls are in the same block."""
     parser = _Parser(text)
     module = parser.op(next(line for line in parser.lines if line.startswith('"')), Block(""))
     functions = module.regions[0][0].ops
@@ -69,7 +76,7 @@ def _value(type_text: str) -> Value:
     found = _TYPE.match(type_text)
     assert found, type_text
     shape = tuple(int(n) for n in (found[1] or "").split("x") if n)
-    return Value(shape, "*" * bool(found[2]) + found[3])
+    return Value(shape, "*" * found[2].count("<") + found[3])
 
 
 class _Parser:
@@ -109,12 +116,13 @@ class _Parser:
         op.regions.append(blocks)
         while not (line := next(self.lines)).startswith("}"):
             if line.startswith("^"):
-                blocks.append(Block(re.split(r"\W", line[1:])[0]))
+                blocks.append(Block(re.split(r"\W", line[1:])[0], op))
                 for name, type_text in re.findall(r"(%[^\s:]+): (\S+)", line):
                     self.values[name] = _value(type_text)
+                    self.values[name].block = blocks[-1]
                     blocks[-1].arguments.append(self.values[name])
             else:
-                blocks += [] if blocks else [Block("")]
+                blocks += [] if blocks else [Block("", op)]
                 blocks[-1].ops.append(self.op(line, blocks[-1]))
         return line
 

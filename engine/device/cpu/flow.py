@@ -1,0 +1,81 @@
+"""Follows a kernel's values back to what they are computed from."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from .ttir import Op, Value
+
+ACCESSES = frozenset({"tt.load", "tt.store", "tt.atomic_rmw", "tt.atomic_cas"})
+
+
+def ops_in(op: Op) -> Iterator[Op]:
+    """The ops of its regions, at any depth."""
+    for region in op.regions:
+        for block in region:
+            for inner in block.ops:
+                yield inner
+                yield from ops_in(inner)
+
+
+def last_ops(op: Op) -> list[Op]:
+    """What ends each region of a loop or a branch."""
+    return [region[0].ops[-1] for region in op.regions if region]
+
+
+def _inputs(value: Value) -> list[Value]:
+    if block := value.block:
+        op, position = block.op, block.arguments.index(value)
+        assert op
+        if block is not (region := next(x for x in op.regions if block in x))[0]:
+            jumps = (x.ops[-1] for x in region if block.label in x.ops[-1].successors)
+            return [operand for jump in jumps for operand in jump.operands]
+        if op.name == "scf.for" and not position:
+            return op.operands[:3]
+        position, is_first = position - (op.name == "scf.for"), region is op.regions[0]
+    else:
+        assert value.op
+        op, position, is_first = value.op, value.op.results.index(value), False
+    match op.name:
+        case "scf.for":
+            return [op.operands[3 + position], last_ops(op)[0].operands[position]]
+        case "scf.while" if is_first:
+            return [op.operands[position], last_ops(op)[1].operands[position]]
+        case "scf.while":
+            return [last_ops(op)[0].operands[1 + position]]
+        case "scf.if":
+            return [*op.operands, *(x.operands[position] for x in last_ops(op))]
+    return op.operands
+
+
+def origins(values: Iterable[Value], through: Callable[[Value], bool] = bool) -> set[Value]:
+    """The values and all that flows into them. The search goes on only `through` some."""
+    found, pending = set(), list(values)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += _inputs(value) if through(value) else []
+    return found
+
+
+def awaited(loop: Op) -> list[Value]:
+    """What a `while` loop reads from memory in the hope that another program will change it."""
+    inside = list(ops_in(loop))
+    deciding = origins(last_ops(loop)[0].operands[:1])
+    carried = {x for region in loop.regions for x in region[0].arguments}
+    return [
+        op.results[0]
+        for op in inside
+        if op.name in ACCESSES - {"tt.store"} and op.results[0] in deciding
+        # A plain load whose address moves on is a search.
+        if op.attribute("isVolatile") != "false" or not carried & origins(op.operands)
+    ]
+
+
+def written_parameters(function: Op) -> list[bool]:
+    """For each parameter of a kernel, whether it may write through it."""
+    parameters = function.regions[0][0].arguments
+    ops = list(ops_in(function))
+    targets = [op.operands[0] for op in ops if op.name in ACCESSES - {"tt.load"}]
+    found = origins(targets, lambda x: x.element.startswith("*"))
+    makers = {x.op.name for x in found if x.op and x.element.startswith("*")}
+    lost = makers & {"tt.int_to_ptr", "tt.load"} or any(op.name == "tt.call" for op in ops)
+    return [bool(lost) or x in found for x in parameters]
