@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 import tilegrad
 from tilegrad import Parameter, Tensor, optim
 from tilegrad.autodiff import GradManager, no_grad
+from tilegrad.interop.values import roofline
 from tilegrad.testing.timer import side_by_side
 
 from . import rival
@@ -49,19 +50,8 @@ def _timed(ours: Callable[[], Any], theirs: Callable[[], Any], seconds: float) -
     }
 
 
-@cache
-def _roofline(dtype: str, quick: bool) -> tuple[float, float]:
-    """The bytes a second of a large copy, and the FLOP/s of a large matmul, both PyTorch's."""
-    side = 256 if quick else 8192 if rival.ON_GPU else 2048
-    kind = getattr(torch, dtype) if rival.ON_GPU else torch.float32  # which the CPU computes in
-    a = torch.randn(side, side, device=rival.DEVICE, dtype=kind)
-    source, target = torch.zeros(2, 32 * side**2, dtype=torch.uint8, device=rival.DEVICE)
-    times = side_by_side({"copy": lambda: target.copy_(source), "matmul": lambda: a @ a}, 0.2)
-    return 2 * source.numel() / times["copy"], 2 * side**3 / times["matmul"]
-
-
 def _with_rates(row: Row, nbytes: int, flops: float, dtype: str, quick: bool) -> Row:
-    bandwidth, peak = _roofline(dtype, quick)
+    bandwidth, peak = roofline(str(rival.DEVICE), dtype, 256 if quick else None)
     share = max(nbytes / bandwidth, flops / peak) / row["seconds"]
     return row | {
         "bytes/s": nbytes / row["seconds"],

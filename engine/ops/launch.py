@@ -50,6 +50,22 @@ class Out:
         self.init = init
 
 
+class Strided:
+    """Stands, among the arguments of `launch`, for a tensor as it lies in memory, with no copy.
+
+    The kernel gets the address of its first element, and should be given `tensor.strides` too.
+    A stride may be 0 or negative. Grids and heuristics see the tensor's attributes through it.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"Strided: needs a Tensor, got {type(tensor).__name__}")
+        self.tensor = tensor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "tensor"), name)
+
+
 @dataclass(frozen=True)
 class _Operand:
     """Marks where the op's next operand goes: a tensor, a number, or the `init` of an output."""
@@ -57,6 +73,7 @@ class _Operand:
     output: tuple[Ints, DType] | None = None
     narrow: bool = False  # an integer that is passed in 32 bits
     factor: int = 1
+    strided: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,7 +105,7 @@ class UserKernel(Op):
                 outputs.append(plan.empty(*argument.output))
                 return plan_copy(plan, x, outputs[-1]) if x else outputs[-1]
             if not x.by_value:
-                return plan_dense(plan, x)
+                return x if argument.strided else plan_dense(plan, x)
             x = replace(x, layout=Layout((), (), int32)) if argument.narrow else x
             return Multiple(x, argument.factor)
 
@@ -107,7 +124,7 @@ def _declared(parameter: Any, value: Any, operands: list[Operand]) -> Any:
     """What of one argument is compiled in, by Triton's own rules. The rest joins `operands`."""
     value = value.item() if isinstance(value, np.generic) else value
     if parameter.is_constexpr or value is None or isinstance(value, str | JITFunction | tl.dtype):
-        if isinstance(value, Tensor | Out | list | dict):
+        if isinstance(value, Tensor | Strided | Out | list | dict):
             raise TypeError(
                 f"launch: {parameter.name} is a constexpr, and cannot be a {type(value).__name__}"
             )
@@ -117,6 +134,9 @@ def _declared(parameter: Any, value: Any, operands: list[Operand]) -> Any:
     if isinstance(value, Out):
         operands.append(value.init)
         return _Operand((value.shape, value.dtype))
+    if isinstance(value, Strided):
+        operands.append(value.tensor)
+        return _Operand(strided=True)
     if not isinstance(value, Tensor | int | float):
         raise TypeError(
             f"launch: {parameter.name} must be a Tensor, an Out or a number, "
@@ -185,7 +205,7 @@ def _launch_tuned(
 
     positional = dict(zip(tuner.arg_names, args, strict=False))
     named = positional | keywords
-    dtypes = [x.dtype for x in named.values() if isinstance(x, Tensor | Out)]
+    dtypes = [x.dtype for x in named.values() if isinstance(x, Tensor | Strided | Out)]
     key = (device, not open_scopes, *(named.get(name) for name in tuner.keys), *dtypes)
     chosen = _chosen.setdefault(tuner, {})
     if key not in chosen:
@@ -233,11 +253,14 @@ def launch(kernel: Any, grid: Grid, /, *args: Any, **constants: Any) -> tuple[Te
 
         (z,) = launch(add, (triton.cdiv(n, 256),), x, y, Out(x.shape, x.dtype), n, BLOCK=256)
 
-    The kernel sees tensors row-major, and must write only to the outputs. `grid` is up to three
-    sizes, or a function of the arguments by name. `num_warps`, `num_stages`, `triton.heuristics`
-    and `triton.autotune` work as in Triton; with no GPU, the first config that fits is taken.
+    The kernel sees tensors row-major, unless they are `Strided`, and must write only to the
+    outputs. `grid` is up to three sizes, or a function of the arguments by name. `num_warps`,
+    `num_stages`, `triton.heuristics` and `triton.autotune` work as in Triton; with no GPU, the
+    first config that fits is taken.
     """
-    given = list(leaves((*args, *constants.values())))
+    given = [
+        x.tensor if isinstance(x, Strided) else x for x in leaves((*args, *constants.values()))
+    ]
     outputs = [x for x in given if isinstance(x, Out)]
     tensors = [x for x in (*given, *(y.init for y in outputs)) if isinstance(x, Tensor)]
     place = tensors[0].device if tensors else next((y.device for y in outputs if y.device), None)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..engine.device.cpu.build import BuildError
-from . import check, run, train
+from . import bench, check, run, train
 from .errors import UserError
 
 
@@ -17,10 +17,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"tilegrad {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, check, run):
+    for command in (train, check, run, bench):
         command.add_parser(commands)
-    args = parser.parse_args(argv)
+    argv = sys.argv[1:] if argv is None else list(argv)
     try:
+        if argv[:1] == ["bench"]:
+            return bench.run(argv[1:])
+        args = parser.parse_args(argv)
         return int(args.run(args))
     except (UserError, BuildError, MemoryError) as error:
         print(f"tilegrad: error: {error}", file=sys.stderr)

@@ -4,11 +4,14 @@ import argparse
 import json
 import os
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 from ..engine.device import get_default_device, set_default_device
 from ..engine.device.base import KernelFault
+from ..engine.device.compiler import Binary
 from ..engine.device.cpu.checks import checked
+from ..engine.device.cpu.watch import parse_waiver, waived
 from ..engine.device.report import KernelReport, report
 from ..engine.device.sim import driver
 from ..engine.tensor import Tensor
@@ -32,6 +35,8 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser("check", help=summary, description=summary)
     parser.add_argument("--arch", choices=list(CHIPS), default="sm_90", help="default: sm_90")
     parser.add_argument("--json", action="store_true", help="end the output with a line of JSON")
+    waiver = "turn one kind of check off for one kernel; may be repeated"
+    parser.add_argument("--waive", action="append", default=[], metavar="KERNEL:CHECK", help=waiver)
     script.add_arguments(parser)
     parser.set_defaults(run=run)
 
@@ -50,10 +55,16 @@ def _table(reports: list[KernelReport]) -> str:
 def run(args: argparse.Namespace) -> int:
     script.check_exists(args.script)
     os.environ["TILEGRAD_DEVICE"] = f"sim:{args.arch}"  # so that "gpu0" means it too
-    with blaming_the_input():
-        set_default_device()
-    device = get_default_device()
-    with checked():
+    dropped_in: list[Binary] = []  # what the script launches itself, on torch tensors
+    with ExitStack() as stack, checked():
+        with blaming_the_input():
+            for text in args.waive:
+                stack.enter_context(waived(*parse_waiver(text)))
+            set_default_device()
+            from ..interop.kernels import standing_in  # it imports torch, so after the simulation
+
+            stack.enter_context(standing_in(args.arch, dropped_in))
+        device = get_default_device()
         status = script.run_script(args.script, args.args)
     try:
         Tensor(0, device=device).item()  # a bad index is reported by the next read
@@ -63,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     if KernelFault.raised and not status:
         print(f"the script caught {KernelFault.raised} KernelFault(s)", file=sys.stderr)
         status = 1
-    binaries = {function.binary.key: function.binary for function in driver.functions.values()}
+    binaries = {x.key: x for x in (*(f.binary for f in driver.functions.values()), *dropped_in)}
     reports = sorted(map(report, binaries.values()), key=lambda x: x.name)
     print(f"\n{_table(reports)}")
     verdict = "the script failed" if status else "no fault found"

@@ -65,8 +65,9 @@ def _launch(code: Code, grid: tuple[int, int, int], passed: list[Passed]) -> Non
     native.runtime().tg_launch(ctypes.c_void_p(code.address), *arrays)
 
 
-def is_standing_in() -> bool:
-    return bool(_open)
+def have_a_device() -> bool:
+    """Whether "cuda" means something: a GPU, or the CPU in its place."""
+    return bool(_open) or torch.cuda.device_count() > 0
 
 
 @contextmanager

@@ -10,20 +10,26 @@ from ..engine.device.cpu.checks import checked
 from ..engine.device.cpu.watch import waived
 from .dropin import triton_cpu
 from .gradients import check_grads
+from .sweeps import Sweep, sweep
 from .timer import benchmark
 
 if TYPE_CHECKING:
-    from .strategies import LAYOUTS, arrays, shapes, sizes
+    from .properties import check_kernel
+    from .strategies import LAYOUTS, arrays, shapes, sizes, torch_arrays
 
 __all__ = [
     "LAYOUTS",
     "KernelFault",
+    "Sweep",
     "arrays",
     "benchmark",
     "check_grads",
+    "check_kernel",
     "checked",
     "shapes",
     "sizes",
+    "sweep",
+    "torch_arrays",
     "triton_cpu",
     "waived",
 ]
@@ -32,6 +38,10 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import strategies
+    from . import strategies  # which says how to install Hypothesis
 
+    if name == "check_kernel":
+        from .properties import check_kernel
+
+        return check_kernel
     return getattr(strategies, name)

@@ -1,6 +1,6 @@
 """`triton_cpu`, under which code that was written for a GPU runs with none."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 
 def triton_cpu(arch: str = "sm_90") -> AbstractContextManager[None]:
@@ -16,3 +16,10 @@ def triton_cpu(arch: str = "sm_90") -> AbstractContextManager[None]:
     from ..interop.kernels import standing_in  # it imports torch
 
     return standing_in(arch)
+
+
+def cpu_unless_gpu() -> AbstractContextManager[None]:
+    """`triton_cpu`, unless Triton's kernels have somewhere to run already."""
+    from ..interop.kernels import have_a_device
+
+    return nullcontext() if have_a_device() else triton_cpu()

@@ -10,7 +10,7 @@ from ..engine.conversion import as_dtype
 from ..engine.device import DeviceLike
 from ..engine.ops.views import broadcast_to
 from ..engine.tensor import Tensor
-from ..kernels.dtypes import FLOATS, DType, bool_
+from ..kernels.dtypes import DType, bool_
 from ..kernels.layout import Ints
 
 try:
@@ -49,7 +49,7 @@ def shapes(
 
 
 def _specials(dtype: DType, kind: str) -> list[Any]:
-    if dtype not in FLOATS:
+    if dtype.kind in "iu":
         limits = np.iinfo(dtype)
         return [0, 1, limits.min, limits.max]
     if kind == "nonfinite":
@@ -68,7 +68,7 @@ def _values(rng: np.random.Generator, shape: Ints, dtype: DType, kind: str | Val
     if dtype == bool_:
         return np.asarray(rng.random(shape) < 0.5)
     low = 0 if dtype.kind == "u" else -9
-    data = np.array(rng.normal(size=shape) if dtype in FLOATS else rng.integers(low, 10, shape))
+    data = np.array(rng.integers(low, 10, shape) if dtype.kind in "iu" else rng.normal(size=shape))
     data = data.astype(dtype)
     if kind != "ordinary" and data.size:
         # Few enough non-finite values that most sums stay finite.
@@ -77,8 +77,8 @@ def _values(rng: np.random.Generator, shape: Ints, dtype: DType, kind: str | Val
     return data
 
 
-def _laid_out(draw: st.DrawFn, make: Callable[[Ints], Tensor], shape: Ints, layout: str) -> Tensor:
-    """A view of a larger or reordered tensor. No kernel runs to make it."""
+def _laid_out(draw: st.DrawFn, make: Callable[[Ints], Any], shape: Ints, layout: str) -> Any:
+    """A view of a larger or reordered tensor or array. No kernel runs to make it."""
     if layout not in LAYOUTS:
         raise ValueError(f"arrays: a layout must be one of {', '.join(LAYOUTS)}, got {layout!r}")
     axes = range(len(shape))
@@ -92,7 +92,8 @@ def _laid_out(draw: st.DrawFn, make: Callable[[Ints], Tensor], shape: Ints, layo
     axis = draw(st.sampled_from(axes[::-1]))
     before, after = shape[:axis], shape[axis + 1 :]
     if layout == "broadcast":
-        return broadcast_to(make((*before, 1, *after)), shape)
+        row = make((*before, 1, *after))
+        return broadcast_to(row, shape) if isinstance(row, Tensor) else np.broadcast_to(row, shape)
     step = 2 if layout == "sliced" else -1
     whole = make((*before, abs(step) * shape[axis], *after))
     return whole[(*[slice(None)] * axis, slice(None, None, step))]
@@ -102,6 +103,17 @@ def _one_of(options: Any) -> st.SearchStrategy[Any]:
     if isinstance(options, st.SearchStrategy):
         return options
     return st.sampled_from(options) if isinstance(options, list | tuple) else st.just(options)
+
+
+def _drawn(
+    draw: st.DrawFn, shape: Any, dtypes: Any, values: Any, to_dtype: Callable[[Any], DType]
+) -> tuple[Ints, Callable[[Ints], np.ndarray]]:
+    """A shape, and a source of values of one dtype and kind."""
+    shape = shapes() if shape is None else shape
+    drawn = draw(shape) if isinstance(shape, st.SearchStrategy) else tuple(shape)
+    dtype, kind = to_dtype(draw(_one_of(dtypes))), draw(_one_of(values))
+    rng = np.random.default_rng([draw(st.integers(0, 2**16)), *drawn])
+    return drawn, lambda whole: _values(rng, whole, dtype, kind)
 
 
 @st.composite
@@ -123,12 +135,42 @@ def arrays(
         def test_relu_is_never_negative(x):
             assert (F.relu(x).numpy() >= 0).all()
     """
-    shape = shapes() if shape is None else shape
-    drawn = draw(shape) if isinstance(shape, st.SearchStrategy) else tuple(shape)
-    dtype, kind = as_dtype(draw(_one_of(dtypes))), draw(_one_of(values))
-    rng = np.random.default_rng([draw(st.integers(0, 2**16)), *drawn])
+    drawn, fill = _drawn(draw, shape, dtypes, values, as_dtype)
 
     def make(whole: Ints) -> Tensor:
-        return Tensor(_values(rng, whole, dtype, kind), dtype, device)
+        return Tensor(data := fill(whole), data.dtype, device)
 
     return _laid_out(draw, make, drawn, draw(_one_of(layouts)))
+
+
+@st.composite
+def torch_arrays(
+    draw: st.DrawFn,
+    shape: Sequence[int] | st.SearchStrategy[Ints] | None = None,
+    dtypes: Any = "float32",
+    layouts: Any = tuple(x for x in LAYOUTS if x != "reversed"),
+    values: Any = "ordinary",
+    device: Any = None,
+) -> Any:
+    """`arrays` as torch tensors, in any of torch's real dtypes. torch has no reversed views.
+
+    They are on "cuda" if there is a GPU or `triton_cpu` is open, unless `device` says otherwise.
+    """
+    from ..interop.values import as_torch  # it imports torch
+
+    drawn, fill = _drawn(draw, shape, dtypes, values, _from_torch)
+    if (layout := draw(_one_of(layouts))) == "reversed":
+        raise ValueError("torch_arrays: torch has no negative strides, so no view is reversed")
+    wholes: list[np.ndarray] = []
+
+    def make(whole: Ints) -> np.ndarray:
+        wholes.append(np.asarray(fill(whole), order="C"))
+        return wholes[0]
+
+    view = _laid_out(draw, make, drawn, layout)
+    return as_torch(wholes[0], view, device)
+
+
+def _from_torch(dtype: Any) -> DType:
+    named = str(dtype).startswith("torch.")
+    return np.dtype(str(dtype).removeprefix("torch.") if named else dtype)

@@ -37,22 +37,26 @@ class Timing(float):
         return f"{self * 1e6:,.1f} µs ± {self.spread / 2:.0%}"
 
 
-def _mean_seconds(f: Callable[[], Any], calls: int) -> float:
-    synchronize()
+def _mean_seconds(f: Callable[[], Any], calls: int, wait: Callable[[], None]) -> float:
+    wait()
     start = time.perf_counter()
     for _ in range(calls):
         f()
-    synchronize()
+    wait()
     return (time.perf_counter() - start) / calls
 
 
-def side_by_side(contestants: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, Timing]:
+def side_by_side(
+    contestants: Mapping[str, Callable[[], Any]],
+    seconds: float,
+    wait: Callable[[], None] = synchronize,
+) -> dict[str, Timing]:
     """Times each for about `seconds`, in turns, so that a drift of the machine meets them all."""
     calls, longest = {}, 0.0
     for name, f in contestants.items():
         for _ in range(3):  # the first call compiles, and a trace's second one captures
             f()
-        once = min(_mean_seconds(f, 1) for _ in range(2))
+        once = min(_mean_seconds(f, 1, wait) for _ in range(2))
         calls[name] = max(1, int(seconds / _USUAL_SAMPLES / once))
         longest = max(longest, once * calls[name])
     samples: dict[str, list[float]] = {name: [] for name in contestants}
@@ -60,7 +64,7 @@ def side_by_side(contestants: Mapping[str, Callable[[], Any]], seconds: float) -
         for name, f in contestants.items():
             if len(contestants) > 1:
                 f()  # the last one's threads may still be spinning, and the caches are its own
-            samples[name].append(_mean_seconds(f, calls[name]))
+            samples[name].append(_mean_seconds(f, calls[name], wait))
     return {name: Timing(taken) for name, taken in samples.items()}
 
 
