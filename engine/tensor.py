@@ -150,6 +150,11 @@ class Tensor:
         return self._layout.shape
 
     @property
+    def strides(self) -> Shape:
+        """For each axis, the elements in memory from one index to the next."""
+        return self._layout.strides
+
+    @property
     def dtype(self) -> DType:
         return self._layout.dtype
 
