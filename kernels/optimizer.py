@@ -75,6 +75,68 @@ def adadelta(
 
 
 @triton.jit
+def rmsprop(
+    p: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tensor, step: tl.tensor
+) -> tl.tuple:
+    """Settings: learning rate, weight decay, eps, momentum, 1 - alpha.
+
+    The state is the mean square, and then the velocity if there is momentum.
+    """
+    g += tl.load(settings + 1) * p
+    square = state[0] + tl.load(settings + 4) * (g * g - state[0])
+    return descend(p, g, square, state[1:], settings, (square,))
+
+
+@triton.jit
+def centered_rmsprop(
+    p: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tensor, step: tl.tensor
+) -> tl.tuple:
+    """As `rmsprop`, with the mean of g as its second state, and the variance under the root."""
+    rate = tl.load(settings + 4)
+    g += tl.load(settings + 1) * p
+    square, mean = state[0] + rate * (g * g - state[0]), state[1] + rate * (g - state[1])
+    return descend(p, g, scalar.relu(square - mean * mean), state[2:], settings, (square, mean))
+
+
+@triton.jit
+def descend(
+    p: tl.tensor,
+    g: tl.tensor,
+    spread: tl.tensor,
+    velocity: tl.tuple,
+    settings: tl.tensor,
+    means: tl.tuple,
+) -> tl.tuple:
+    """RMSprop's new parameter and state. `velocity` is empty if there is no momentum."""
+    change = scalar.div(g, tl.sqrt_rn(spread) + tl.load(settings + 2))
+    if len(velocity) == 0:
+        return (p - tl.load(settings) * change,) + means
+    else:
+        change += tl.load(settings + 3) * velocity[0]
+        return (p - tl.load(settings) * change,) + means + (change,)
+
+
+@triton.jit
+def lion(
+    p: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tensor, step: tl.tensor
+) -> tl.tuple:
+    """Settings: learning rate, weight decay, 1 - beta1, 1 - beta2."""
+    direction = state[0] + tl.load(settings + 2) * (g - state[0])
+    # The sign of NaN is NaN here, so that a bad gradient shows in the weights.
+    sign = tl.where(direction > 0, 1.0, tl.where(direction < 0, -1.0, direction))
+    mean = state[0] + tl.load(settings + 3) * (g - state[0])
+    return p - tl.load(settings) * (sign + tl.load(settings + 1) * p), mean
+
+
+@triton.jit
+def muon_momentum(
+    mean: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tensor, step: tl.tensor
+) -> tl.tuple:
+    """Moves a mean, which stands in the parameter's place. The third setting is 1 - momentum."""
+    return (mean + tl.load(settings + 2) * (g - mean),)
+
+
+@triton.jit
 def goes_ahead(skip: tl.tensor) -> tl.tensor:
     """Whether the step is to be made. `skip` points to a loss scaler's verdict, or is None."""
     if skip is None:

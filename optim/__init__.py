@@ -3,7 +3,10 @@
 from .adagrad import Adadelta, Adagrad
 from .adam import Adam, AdamW
 from .clip import clip_grad_norm, clip_grad_value
+from .lion import Lion
+from .muon import Muon
 from .optimizer import Optimizer
+from .rmsprop import RMSprop
 from .schedules import CosineAnnealingLR, LambdaLR, LRScheduler, MultiStepLR, OneCycleLR
 from .sgd import SGD
 
@@ -16,9 +19,12 @@ __all__ = [
     "CosineAnnealingLR",
     "LRScheduler",
     "LambdaLR",
+    "Lion",
     "MultiStepLR",
+    "Muon",
     "OneCycleLR",
     "Optimizer",
+    "RMSprop",
     "clip_grad_norm",
     "clip_grad_value",
 ]

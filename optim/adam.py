@@ -32,13 +32,8 @@ class Adam(FusedOptimizer):
 
     def _settings(self, group: Group) -> tuple[float, ...]:
         lr, eps, decay = self._not_negative(group, "lr", "eps", "weight_decay")
-        betas = group["betas"]
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(
-                f"{type(self).__name__}: betas must be two numbers in [0, 1), got {betas}"
-            )
         decays = (0.0, decay) if self._decoupled else (decay, 0.0)
-        return lr, *decays, eps, float(1 - betas[0]), float(1 - betas[1])
+        return lr, *decays, eps, *self._rates(group)
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
         return "exp_avg", "exp_avg_sq"

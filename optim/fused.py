@@ -30,6 +30,10 @@ class FusedOptimizer(Optimizer):
     def _state_names(self, group: Group) -> tuple[str, ...]:
         raise NotImplementedError
 
+    def _form(self, group: Group) -> Any:
+        """What decides the launches, and so cannot change under a replay as the settings can."""
+        return self._state_names(group)
+
     def _not_negative(self, group: Group, *names: str) -> tuple[float, ...]:
         for name in names:
             if not hasattr(value := group[name], "__float__"):
@@ -39,6 +43,15 @@ class FusedOptimizer(Optimizer):
             if not value >= 0:
                 raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, got {value}")
         return tuple(float(group[name]) for name in names)
+
+    def _rates(self, group: Group) -> tuple[float, float]:
+        """The distances of the two betas from 1."""
+        betas = group["betas"]
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(
+                f"{type(self).__name__}: betas must be two numbers in [0, 1), got {betas}"
+            )
+        return float(1 - betas[0]), float(1 - betas[1])
 
     def _create_state(self, group: Group) -> None:
         self._settings(group)
@@ -68,7 +81,7 @@ class FusedOptimizer(Optimizer):
     def _follower(self, group: Group) -> tuple[Callable[[], Iterable[Any]], Callable[[], bool]]:
         def send() -> Any:
             places = self._send_settings(group).values()
-            return self._state_names(group), id(group["params"]), [*map(id, places)]
+            return self._form(group), id(group["params"]), [*map(id, places)]
 
         # Sending now also keeps today's numbers from being recorded as constants.
         before, built_in = send(), type(self)._updates is FusedOptimizer._updates
@@ -84,13 +97,20 @@ class FusedOptimizer(Optimizer):
         launches: dict[tuple[Device, Tensor | None], list[list[Tensor]]] = {}
         for p in group["params"]:
             if p.grad is not None:
-                if names and names[0] not in self._state.get(p, ()):
+                if any(name not in self._state.get(p, ()) for name in names):
                     self._create_state(group)  # momentum has just been turned on
                 member = [p, *(self._state[p][key] for key in keys)]
                 launches.setdefault((p.device, verdict_on(p)), []).append(member)
         for (device, verdict), members in launches.items():
             skip = None if verdict is None else as_tensor(verdict, bool_, device)
-            update(self._rule, settings[device], skip, members, len(names), self._counts_steps)
+            self._launch(group, settings[device], skip, members)
+
+    def _launch(
+        self, group: Group, settings: Tensor, skip: Tensor | None, members: list[list[Tensor]]
+    ) -> None:
+        """Updates parameters on one device. Each member is one of them, and then its state."""
+        states = len(members[0]) - 1 - self._counts_steps
+        update(self._rule, settings, skip, members, states, self._counts_steps)
 
     def _updates_unless_skipped(self, group: Group) -> None:
         if type(self)._updates is FusedOptimizer._updates:

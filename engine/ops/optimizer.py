@@ -51,7 +51,12 @@ def update(
     members: Sequence[Sequence[Tensor]],
     states: int,
     counts_steps: bool,
+    gradients: Sequence[Tensor] | None = None,
 ) -> None:
-    """Each member is a parameter that has a gradient, then its state, then its step count."""
+    """Each member is a parameter, then its state, then its step count.
+
+    The gradients are the parameters' own unless they are given.
+    """
+    gradients = gradients or [member[0].grad for member in members]
     op = Update(rule, len(members), states, counts_steps)
-    apply(op, settings, skip, *(m[0].grad for m in members), *(x for m in members for x in m))
+    apply(op, settings, skip, *gradients, *(x for m in members for x in m))
