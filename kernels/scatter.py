@@ -10,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from .dtypes import float32
+from .dtypes import working_dtype
 from .indexing import as_rows, load_rows, tile_of, tiling
 from .layout import Ints
 from .plan import Buffer, Plan
@@ -39,7 +39,7 @@ def sum_stretches(
     row = tl.load(rows + place, place < count, other=-1)
     used = (row >= 0) & (column < columns)
     origin = tl.load(order + place, place < count, other=0)
-    terms = load_rows(values, origin, column, used).to(tl.float32)
+    terms = load_rows(values, origin, column, used).to(sums.dtype.element_ty)
     _, running = tl.associative_scan((tl.broadcast_to(row, terms.shape), terms), 0, add_in_row)
     following = tl.load(rows + place + 1, (place + 1 < count) & ((place + 1) % ROWS != 0), other=-1)
     tl.store(sums + place * columns + column, running, used & (following != row))
@@ -63,7 +63,7 @@ def sum_rows(
     begin = search(rows, zero, zero + count, row - 1, steps)
     end = search(rows, begin, zero + count, row, steps)
     stretches = tl.where(begin < end, (end - 1) // ROWS - begin // ROWS + 1, 0)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    total = tl.zeros((ROWS, COLUMNS), sums.dtype.element_ty)
     for i in range(tl.max(stretches)):
         last = tl.minimum((begin // ROWS + i + 1) * ROWS, end) - 1
         total += tl.load(sums + last * columns + column, (i < stretches) & (column < columns), 0)
@@ -76,7 +76,7 @@ def plan_scatter_add(plan: Plan, values: Buffer, rows: Buffer, shape: Ints) -> B
     source, columns = as_rows(values, rows.ndim)
     count, size, width = rows.size, math.prod(shape), math.prod(values.shape[rows.ndim :])
     rows, order = plan_merges(plan, plan_dense(plan, rows), None, 1, count)
-    sums = plan.empty((count, width), float32)
+    sums = plan.empty((count, width), working_dtype(values.dtype))
     shared: dict[str, Any] = {"sums": sums, "rows": rows, "count": count, "columns": columns}
     programs, tile = tiling(count, width)
     plan.launch(sum_stretches, programs, values=source, order=order, **shared, **tile)

@@ -14,8 +14,8 @@ from .copies import as_tensor, astype
 from .creation import arange, full
 from .pointwise import clip, where
 from .summaries import norm
-from .take import RowNumbers, nonzero, put, take
-from .views import broadcast_to, expand_dims, reshape, squeeze
+from .take import RowNumbers, ScatterAdd, nonzero, put, take
+from .views import broadcast_to, expand_dims, reshape, squeeze, swapaxes
 
 
 def positions(length: int, axis: int, like: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def embedding(
     return vectors
 
 
-def _element_numbers(op: str, x: Tensor, axis: int, index: Tensor) -> Tensor:
+def _element_numbers(op: str, x: Tensor, axis: int, index: Tensor, blamed: str = "") -> Tensor:
     check_integers(op, "the index", index)
     axis = as_axis(op, axis, x.ndim)
     if index.ndim != x.ndim or any(n > x.shape[a] for a, n in enumerate(index.shape) if a != axis):
@@ -70,13 +70,26 @@ def _element_numbers(op: str, x: Tensor, axis: int, index: Tensor) -> Tensor:
             f"many axes, and may be longer only along axis {axis}"
         )
     indices = [index if a == axis else positions(n, a, x) for a, n in enumerate(index.shape)]
-    return apply(RowNumbers(x.shape, op), *indices)
+    return apply(RowNumbers(x.shape, blamed or op), *indices)
 
 
 def gather(inp: Tensor, axis: int, index: Tensor) -> Tensor:
     """Picks along an axis, in the shape of `index`. For axis 1, out[i, j] = inp[i, index[i, j]]."""
     inp, index = tensor_argument(inp, index), tensor_argument(index, inp)
     return take(inp, _element_numbers("gather", inp, axis, index), inp.ndim)
+
+
+def _scattered(op: str, inp: Tensor, index: Tensor, source: Any) -> Tensor:
+    """A value for each element of `index`, in the dtype of `inp`."""
+    if isinstance(source, int | float):
+        source = full(index.shape, source, inp.dtype, inp.device)
+    source = as_tensor(source, inp.dtype, inp.device)
+    source = source if source.ndim else broadcast_to(source, index.shape)
+    if source.ndim != index.ndim or any(map(int.__lt__, source.shape, index.shape)):
+        raise ValueError(
+            f"{op}: the source {source.shape} must be at least as large as the index {index.shape}"
+        )
+    return source if source.shape == index.shape else source[tuple(map(slice, index.shape))]
 
 
 def scatter(inp: Tensor, axis: int, index: Tensor, source: Any) -> Tensor:
@@ -86,17 +99,41 @@ def scatter(inp: Tensor, axis: int, index: Tensor, source: Any) -> Tensor:
     """
     inp, index = tensor_argument(inp, index), tensor_argument(index, inp)
     numbers = _element_numbers("scatter", inp, axis, index)
-    if isinstance(source, int | float):
-        source = full(index.shape, source, inp.dtype, inp.device)
-    source = as_tensor(source, inp.dtype, inp.device)
-    source = source if source.ndim else broadcast_to(source, index.shape)
-    if source.ndim != index.ndim or any(map(int.__lt__, source.shape, index.shape)):
+    return put(inp, numbers, _scattered("scatter", inp, index, source), inp.ndim)
+
+
+def scatter_add(inp: Tensor, axis: int, index: Tensor, source: Any) -> Tensor:
+    """A copy of `inp` with values added. For axis 1, out[i, index[i, j]] += source[i, j].
+
+    The arguments are those of `scatter`. Values for one place are added in a fixed order.
+    """
+    inp, index = tensor_argument(inp, index), tensor_argument(index, inp)
+    numbers = _element_numbers("scatter_add", inp, axis, index, blamed="scatter")
+    return inp + apply(
+        ScatterAdd(inp.shape), _scattered("scatter_add", inp, index, source), numbers
+    )
+
+
+def index_add(inp: Tensor, axis: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
+    """A copy of `inp` with slices added. For axis 0, out[index[i]] += alpha * source[i].
+
+    `index` is a vector, and `source` has its length along `axis` and else the shape of `inp`.
+    """
+    inp, index = tensor_argument(inp, index), tensor_argument(index, inp)
+    check_integers("index_add", "the index", index)
+    axis, source = as_axis("index_add", axis, inp.ndim), as_tensor(source, inp.dtype, inp.device)
+    shape = (*inp.shape[:axis], index.size, *inp.shape[axis + 1 :])
+    if index.ndim > 1 or source.shape != shape:
         raise ValueError(
-            f"scatter: the source {source.shape} must be at least as large as the index "
-            f"{index.shape}"
+            f"index_add: the input {inp.shape} needs a vector of indices and a source of shape "
+            f"{shape}, got {index.shape} and {source.shape}"
         )
-    source = source if source.shape == index.shape else source[tuple(map(slice, index.shape))]
-    return put(inp, numbers, source, inp.ndim)
+    size = (inp.shape[axis],)
+    rows = apply(RowNumbers(size, "indexing"), reshape(index, index.size))
+    sums = apply(
+        ScatterAdd(size), swapaxes(source if alpha == 1 else source * alpha, 0, axis), rows
+    )
+    return inp + swapaxes(sums, 0, axis)
 
 
 def indexing_one_hot(src: Tensor, index: Tensor, axis: int = 1, keepdims: bool = False) -> Tensor:

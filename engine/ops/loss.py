@@ -2,21 +2,25 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ...kernels.cross_entropy import plan_cross_entropy, plan_cross_entropy_backward
-from ...kernels.dtypes import FLOATS, float32
+from ...kernels.dtypes import FLOATS, float32, int32
 from ...kernels.plan import Buffer, Plan
+from ..conversion import promote
 from ..dispatch import Call, Gradients, Op, apply, is_recorded
 from ..tensor import Tensor
 from .activation import softplus
-from .arguments import as_axis, as_choice, check_floats, tensor_argument
+from .arguments import as_axis, as_choice, check_floats, check_integers, tensor_argument
 from .copies import astype
 from .creation import arange
 from .elementary import log1p
-from .pointwise import abs, log, relu, square, where
+from .gather import indexing_one_hot
+from .pointwise import abs, clip, exp, log, relu, square, where
 from .reduce import mean, sum
 from .softmax import logsoftmax, softmax
 from .summaries import like_input
+from .take import RowNumbers, take
 from .views import expand_dims, transpose
 
 
@@ -63,7 +67,7 @@ def _check_reduction(op: str, reduction: str) -> None:
         raise ValueError(f'{op}: the reduction must be "mean", "sum" or "none", got {reduction!r}')
 
 
-def _reduced(losses: Tensor, reduction: str) -> Tensor:
+def reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses if reduction == "none" else mean(losses) if reduction == "mean" else sum(losses)
 
 
@@ -75,13 +79,15 @@ def cross_entropy(
     label_smooth: float = 0,
     reduction: str = "mean",
     ignore_index: int = -100,
+    weight: Tensor | None = None,
 ) -> Tensor:
     """-log softmax(pred)[label], with the classes along `axis`.
 
     `label` holds class numbers, in the shape of `pred` without that axis, or else probabilities in
     the shape of `pred`. Labels equal to `ignore_index` count for nothing. With `with_logits=False`,
     `pred` holds probabilities, which are scaled to sum to 1.
-    `reduction` is "mean", "sum" or "none".
+    `reduction` is "mean", "sum" or "none". `weight` has a factor for each class, and the mean over
+    class numbers then divides by the sum of their factors.
     """
     _check_reduction("cross_entropy", reduction)
     pred, label = tensor_argument(pred, label), tensor_argument(label, pred)
@@ -105,11 +111,94 @@ def cross_entropy(
         # The gradient of log at a probability of 0 would be 0 / 0.
         pred = where(pred == 0, -float("inf"), log(where(pred == 0, 1.0, pred)))
     smoothing = float(label_smooth) or None
+    weight = _class_weights("cross_entropy", weight, pred)
     if soft:
         target, log_p = _smoothed(label, smoothing), logsoftmax(pred, -1)
+        target = target if weight is None else target * weight
         impossible = (target == 0) & (log_p == -float("inf"))
-        return _reduced(-sum(target * where(impossible, 0.0, log_p), -1), reduction)
-    return apply(CrossEntropy(reduction), pred, label, smoothing, int(ignore_index))[0]
+        return reduced(-sum(target * where(impossible, 0.0, log_p), -1), reduction)
+    if weight is None:
+        return apply(CrossEntropy(reduction), pred, label, smoothing, int(ignore_index))[0]
+    losses = apply(CrossEntropy("none"), astype(pred, float32), label, None, int(ignore_index))[0]
+    counted = label != ignore_index
+    factors = take(weight, _class_numbers(label, counted, len(weight)))
+    losses = losses * factors
+    if smoothing:
+        spread = -mean(logsoftmax(astype(pred, float32), -1) * weight, -1)
+        losses = losses * (1 - smoothing) + where(counted, spread, 0.0) * smoothing
+    return like_input(_reduced_by(losses, factors, reduction), pred)
+
+
+def _class_weights(op: str, weight: Any, pred: Tensor) -> Tensor | None:
+    """In float32, for predictions whose classes lie along the last axis."""
+    if weight is None:
+        return None
+    weight = astype(tensor_argument(weight, pred), float32)
+    if weight.shape != pred.shape[-1:]:
+        raise ValueError(
+            f"{op}: needs a weight for each of {pred.shape[-1]} classes, got {weight.shape}"
+        )
+    return weight
+
+
+def _class_numbers(label: Tensor, counted: Tensor, classes: int) -> Tensor:
+    """The labels as rows for `take`, with -1 where one is ignored. Other negative ones raise."""
+    known = where(counted, where(label < 0, classes, astype(label, promote(label.dtype, int32))), 0)
+    return where(counted, apply(RowNumbers((classes,), "cross_entropy"), known), -1)
+
+
+def _reduced_by(losses: Tensor, factors: Tensor, reduction: str) -> Tensor:
+    """The mean is over the factors' sum, and is 0 if that is."""
+    if reduction != "mean":
+        return reduced(losses, reduction)
+    total = sum(factors)
+    return sum(losses) / where(total == 0, 1.0, total)
+
+
+def nll_loss(
+    pred: Tensor,
+    label: Tensor,
+    weight: Tensor | None = None,
+    *,
+    axis: int = 1,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """-pred[label], for log-probabilities and class numbers. The rest is as in `cross_entropy`."""
+    _check_reduction("nll_loss", reduction)
+    pred, label = tensor_argument(pred, label), tensor_argument(label, pred)
+    check_floats("nll_loss", pred=pred)
+    check_integers("nll_loss", "the labels", label)
+    axis = as_axis("nll_loss", axis, pred.ndim)
+    rows = transpose(pred, [a for a in range(pred.ndim) if a != axis] + [axis])
+    if label.shape != rows.shape[:-1]:
+        raise ValueError(
+            f"nll_loss: predictions of shape {pred.shape} need labels of shape {rows.shape[:-1]}, "
+            f"got {label.shape}"
+        )
+    weight, counted = _class_weights("nll_loss", weight, rows), label != ignore_index
+    classes = _class_numbers(label, counted, rows.shape[-1])
+    factors = astype(counted, float32) if weight is None else take(weight, classes)
+    losses = where(counted, -indexing_one_hot(rows, classes, -1) * factors, 0.0)
+    return like_input(_reduced_by(losses, factors, reduction), pred)
+
+
+def kl_div(
+    pred: Tensor, label: Tensor, *, reduction: str = "mean", log_target: bool = False
+) -> Tensor:
+    """label * (log(label) - pred), for log-probabilities `pred` and probabilities `label`.
+
+    With `log_target`, `label` holds logarithms too. The Kullback-Leibler divergence of (N, C) is
+    `reduction="batchmean"`, which is the sum over N.
+    """
+    by_batch = reduction == "batchmean"
+    pred, label = _pair("kl_div", pred, label, "sum" if by_batch else reduction)
+    x, y = astype(pred, float32), astype(label, float32)
+    p, log_p = (exp(y), y) if log_target else (y, log(where(y == 0, 1.0, y)))
+    losses = p * where(p == 0, 0.0, log_p - x)
+    if by_batch:
+        return like_input(sum(losses) / (len(pred) if pred.ndim else 1), pred)
+    return like_input(reduced(losses, reduction), pred)
 
 
 def _difference(op: str, pred: Tensor, label: Tensor, reduction: str) -> Tensor:
@@ -129,12 +218,22 @@ def square_loss(pred: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
     """(pred - label) ** 2."""
     difference = _difference("square_loss", pred, label, reduction)
     squares = square(astype(difference, float32))  # one may overflow float16 where the mean fits
-    return like_input(_reduced(squares, reduction), difference)
+    return like_input(reduced(squares, reduction), difference)
 
 
 def l1_loss(pred: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
     """|pred - label|."""
-    return _reduced(abs(_difference("l1_loss", pred, label, reduction)), reduction)
+    return reduced(abs(_difference("l1_loss", pred, label, reduction)), reduction)
+
+
+def huber_loss(pred: Tensor, label: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    """d ** 2 / 2 where d = |pred - label| is below `delta`, and delta * (d - delta / 2) beyond."""
+    if not delta > 0:
+        raise ValueError(f"huber_loss: delta must be above 0, got {delta}")
+    difference = _difference("huber_loss", pred, label, reduction)
+    wide = astype(difference, float32)
+    near = clip(wide, -float(delta), float(delta))
+    return like_input(reduced(near * (wide - near * 0.5), reduction), difference)
 
 
 def _pair(op: str, pred: Tensor, label: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
@@ -161,7 +260,7 @@ def binary_cross_entropy(
     else:
         if_set = where(x == 0, 100.0, -log(where(x == 0, 1.0, x)))
         if_clear = where(x == 1, 100.0, -log1p(-where(x == 1, 0.0, x)))
-    return like_input(_reduced(label * if_set + (1.0 - label) * if_clear, reduction), pred)
+    return like_input(reduced(label * if_set + (1.0 - label) * if_clear, reduction), pred)
 
 
 def hinge_loss(pred: Tensor, label: Tensor, norm: str = "L1", reduction: str = "mean") -> Tensor:
@@ -174,4 +273,4 @@ def hinge_loss(pred: Tensor, label: Tensor, norm: str = "L1", reduction: str = "
         raise ValueError(f"hinge_loss: the predictions must be (N, C), got {pred.shape}")
     margins = relu(1.0 - pred * label)
     squared = as_choice("hinge_loss", "the norm", norm, ("l1", "l2")) == "l2"
-    return _reduced(sum(square(margins) if squared else margins, 1), reduction)
+    return reduced(sum(square(margins) if squared else margins, 1), reduction)

@@ -321,6 +321,12 @@ def round(x: Value) -> Tensor:
     return _round(x)
 
 
+def round_half_even(x: Tensor) -> Tensor:
+    """As `round`, but halves go to the even number, as in PyTorch."""
+    nearest = round(x)
+    return where(abs(nearest - x) == 0.5, round(x * 0.5) * 2.0, nearest)
+
+
 def sqrt(x: Value) -> Tensor:
     """The square root."""
     return _sqrt(x)

@@ -84,7 +84,7 @@ def take(x: Tensor, rows: Tensor, axes: int = 1, places: Tensor | None = None) -
 
 @dataclass(frozen=True)
 class ScatterAdd(Op):
-    """Zeros whose rows have `shape`, with out[rows[i]] += values[i]. It is for floats."""
+    """Zeros whose rows have `shape`, with out[rows[i]] += values[i]."""
 
     shape: Ints
 

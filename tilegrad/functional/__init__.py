@@ -25,7 +25,7 @@ from ..engine.ops.arrange import (
     tril,
     triu,
 )
-from ..engine.ops.attention import scaled_dot_product_attention
+from ..engine.ops.augment import crop, random_crop, random_flip
 from ..engine.ops.batch_norm import batch_norm
 from ..engine.ops.conv import conv1d, conv2d, conv_transpose2d
 from ..engine.ops.copies import copy
@@ -61,10 +61,30 @@ from ..engine.ops.elementary import (
     sinh,
     tan,
 )
-from ..engine.ops.gather import cond_take, embedding, gather, indexing_one_hot, one_hot, scatter
+from ..engine.ops.gather import (
+    cond_take,
+    embedding,
+    gather,
+    index_add,
+    indexing_one_hot,
+    one_hot,
+    scatter,
+    scatter_add,
+)
+from ..engine.ops.grid import affine_grid, grid_sample
+from ..engine.ops.grouped_attention import scaled_dot_product_attention
 from ..engine.ops.join import concat, split, stack
 from ..engine.ops.layer_norm import group_norm, instance_norm, layer_norm, rms_norm
-from ..engine.ops.loss import binary_cross_entropy, cross_entropy, hinge_loss, l1_loss, square_loss
+from ..engine.ops.loss import (
+    binary_cross_entropy,
+    cross_entropy,
+    hinge_loss,
+    huber_loss,
+    kl_div,
+    l1_loss,
+    nll_loss,
+    square_loss,
+)
 from ..engine.ops.matmul import linear, matmul
 from ..engine.ops.nms import nms
 from ..engine.ops.pointwise import (
@@ -132,6 +152,7 @@ __all__ = [
     "adaptive_avg_pool2d",
     "adaptive_max_pool2d",
     "add",
+    "affine_grid",
     "all",
     "any",
     "arange",
@@ -157,6 +178,7 @@ __all__ = [
     "copy",
     "cos",
     "cosh",
+    "crop",
     "cross_entropy",
     "cumsum",
     "diag",
@@ -182,15 +204,19 @@ __all__ = [
     "gelu",
     "greater",
     "greater_equal",
+    "grid_sample",
     "group_norm",
     "hinge_loss",
     "hsigmoid",
     "hswish",
+    "huber_loss",
+    "index_add",
     "indexing_one_hot",
     "instance_norm",
     "interpolate",
     "isinf",
     "isnan",
+    "kl_div",
     "l1_loss",
     "layer_norm",
     "leaky_relu",
@@ -222,6 +248,7 @@ __all__ = [
     "mod",
     "mul",
     "neg",
+    "nll_loss",
     "nms",
     "nn",
     "norm",
@@ -235,6 +262,8 @@ __all__ = [
     "pow",
     "prelu",
     "prod",
+    "random_crop",
+    "random_flip",
     "relu",
     "relu6",
     "repeat",
@@ -246,6 +275,7 @@ __all__ = [
     "rsqrt",
     "scaled_dot_product_attention",
     "scatter",
+    "scatter_add",
     "sigmoid",
     "sign",
     "silu",

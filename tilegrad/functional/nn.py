@@ -13,13 +13,23 @@ from ..engine.ops.activation import (
     softplus,
 )
 from ..engine.ops.arrange import pad, pixel_shuffle
-from ..engine.ops.attention import scaled_dot_product_attention
 from ..engine.ops.batch_norm import batch_norm
 from ..engine.ops.conv import conv1d, conv2d, conv_transpose2d
 from ..engine.ops.dropout import dropout
 from ..engine.ops.gather import embedding, indexing_one_hot, one_hot
+from ..engine.ops.grid import affine_grid, grid_sample
+from ..engine.ops.grouped_attention import scaled_dot_product_attention
 from ..engine.ops.layer_norm import group_norm, instance_norm, layer_norm, rms_norm
-from ..engine.ops.loss import binary_cross_entropy, cross_entropy, hinge_loss, l1_loss, square_loss
+from ..engine.ops.loss import (
+    binary_cross_entropy,
+    cross_entropy,
+    hinge_loss,
+    huber_loss,
+    kl_div,
+    l1_loss,
+    nll_loss,
+    square_loss,
+)
 from ..engine.ops.matmul import linear
 from ..engine.ops.nms import nms
 from ..engine.ops.pointwise import relu, sigmoid
@@ -32,6 +42,7 @@ from ..engine.ops.warp import warp_affine, warp_perspective
 __all__ = [
     "adaptive_avg_pool2d",
     "adaptive_max_pool2d",
+    "affine_grid",
     "avg_pool2d",
     "batch_norm",
     "binary_cross_entropy",
@@ -42,13 +53,16 @@ __all__ = [
     "dropout",
     "embedding",
     "gelu",
+    "grid_sample",
     "group_norm",
     "hinge_loss",
     "hsigmoid",
     "hswish",
+    "huber_loss",
     "indexing_one_hot",
     "instance_norm",
     "interpolate",
+    "kl_div",
     "l1_loss",
     "layer_norm",
     "leaky_relu",
@@ -57,6 +71,7 @@ __all__ = [
     "logsoftmax",
     "logsumexp",
     "max_pool2d",
+    "nll_loss",
     "nms",
     "normalize",
     "one_hot",
