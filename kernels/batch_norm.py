@@ -129,6 +129,9 @@ def merge_moments(
         unbiased = scalar.div(total, tl.maximum(count - 1, 1.0))
         blend(running[0] + c * running_strides[0], center, new_weight, c < channels)
         blend(running[1] + c * running_strides[1], unbiased, new_weight, c < channels)
+    if len(running) > 2:  # noqa: SIM102, since only this test is made when the kernel is compiled
+        if program(rows) == 0:
+            tl.store(running[2], tl.load(running[2]) + 1)
 
 
 @triton.jit
@@ -231,6 +234,7 @@ def plan_batch_norm(
     """Returns the output, the mean and 1 / deviation.
 
     `running` is empty, or a mean and a variance, which move towards the batch's by `new_weight`.
+    A third member counts the batches.
     """
     channels = x.shape[1]
     partial, chunk = _plan_chunks(plan, batch_moments, [x], x=x)
@@ -242,7 +246,7 @@ def plan_batch_norm(
         mean=mean,
         rstd=rstd,
         running=running,
-        running_strides=tuple(max(vector.strides) for vector in running),
+        running_strides=tuple(max(vector.strides) for vector in running[:2]),
         new_weight=new_weight,
         eps=eps,
         rows=x.size // channels,

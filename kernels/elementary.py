@@ -98,3 +98,18 @@ def left_shift(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 def right_shift(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     last: tl.constexpr = x.dtype.primitive_bitwidth - 1
     return x >> tl.where((y < 0) | (y > last), last, y)
+
+
+@triton.jit
+def bitwise_and(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return x & y
+
+
+@triton.jit
+def bitwise_or(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return x | y
+
+
+@triton.jit
+def bitwise_xor(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return x ^ y

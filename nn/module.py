@@ -280,6 +280,10 @@ class Module:
             tensor.set_value(value)
         return IncompatibleKeys(missing, unexpected)
 
+    def _kind(self) -> str:
+        """What `repr` and messages call it."""
+        return type(self).__name__
+
     def _settings(self) -> str:
         """What `repr` shows between the brackets."""
         return ""
@@ -293,4 +297,4 @@ class Module:
             f"({name}): {child!r}".replace("\n", "\n  ") for name, child in self._shown_children()
         ]
         inside = "".join(f"\n  {line}" for line in children) + "\n" * bool(children)
-        return f"{type(self).__name__}({self._settings()}{inside})"
+        return f"{self._kind()}({self._settings()}{inside})"

@@ -17,6 +17,7 @@ from .engine.ops.launch import Out, launch
 from .engine.ops.matmul import set_matmul_precision
 from .engine.profiler import profile
 from .engine.tensor import Parameter, Tensor
+from .interop.pytorch import from_torch, register_torch_op
 
 __version__ = "0.1.0"
 
@@ -31,6 +32,7 @@ __all__ = [
     "data",
     "distributed",
     "from_dlpack",
+    "from_torch",
     "functional",
     "get_allocated_memory",
     "get_default_device",
@@ -45,6 +47,7 @@ __all__ = [
     "optim",
     "profile",
     "random",
+    "register_torch_op",
     "reset_max_memory_stats",
     "save",
     "set_default_device",

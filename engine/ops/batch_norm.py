@@ -47,6 +47,12 @@ class TrackingBatchNorm(BatchNorm):
     writes = (5, 6)
 
 
+class CountingBatchNorm(BatchNorm):
+    """Also adds 1 to a count of the batches, such as PyTorch's layers keep."""
+
+    writes = (5, 6, 7)
+
+
 class BatchNormBackward(Op):
     def plan(self, plan: Plan, *inputs: Buffer) -> tuple[Buffer, Buffer, Buffer]:
         return plan_batch_norm_backward(plan, *inputs)

@@ -43,6 +43,9 @@ _logaddexp = _float(
 _left_shift = Pointwise(elementary.left_shift)
 _right_shift = Pointwise(elementary.right_shift)
 
+bitwise_and = Pointwise(elementary.bitwise_and)
+bitwise_or = Pointwise(elementary.bitwise_or)
+bitwise_xor = Pointwise(elementary.bitwise_xor)
 erf_inverse = _float(elementary.erf_inverse)
 
 

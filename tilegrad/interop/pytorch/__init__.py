@@ -1,0 +1,101 @@
+"""Models from PyTorch. torch describes their graphs, and computes nothing."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...engine.conversion import as_array
+from ...engine.tensor import Parameter, Tensor
+from ...kernels.layout import Layout
+from ...nn import Module
+from .aten import TABLE, arithmetic, images
+from .aten.table import Mapped, maps
+from .module import Converted
+from .program import Program, Slot
+
+
+def _mirror(module: Any, skeleton: Any, known: dict[int, Any]) -> Converted:
+    """The same tree of members. What is shared there is shared here."""
+    if id(module) in known:
+        return known[id(module)]
+    ours = known[id(module)] = Converted(skeleton)
+    for name, x in (*module._parameters.items(), *module._buffers.items()):
+        if x is not None and id(x) not in known:
+            known[id(x)] = (Parameter if name in module._parameters else Tensor)(as_array(x).copy())
+            known[id(x)]._claim()
+            if name in module._parameters:
+                known[id(x)].requires_grad = x.requires_grad
+        setattr(ours, name, None if x is None else known[id(x)])
+    if module._non_persistent_buffers_set:
+        ours._transient = frozenset(module._non_persistent_buffers_set)
+    for name, child in module._modules.items():
+        setattr(
+            ours, name, None if child is None else _mirror(child, skeleton._modules[name], known)
+        )
+    return ours
+
+
+def _lay_out(program: Program, state: list[Tensor]) -> None:
+    """Gives weights the order in memory that our layers give them, which their gradients have."""
+    filters = (images.conv, images.conv_transpose)
+    for step in program.steps:
+        is_product = step.function in (arithmetic.addmm, TABLE["matmul"])
+        if is_product or step.function in filters:
+            slot: Slot = step.args[-1 if is_product else 1]
+            if slot.index < len(state) and (x := state[slot.index]).ndim == (
+                2 if is_product else x.ndim
+            ):
+                order = (1, 0) if is_product else (0, *range(2, x.ndim), 1)
+                moved = Parameter(x.numpy().transpose(order), device=x.device)
+                moved._layout = Layout.dense(x.shape, x.dtype, order)
+                x._hold(moved)
+
+
+def from_torch(
+    module: Any, example_inputs: Any = (), example_kwargs: Mapping[str, Any] | None = None
+) -> Module:
+    """A Module that computes what a `torch.nn.Module` does, with a copy of its weights.
+
+        model = tilegrad.from_torch(original, (x,))
+        ...  # train it as any other
+        original.load_state_dict(model.state_dict())
+
+    `example_inputs` is a tuple of arguments, one tensor, or a dict of keywords. The graph is
+    captured for them at once, and again when a call has another mode or other arguments. Ops that
+    are missing, and control flow that depends on data, raise `NotImplementedError`.
+    """
+    import torch
+
+    from .capture import skeleton_of
+
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"from_torch: needs a torch.nn.Module, got a {type(module).__name__}")
+    args, kwargs = example_inputs, dict(example_kwargs or {})
+    if isinstance(args, Mapping):
+        args, kwargs = (), {**args, **kwargs}
+    model = _mirror(module, skeleton_of(module), {})
+    program, state, _ = model._prepare(
+        tuple(args) if isinstance(args, tuple | list) else (args,), kwargs
+    )
+    _lay_out(program, state)
+    return model
+
+
+def register_torch_op(op: Any) -> Callable[[Mapped], Mapped]:
+    """Makes the decorated function stand for an op of PyTorch's in the models converted later.
+
+        @tilegrad.register_torch_op("erfinv")  # or torch.ops.aten.erfinv
+        def erfinv(x): ...
+
+    `op` is one of `torch.ops`, one of its overloads, or the name that `from_torch` gave for it. The
+    function gets the op's arguments, with tilegrad's tensors and dtypes, and returns its results.
+    """
+    name = op if isinstance(op, str) else str(op).replace(".", "::", 1)
+    if not isinstance(op, str) and not hasattr(op, "op") and not hasattr(op, "_schema"):
+        raise TypeError(f"register_torch_op: needs one of torch.ops or its name, got {op!r}")
+    name = name.removeprefix("aten::").removeprefix("aten.")
+
+    def enter(function: Mapped) -> Mapped:
+        overloads = [key for key in TABLE if key.startswith(f"{name}.")]
+        return maps(name, *overloads)(function)
+
+    return enter

@@ -1,0 +1,78 @@
+"""Tensors made from nothing, or from chance."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .... import functional as F
+from ....engine.device.base import Device
+from ....engine.ops.random import Draw, DrawIntegers, Permute, global_rng
+from ....engine.tensor import Tensor
+from ....kernels.layout import Ints
+from .table import TABLE, maps
+
+
+def _uniform(shape: Ints, device: Device, low: float = 0, high: float = 1) -> Tensor:
+    return global_rng._draw(Draw(tuple(shape), False), float(low), float(high - low), device=device)
+
+
+def _normal(shape: Ints, device: Device, mean: float = 0, std: float = 1) -> Tensor:
+    return global_rng._draw(Draw(tuple(shape), True), float(mean), float(std), device=device)
+
+
+def _family(name: str, make: Callable[[Ints, Any, Device], Tensor]) -> None:
+    """Enters `name`, `name_like` and `new_name`."""
+    TABLE[name] = lambda size, *, device, dtype=None: make(size, dtype or "float32", device)
+    TABLE[f"{name}_like"] = lambda x, *, dtype=None: make(x.shape, dtype or x.dtype, x.device)
+    TABLE[f"new_{name}"] = lambda x, size, *, dtype=None: make(size, dtype or x.dtype, x.device)
+
+
+_family("empty", F.zeros)
+_family("zeros", F.zeros)
+_family("ones", F.ones)
+_family("rand", lambda shape, dtype, device: _uniform(shape, device).astype(dtype))
+_family("randn", lambda shape, dtype, device: _normal(shape, device).astype(dtype))
+TABLE |= {
+    "arange": lambda *ends, device, dtype=None: F.arange(*ends, dtype=dtype, device=device),
+    "eye": lambda n, m=None, *, device, dtype=None: F.eye(n, m, dtype or "float32", device),
+    "fill": lambda x, value: F.full(x.shape, value, x.dtype, x.device),
+    "full": lambda size, value, *, device, dtype=None: F.full(size, value, dtype, device),
+    "full_like": lambda x, value, *, dtype=None: F.full(x.shape, value, dtype or x.dtype, x.device),
+    "multinomial": global_rng.multinomial,
+    "normal_functional": lambda x, mean=0, std=1: _normal(x.shape, x.device, mean, std),
+    "randperm": lambda n, *, device, dtype=None: global_rng._draw(Permute(n), 0, n, device=device),
+    "uniform": lambda x, low=0, high=1: _uniform(x.shape, x.device, low, high),
+    "zero": F.zeros_like,
+}
+
+
+@maps("new_full")
+def new_full(x: Tensor, size: Ints, fill_value: Any, *, dtype: Any = None) -> Tensor:
+    return F.full(size, fill_value, dtype or x.dtype, x.device)
+
+
+@maps("scalar_tensor")
+def scalar_tensor(value: float, *, device: Device, dtype: Any = None) -> Tensor:
+    return F.full((), value, dtype or "float32", device)
+
+
+@maps("linspace")
+def linspace(start: float, end: float, steps: int, *, device: Device, dtype: Any = None) -> Tensor:
+    return F.linspace(start, end, steps, dtype or "float32", device)
+
+
+@maps("copy")
+def copy(x: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
+    if isinstance(src, Tensor) and src.ndim > x.ndim:
+        src = F.squeeze(src, range(src.ndim - x.ndim))
+    return F.full(x.shape, src, x.dtype, x.device)
+
+
+@maps("bernoulli")
+def bernoulli(x: Tensor, p: Any = None) -> Tensor:
+    return (_uniform(x.shape, x.device) < (x if p is None else p)).astype(x.dtype)
+
+
+@maps("randint")
+def randint(*arguments: Any, device: Device, dtype: Any = None) -> Tensor:
+    low, high, size = (0, *arguments)[-3:]
+    return global_rng._draw(DrawIntegers(tuple(size)), low, high - low, device=device)

@@ -1,0 +1,118 @@
+"""Reductions, scans and sorting."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from .... import functional as F
+from ....engine.tensor import Tensor
+from .shapes import convert, narrow
+from .table import TABLE, maps
+
+
+def _axes(x: Tensor, dim: Any) -> Any:
+    """An empty list means every axis, and a number has an axis 0."""
+    return None if dim in ((), []) or not x.ndim else dim
+
+
+def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def mapped(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+        return reduce(convert(x, dtype), _axes(x, dim), keepdim)
+
+    return mapped
+
+
+def _with_places(find: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+    def mapped(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+        """Of equal values, the one that is named gets the gradient."""
+        places = find(x, dim)
+        values = F.indexing_one_hot(x, places, dim, keepdim)
+        return values, places.reshape(values.shape)
+
+    return mapped
+
+
+_SAME_NAME = ("all", "any", "argmax", "argmin", "logsumexp", "mean", "prod", "sum")
+TABLE |= {name: _reduction(getattr(F, name)) for name in _SAME_NAME}
+TABLE |= {
+    "amax": _reduction(F.max),
+    "amin": _reduction(F.min),
+    "argsort": lambda x, dim=-1, descending=False, stable=True: F.argsort(x, descending, dim),
+    "cumsum": lambda x, dim, *, dtype=None: F.cumsum(convert(x, dtype), dim),
+    "log_softmax": lambda x, dim, dtype=None: F.logsoftmax(convert(x, dtype), dim),
+    "_log_softmax": lambda x, dim, half_to_float: F.logsoftmax(x, dim),
+    "max.default": F.max,
+    "max.dim": _with_places(F.argmax),
+    "min.default": F.min,
+    "min.dim": _with_places(F.argmin),
+    "softmax": lambda x, dim, dtype=None: F.softmax(convert(x, dtype), dim),
+    "_softmax": lambda x, dim, half_to_float: F.softmax(x, dim),
+    "std.default": lambda x, unbiased=True: std(x, None, unbiased),
+    "var.default": lambda x, unbiased=True: var(x, None, unbiased),
+}
+
+
+@maps("var")
+def var(
+    x: Tensor,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    biased = F.var(x, _axes(x, dim), keepdim)
+    count = x.size // max(biased.size, 1)
+    left = count - (unbiased if correction is None else correction)
+    return biased if left == count else biased * (count / left if left > 0 else math.inf)
+
+
+@maps("std")
+def std(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Its gradient is 0 where the values are all equal."""
+    variance = var(x.astype("float32"), *args, **kwargs)
+    flat = variance == 0
+    return F.where(flat, 0.0, F.sqrt(F.where(flat, 1.0, variance))).astype(x.dtype)
+
+
+@maps("var_mean.correction", "var_mean.dim")
+def var_mean(x: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    variance = var(x, dim, *args, **kwargs)
+    return variance, F.mean(x, _axes(x, dim)).reshape(variance.shape)
+
+
+@maps("linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim")
+def norm(
+    x: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    return F.norm(convert(x, dtype), 2 if p == "fro" else p, _axes(x, dim), keepdim)
+
+
+@maps("diff")
+def diff(
+    x: Tensor,
+    n: int = 1,
+    dim: int = -1,
+    prepend: Tensor | None = None,
+    append: Tensor | None = None,
+) -> Tensor:
+    pieces = [y for y in (prepend, x, append) if y is not None]
+    x = F.concat(pieces, dim) if len(pieces) > 1 else +x
+    for _ in range(min(n, x.shape[dim])):
+        earlier, later = (narrow(x, dim, start, x.shape[dim] - 1) for start in (0, 1))
+        x = later ^ earlier if x.dtype.kind == "b" else later - earlier
+    return x
+
+
+@maps("sort")
+def sort(
+    x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> tuple[Tensor, Tensor]:
+    return F.sort(x, descending, dim)
+
+
+@maps("topk")
+def topk(
+    x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    return F.topk(x, k, largest, axis=dim)

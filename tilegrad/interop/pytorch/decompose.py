@@ -1,0 +1,62 @@
+"""Asks torch how an op that the table lacks is made of other ops."""
+
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from ...engine.nested import leaves, with_leaves
+
+
+class ShapesNeeded(Exception):
+    """A decomposition holds only for the sizes that it was made for."""
+
+
+def plain_form(op: Any) -> Any:
+    """The overload that returns what an in-place one writes: `add` for `add_`. Any other stays."""
+    name = op._schema.name.partition("::")[2]
+    if name.startswith("__i") and op._schema.is_mutable:
+        plain = f"__{name[3:]}"
+    elif name.endswith("_") and not name.endswith("__"):
+        plain = name[:-1]
+    else:
+        return op
+    packet = getattr(getattr(torch.ops, op.namespace), plain, None)
+    if plain == "normal":
+        return torch.ops.aten.normal_functional.default
+    overloads = [getattr(packet, x) for x in packet.overloads()] if packet else []
+    pure = [x for x in overloads if not x._schema.is_mutable]
+    return next((x for x in pure if x._overloadname == op._overloadname), pure[0] if pure else op)
+
+
+def decomposition(op: Any, node: Any) -> Any:
+    """A graph that computes `op` of a node's arguments from the nodes among them, or None."""
+    if op._can_decompose():
+        rule = op.decompose
+    elif (rule := core_aten_decompositions().get(op) or decomposition_table.get(op)) is None:
+        return None
+    arguments = _mutable((node.args, node.kwargs))
+    examples = [x.meta["val"] for x in leaves(arguments) if isinstance(x, torch.fx.Node)]
+    sizes = (n for x in examples for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
+    if not all(type(n) is int for n in sizes):
+        raise ShapesNeeded(f"{op} needs sizes that do not depend on the data")
+
+    def call(*tensors: Any) -> Any:
+        given = iter(tensors)
+        values = (next(given) if isinstance(x, torch.fx.Node) else x for x in leaves(arguments))
+        args, kwargs = with_leaves(arguments, values)
+        return rule(*args, **kwargs)
+
+    blanks = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in examples]
+    try:
+        return make_fx(call, tracing_mode="fake", pre_dispatch=True)(*blanks)
+    except Exception:  # a rule may decline these arguments in any way, and the op is then missing
+        return None
+
+
+def _mutable(nest: Any) -> Any:
+    """Plain lists and dicts for torch.fx's own."""
+    if isinstance(nest, dict):
+        return {name: _mutable(x) for name, x in nest.items()}
+    return [_mutable(x) for x in nest] if isinstance(nest, list | tuple) else nest

@@ -1,0 +1,104 @@
+"""Makes a captured list of steps launch no more than the same model written by hand."""
+
+import operator
+from typing import Any
+
+from ... import functional as F
+from ...engine.ops.attention import attention
+from ...engine.ops.views import alias
+from ...engine.tensor import Tensor
+from .aten import TABLE, arithmetic, layers, shapes
+from .program import Slot, Step
+from .writes import store
+
+_EFFECTS = (store, layers.batch_norm, layers.instance_norm)
+# Those through which a gradient flows unchanged, if they turn out to launch nothing.
+_VIEWS = (
+    *(alias, operator.getitem, F.flatten, F.reshape, F.transpose, TABLE["unbind"]),
+    *(shapes.chunk, shapes.convert, shapes.part, shapes.select, shapes.split, shapes.squeeze),
+    *(shapes.cat, shapes.transpose, shapes.unflatten, TABLE["unsqueeze"]),
+)
+
+
+def without_dead(steps: list[Step], results: list[Slot]) -> list[Step]:
+    needed, kept = set(results), []
+    for step in reversed(steps):
+        if step.result in needed or step.function in _EFFECTS:
+            needed.update(step.reads)
+            kept.append(step)
+    return kept[::-1]
+
+
+def count_in_batch_norm(steps: list[Step]) -> list[Step]:
+    """A layer adds 1 to its count of batches just before it normalises. One launch can do both."""
+    merged = set()
+    for add, write, norm in zip(steps, steps[1:], steps[2:], strict=False):
+        if (add.function, write.function, norm.function) == (
+            arithmetic.add,
+            store,
+            layers.batch_norm,
+        ):
+            count, tracks = write.args[0], norm.args[3] is not None and norm.args[5]
+            is_count = add.args == [count, 1] and not add.kwargs and add.dtype == "int32"
+            if (
+                tracks
+                and is_count
+                and write.args[1] == add.result
+                and add.origin.calls == norm.origin.calls
+            ):
+                norm.kwargs["count"] = count
+                merged.add(write)
+    return [step for step in steps if step not in merged]
+
+
+def pack_attention(steps: list[Step]) -> list[Step]:
+    """Queries, keys and values that are cut from one tensor can share one gradient."""
+    makers = {step.result: step for step in steps}
+
+    def sources(x: Slot) -> list[Slot]:
+        step = makers.get(x)
+        if step is None or step.function not in _VIEWS or not step.origin.recorded:
+            return [x]
+        first = step.args[0]
+        return [x, *sources(first[-1] if isinstance(first, list) else first)]
+
+    for step in steps:
+        if step.function is F.scaled_dot_product_attention:
+            q, k, v = (sources(x) for x in step.args[:3])
+            if shared := [x for x in q[1:] if x.flows and x in k and x in v]:
+                step.function, step.args = _packed_attention, [shared[0], *step.args]
+    return steps
+
+
+def _stacked(source: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
+    """`source` as the stack of the three, if they are equal thirds of its memory."""
+    gap, layout = k._offset - q._offset, source._layout
+    if not (
+        all(x._storage is source._storage for x in (q, k, v))
+        and (q.shape, q.strides) == (k.shape, k.strides) == (v.shape, v.strides)
+        and (q._offset, v._offset) == (source._offset, k._offset + gap)
+        and layout.is_dense
+        and source.size == 3 * q.size > 0
+    ):
+        return None
+    shape, strides = (3, *q.shape), (gap // q.dtype.itemsize, *q.strides)
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    stack = F.transpose(source, layout.order).reshape([shape[axis] for axis in order])
+    stack = F.transpose(stack, [order.index(axis) for axis in range(len(shape))])
+    return stack if stack.strides == strides else None
+
+
+def _packed_attention(
+    source: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    stack = _stacked(source, q, k, v)
+    if stack is None:
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, **options)
+    return attention([stack], mask, dropout_p, is_causal, options.get("scale"))

@@ -1,0 +1,118 @@
+"""What stands in for parts of PyTorch while it describes a model.
+
+Some of those parts read values that they do not need, or cut a fused op into pieces.
+"""
+
+import inspect
+import math
+import pickle
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.nn import functional as T
+
+_multihead_attention = torch.nn.MultiheadAttention.forward
+_apply_function = inspect.getattr_static(torch.autograd.Function, "apply")
+
+
+def _additive(mask: Any, dtype: Any) -> Any:
+    return torch.where(mask, -math.inf, 0.0).to(dtype) if mask.dtype == torch.bool else mask
+
+
+def _attention(
+    self: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    key_padding_mask: Any = None,
+    need_weights: bool = True,
+    attn_mask: Any = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+) -> tuple[Any, Any]:
+    """`nn.MultiheadAttention` as one fused op between views. Unused weights are dropped later."""
+    masks = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
+    rate = self.dropout if self.training else 0.0
+    is_plain = self.in_proj_weight is not None and self.bias_k is None and not self.add_zero_attn
+    if not is_plain or query.ndim != 3 or (need_weights and rate):
+        return _multihead_attention(self, query, key, value, *masks)
+    weights = _multihead_attention(self, query, key, value, *masks)[1] if need_weights else None
+    if query is key is value:
+        qkv = T.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
+    else:
+        biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+        qkv = map(T.linear, (query, key, value), self.in_proj_weight.chunk(3), biases)
+    order = (0, 2, 1, 3) if self.batch_first else (1, 2, 0, 3)
+    q, k, v = (x.unflatten(2, (self.num_heads, -1)).permute(order) for x in qkv)
+    causal, terms = is_causal and not need_weights and key_padding_mask is None, []
+    if attn_mask is not None and not causal:
+        mask = attn_mask if attn_mask.ndim == 2 else attn_mask.unflatten(0, (-1, self.num_heads))
+        terms.append(_additive(mask, q.dtype))
+    if key_padding_mask is not None:
+        terms.append(_additive(key_padding_mask, q.dtype)[:, None, None])
+    mask = sum(terms[1:], terms[0]) if terms else None
+    heads = T.scaled_dot_product_attention(q, k, v, mask, rate, causal)
+    merged = heads.permute([order.index(axis) for axis in range(4)]).flatten(2)
+    return T.linear(merged, self.out_proj.weight, self.out_proj.bias), weights
+
+
+class _NeverBelowZero(torch.overrides.TorchFunctionMode):
+    """Answers `torch.rand(()) < 0`, by which a model that drops no layers decides to drop none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._latest: Any = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        compared = getattr(func, "__name__", "") in ("lt", "__lt__") and args[0] is self._latest
+        if compared and isinstance(args[1], int | float) and args[1] <= 0:
+            return False
+        result = func(*args, **(kwargs or {}))
+        if func is torch.rand and not result.ndim:
+            self._latest = result
+        return result
+
+
+@contextmanager
+def standing_in(doubts: set[str]) -> Iterator[None]:
+    """For a model's `forward`. What the graph will not repeat is added to `doubts`."""
+
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if not function.__module__.startswith("torch."):
+            doubts.add(
+                f"{function.__name__}.backward is not captured, so the gradient is that of its "
+                "forward: if they differ, make it a torch.library op and see register_torch_op"
+            )
+        return _apply_function.__get__(None, function)(*args, **kwargs)
+
+    patches = (
+        (torch.nn.MultiheadAttention, "forward", _attention),
+        (torch.backends.mha, "get_fastpath_enabled", lambda: False),
+        # It compares a mask's values with a causal one's, only to choose a faster way.
+        (torch.nn.modules.transformer, "_detect_is_causal_mask", _trust_the_hint),
+        (torch.autograd.Function, "apply", classmethod(apply)),
+    )
+    before = _chance()
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(mock.patch.object(*patch))
+        stack.enter_context(_NeverBelowZero())
+        yield
+    if _chance() != before:
+        doubts.add(
+            "forward draws from Python's or NumPy's random numbers, and the captured graph keeps "
+            "this one draw: use torch's"
+        )
+
+
+def _chance() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def _trust_the_hint(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
+    return bool(is_causal)
