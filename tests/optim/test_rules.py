@@ -22,6 +22,8 @@ RULES = [
     ("Adagrad", {"lr": 0.1, "lr_decay": 0.5, "weight_decay": 0.001, "eps": 0.01}),
     ("Adadelta", {}),
     ("Adadelta", {"lr": 0.5, "rho": 0.5, "eps": 0.01, "weight_decay": 0.1}),
+    ("RMSprop", {"eps": 1e-3, "weight_decay": 0.1}),
+    ("RMSprop", {"alpha": 0.5, "eps": 1e-3, "momentum": 0.5, "centered": True}),
 ]
 # Around the size of a block, and with nothing or one number in them.
 shapes = st.sampled_from([(), (0,), (1,), (5, 3), (1023,), (32, 32), (1025,), (3, 700)])
