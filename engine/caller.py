@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterator
+from itertools import takewhile
 from types import FrameType
 
 _OWN = __name__.partition(".")[0] + "."
@@ -22,5 +23,5 @@ def is_ours(frame: FrameType) -> bool:
 
 def warn_user(message: str) -> None:
     """Warns at the user's line, so that Python shows it once for each such line."""
-    level = next((i for i, frame in enumerate(frames(), 1) if not is_ours(frame)), 1)
+    level = len(list(takewhile(is_ours, frames()))) + 1
     warnings.warn(message, stacklevel=level)

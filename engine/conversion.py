@@ -13,9 +13,11 @@ _CANONICAL = {dtype: dtype for dtype in TRITON_TYPES}
 
 
 def as_dtype(dtype: Any) -> DType:
-    """A dtype from its name, a NumPy type, or `float`, `int` or `bool`."""
+    """A dtype from its name, a NumPy or PyTorch type, or `float`, `int` or `bool`."""
     if isinstance(dtype, type) and dtype in _PYTHON_TYPES:
         return _PYTHON_TYPES[dtype]
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
     try:
         return _CANONICAL[np.dtype(dtype).newbyteorder("=")]
     except (TypeError, KeyError):

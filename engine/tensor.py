@@ -150,7 +150,7 @@ class Tensor:
         return self._layout.shape
 
     @property
-    def strides(self) -> Shape:
+    def strides(self) -> tuple[int, ...]:
         """For each axis, the elements in memory from one index to the next."""
         return self._layout.strides
 
@@ -399,9 +399,17 @@ class Parameter(Tensor):
     requires_grad = True
 
     def __init__(
-        self, data: Any, dtype: Any = None, device: DeviceLike = None, name: str | None = None
+        self,
+        data: Any,
+        dtype: Any = None,
+        device: DeviceLike = None,
+        name: str | None = None,
+        *,
+        requires_grad: bool = True,
     ) -> None:
         super().__init__(data, dtype, device, name)
+        if not requires_grad:
+            self.requires_grad = False
         self._claim()
 
 

@@ -18,7 +18,7 @@ class Sequential(Module):
         layers = dict(args[0]) if named else {str(i): layer for i, layer in enumerate(args)}
         self._order = list(map(str, layers))
         for key, layer in zip(self._order, layers.values(), strict=True):
-            if hasattr(Sequential, key):
+            if hasattr(Sequential, key) and not hasattr(getattr(Sequential, key), "makes_way"):
                 raise ValueError(
                     f"Sequential: a layer cannot be named {key!r}, which it uses itself"
                 )

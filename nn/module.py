@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ..engine.autodiff.tape import no_grad
+from ..engine.caller import warn_user
 from ..engine.conversion import as_dtype
 from ..engine.device import DeviceLike, get_device
 from ..engine.observers import observers
@@ -21,6 +22,11 @@ from .hooks import Hooks, call_with_hooks
 
 # The modules whose `train` is under way, since a child may refer back to its parent.
 _switching: ContextVar[tuple[Module, ...]] = ContextVar("switching", default=())
+
+_FROM_TORCH = {
+    "torch.nn.parameter.Parameter": "tilegrad.Parameter(value)",
+    "torch.nn.modules.module.Module": "tilegrad.from_torch(module, example_inputs)",
+}
 
 
 class IncompatibleKeys(NamedTuple):
@@ -40,6 +46,18 @@ def _members(name: str, value: Any, within: tuple[int, ...] = ()) -> Iterator[tu
 
 def _by_name(item: tuple[Any, Any]) -> str:
     return str(item[0])
+
+
+def _warn_if_from_torch(owner: Module, name: str, value: Any) -> None:
+    """PyTorch's parameters and modules are no members of ours, so nothing would train them."""
+    items = value.values() if isinstance(value, dict) else value
+    for kind in set(map(type, items if isinstance(value, list | tuple | dict) else [value])):
+        bases = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
+        for theirs in bases & _FROM_TORCH.keys():
+            warn_user(
+                f"{type(owner).__name__}.{name} holds a torch {kind.__name__}, which is neither "
+                f"trained nor saved. Write {_FROM_TORCH[theirs]}"
+            )
 
 
 class Module:
@@ -93,6 +111,7 @@ class Module:
                 f"{type(self).__name__}.{name} is a Parameter, and a {type(value).__name__} in its "
                 f"place would not be trained: use {name}.set_value(value) or a new Parameter"
             )
+        _warn_if_from_torch(self, name, value)
         super().__setattr__(name, value)
 
     def register_buffer(self, name: str, tensor: Tensor, persistent: bool = True) -> None:

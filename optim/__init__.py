@@ -7,7 +7,15 @@ from .lion import Lion
 from .muon import Muon
 from .optimizer import Optimizer
 from .rmsprop import RMSprop
-from .schedules import CosineAnnealingLR, LambdaLR, LRScheduler, MultiStepLR, OneCycleLR
+from .schedules import (
+    CosineAnnealingLR,
+    ExponentialLR,
+    LambdaLR,
+    LRScheduler,
+    MultiStepLR,
+    OneCycleLR,
+    StepLR,
+)
 from .sgd import SGD
 
 __all__ = [
@@ -17,6 +25,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "CosineAnnealingLR",
+    "ExponentialLR",
     "LRScheduler",
     "LambdaLR",
     "Lion",
@@ -25,6 +34,7 @@ __all__ = [
     "OneCycleLR",
     "Optimizer",
     "RMSprop",
+    "StepLR",
     "clip_grad_norm",
     "clip_grad_value",
 ]

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from ..engine.observers import observers
+from ..engine.ops.arguments import as_count
 from ..engine.state import check_keys
 from .optimizer import Optimizer
 
@@ -97,6 +98,27 @@ class MultiStepLR(LRScheduler):
     def get_lr(self) -> list[float]:
         factor = self.gamma ** bisect_right(self.milestones, self.current_epoch)
         return [base * factor for base in self.base_lrs]
+
+
+class StepLR(LRScheduler):
+    """Multiplies the rate by `gamma` after every `step_size` steps."""
+
+    def __init__(
+        self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1
+    ) -> None:
+        self.step_size, self.gamma = as_count("StepLR", "step_size", step_size, least=1), gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        factor = self.gamma ** (self.current_epoch // self.step_size)
+        return [base * factor for base in self.base_lrs]
+
+
+class ExponentialLR(StepLR):
+    """Multiplies the rate by `gamma` at every step."""
+
+    def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
+        super().__init__(optimizer, 1, gamma, last_epoch)
 
 
 class LambdaLR(LRScheduler):

@@ -1,7 +1,12 @@
 """tilegrad trains small networks on NVIDIA GPUs, with every op a handwritten Triton kernel."""
 
+from importlib.util import find_spec as _find_spec
+
 from . import amp, autodiff, data, distributed, functional, jit, models, nn, optim, random, testing
+from . import spellings as _spellings  # noqa: F401
 from .checkpoint import load, save
+from .debug.anomaly import detect_anomaly
+from .debug.summary import summary
 from .engine.device import (
     get_allocated_memory,
     get_default_device,
@@ -19,6 +24,9 @@ from .engine.profiler import profile
 from .engine.tensor import Parameter, Tensor
 from .interop.pytorch import from_torch, register_torch_op
 
+if _find_spec("einops"):  # it has no way to ask for a backend that it has not already seen
+    from .interop import for_einops as _for_einops  # noqa: F401
+
 __version__ = "0.1.0"
 
 tensor = Tensor
@@ -30,6 +38,7 @@ __all__ = [
     "amp",
     "autodiff",
     "data",
+    "detect_anomaly",
     "distributed",
     "from_dlpack",
     "from_torch",
@@ -52,6 +61,7 @@ __all__ = [
     "save",
     "set_default_device",
     "set_matmul_precision",
+    "summary",
     "synchronize",
     "tensor",
     "testing",

@@ -46,6 +46,7 @@ class Tape:
     """
 
     standing = False  # whether it is always open, so that a trace should compile in spite of it
+    differentiates = True
 
     def __init__(self, group: object = None) -> None:
         self.tracked: set[int] = set()
@@ -162,6 +163,9 @@ class Tape:
         self._stop()
         self.tracked, self._entries, self._unused, self._hooks = set(), [], {}, {}
 
+    def note_gradients(self, node: Node, grads: Gradients) -> None:
+        """Is shown what a rule gave, in the backward of this tape or of another."""
+
     # Walking back
 
     def backward(self, ys: Sequence[Tensor], dys: Sequence[Tensor]) -> bool:
@@ -272,13 +276,15 @@ def _pull_back(node: Node, grads: dict[int, Tensor]) -> None:
         dxs = node.op.backward(node.call, *dys)
     finally:
         observers.autocast = outer
+    for tape in observers.tapes:
+        tape.note_gradients(node, dxs)
     for to, x, dx in zip(node.input_keys, node.call.inputs, dxs, strict=False):
         if to is not None and dx is not None:
             _accumulate(grads, to, dx if dx._layout.dtype == x.dtype else astype(dx, x.dtype))
 
 
 def is_recording() -> bool:
-    return any(not tape.pauses for tape in observers.tapes)
+    return any(tape.differentiates and not tape.pauses for tape in observers.tapes)
 
 
 class paused:

@@ -67,7 +67,7 @@ def _check_reduction(op: str, reduction: str) -> None:
         raise ValueError(f'{op}: the reduction must be "mean", "sum" or "none", got {reduction!r}')
 
 
-def reduced(losses: Tensor, reduction: str) -> Tensor:
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses if reduction == "none" else mean(losses) if reduction == "mean" else sum(losses)
 
 
@@ -116,7 +116,7 @@ def cross_entropy(
         target, log_p = _smoothed(label, smoothing), logsoftmax(pred, -1)
         target = target if weight is None else target * weight
         impossible = (target == 0) & (log_p == -float("inf"))
-        return reduced(-sum(target * where(impossible, 0.0, log_p), -1), reduction)
+        return _reduced(-sum(target * where(impossible, 0.0, log_p), -1), reduction)
     if weight is None:
         return apply(CrossEntropy(reduction), pred, label, smoothing, int(ignore_index))[0]
     losses = apply(CrossEntropy("none"), astype(pred, float32), label, None, int(ignore_index))[0]
@@ -150,7 +150,7 @@ def _class_numbers(label: Tensor, counted: Tensor, classes: int) -> Tensor:
 def _reduced_by(losses: Tensor, factors: Tensor, reduction: str) -> Tensor:
     """The mean is over the factors' sum, and is 0 if that is."""
     if reduction != "mean":
-        return reduced(losses, reduction)
+        return _reduced(losses, reduction)
     total = sum(factors)
     return sum(losses) / where(total == 0, 1.0, total)
 
@@ -198,7 +198,7 @@ def kl_div(
     losses = p * where(p == 0, 0.0, log_p - x)
     if by_batch:
         return like_input(sum(losses) / (len(pred) if pred.ndim else 1), pred)
-    return like_input(reduced(losses, reduction), pred)
+    return like_input(_reduced(losses, reduction), pred)
 
 
 def _difference(op: str, pred: Tensor, label: Tensor, reduction: str) -> Tensor:
@@ -218,12 +218,12 @@ def square_loss(pred: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
     """(pred - label) ** 2."""
     difference = _difference("square_loss", pred, label, reduction)
     squares = square(astype(difference, float32))  # one may overflow float16 where the mean fits
-    return like_input(reduced(squares, reduction), difference)
+    return like_input(_reduced(squares, reduction), difference)
 
 
 def l1_loss(pred: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
     """|pred - label|."""
-    return reduced(abs(_difference("l1_loss", pred, label, reduction)), reduction)
+    return _reduced(abs(_difference("l1_loss", pred, label, reduction)), reduction)
 
 
 def huber_loss(pred: Tensor, label: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
@@ -233,7 +233,16 @@ def huber_loss(pred: Tensor, label: Tensor, reduction: str = "mean", delta: floa
     difference = _difference("huber_loss", pred, label, reduction)
     wide = astype(difference, float32)
     near = clip(wide, -float(delta), float(delta))
-    return like_input(reduced(near * (wide - near * 0.5), reduction), difference)
+    return like_input(_reduced(near * (wide - near * 0.5), reduction), difference)
+
+
+def smooth_l1_loss(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
+) -> Tensor:
+    """`huber_loss` over its delta, which tends to `l1_loss`."""
+    if not beta:
+        return l1_loss(input, target, reduction)
+    return huber_loss(input, target, reduction, beta) / beta
 
 
 def _pair(op: str, pred: Tensor, label: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
@@ -246,12 +255,18 @@ def _pair(op: str, pred: Tensor, label: Tensor, reduction: str) -> tuple[Tensor,
 
 
 def binary_cross_entropy(
-    pred: Tensor, label: Tensor, with_logits: bool = True, reduction: str = "mean"
+    pred: Tensor,
+    label: Tensor,
+    with_logits: bool = True,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+    pos_weight: Tensor | None = None,
 ) -> Tensor:
     """-label * log(p) - (1 - label) * log(1 - p), for labels from 0 to 1 in the shape of `pred`.
 
     p is sigmoid(pred), or `pred` itself with `with_logits=False`. A p of exactly 0 or 1 then has
-    -100 in place of an infinite logarithm, as in PyTorch.
+    -100 in place of an infinite logarithm, as in PyTorch. `weight` multiplies each loss, and
+    `pos_weight` its first term; both broadcast.
     """
     pred, label = _pair("binary_cross_entropy", pred, label, reduction)
     x, label = astype(pred, float32), astype(label, float32)
@@ -260,7 +275,9 @@ def binary_cross_entropy(
     else:
         if_set = where(x == 0, 100.0, -log(where(x == 0, 1.0, x)))
         if_clear = where(x == 1, 100.0, -log1p(-where(x == 1, 0.0, x)))
-    return like_input(reduced(label * if_set + (1.0 - label) * if_clear, reduction), pred)
+    losses = label * (if_set if pos_weight is None else if_set * pos_weight)
+    losses = losses + (1.0 - label) * if_clear
+    return like_input(_reduced(losses if weight is None else losses * weight, reduction), pred)
 
 
 def hinge_loss(pred: Tensor, label: Tensor, norm: str = "L1", reduction: str = "mean") -> Tensor:
@@ -273,4 +290,4 @@ def hinge_loss(pred: Tensor, label: Tensor, norm: str = "L1", reduction: str = "
         raise ValueError(f"hinge_loss: the predictions must be (N, C), got {pred.shape}")
     margins = relu(1.0 - pred * label)
     squared = as_choice("hinge_loss", "the norm", norm, ("l1", "l2")) == "l2"
-    return reduced(sum(square(margins) if squared else margins, 1), reduction)
+    return _reduced(sum(square(margins) if squared else margins, 1), reduction)

@@ -12,7 +12,7 @@ from ..engine.state import check_keys
 from .arguments import at_least
 from .collator import Collator
 from .position import Position
-from .sampler import Sampler, SequentialSampler
+from .sampler import RandomSampler, Sampler, SequentialSampler
 from .transform import Transform, as_transform
 from .workers import prefetched
 
@@ -39,6 +39,8 @@ class DataLoader:
         for images, labels in loader:
             loss = F.cross_entropy(model(Tensor(images)), Tensor(labels))
 
+    With no sampler, `batch_size`, `shuffle` and `drop_last` make one.
+
     With `num_workers`, that many processes each prepare a batch ahead, and must not use tensors.
     Their exceptions are raised here, as is `TimeoutError` after `timeout` seconds (0 for never).
 
@@ -54,6 +56,10 @@ class DataLoader:
         collator: Collator | None = None,
         num_workers: int = 0,
         timeout: float = 0,
+        *,
+        batch_size: int | None = None,
+        shuffle: bool = False,
+        drop_last: bool = False,
     ) -> None:
         if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
             raise TypeError(
@@ -67,7 +73,14 @@ class DataLoader:
         if not timeout >= 0:
             raise ValueError(f"DataLoader: timeout cannot be negative, got {timeout}")
         self.dataset, self.timeout = dataset, timeout
-        self.sampler = SequentialSampler(dataset) if sampler is None else sampler
+        if sampler is None:
+            kind = RandomSampler if shuffle else SequentialSampler
+            sampler = kind(dataset, 1 if batch_size is None else batch_size, drop_last)
+        elif batch_size is not None or shuffle or drop_last:
+            raise ValueError(
+                "DataLoader: a sampler makes the batches, so give batch_size and drop_last to it"
+            )
+        self.sampler = sampler
         self.transform = None if transform is None else as_transform(transform)
         self.collator = Collator() if collator is None else collator
         self.num_workers = at_least(0, self, "num_workers", num_workers)

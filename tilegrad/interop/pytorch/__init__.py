@@ -36,18 +36,19 @@ def _mirror(module: Any, skeleton: Any, known: dict[int, Any]) -> Converted:
 
 def _lay_out(program: Program, state: list[Tensor]) -> None:
     """Gives weights the order in memory that our layers give them, which their gradients have."""
-    filters = (images.conv, images.conv_transpose)
     for step in program.steps:
         is_product = step.function in (arithmetic.addmm, TABLE["matmul"])
-        if is_product or step.function in filters:
-            slot: Slot = step.args[-1 if is_product else 1]
-            if slot.index < len(state) and (x := state[slot.index]).ndim == (
-                2 if is_product else x.ndim
-            ):
-                order = (1, 0) if is_product else (0, *range(2, x.ndim), 1)
-                moved = Parameter(x.numpy().transpose(order), device=x.device)
-                moved._layout = Layout.dense(x.shape, x.dtype, order)
-                x._hold(moved)
+        if not is_product and step.function not in (images.conv, images.conv_transpose):
+            continue
+        weight: Slot = step.args[-1 if is_product else 1]
+        if weight.index >= len(state):
+            continue
+        x = state[weight.index]
+        if x.ndim == 2 or not is_product:
+            order = (1, 0) if is_product else (0, *range(2, x.ndim), 1)
+            moved = Parameter(x.numpy().transpose(order), device=x.device)
+            moved._layout = Layout.dense(x.shape, x.dtype, order)
+            x._hold(moved)
 
 
 def from_torch(
@@ -70,12 +71,11 @@ def from_torch(
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch: needs a torch.nn.Module, got a {type(module).__name__}")
     args, kwargs = example_inputs, dict(example_kwargs or {})
-    if isinstance(args, Mapping):
-        args, kwargs = (), {**args, **kwargs}
+    if isinstance(example_inputs, Mapping):
+        args, kwargs = (), {**example_inputs, **kwargs}
+    args = tuple(args) if isinstance(args, tuple | list) else (args,)
     model = _mirror(module, skeleton_of(module), {})
-    program, state, _ = model._prepare(
-        tuple(args) if isinstance(args, tuple | list) else (args,), kwargs
-    )
+    program, state, _ = model._prepare(args, kwargs)
     _lay_out(program, state)
     return model
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 
@@ -62,6 +62,26 @@ def _dressed(
             tensor.data = torch.empty(0)
 
 
+@contextmanager
+def _buffers_kept(module: Any, doubts: set[str]) -> Iterator[None]:
+    """Turns `self.buffer = value` into a write to that buffer, which the graph then shows."""
+    before = [(part, dict(part._buffers)) for part in module.modules()]
+    yield
+    replaced = [
+        (old, new.clone())
+        for part, buffers in before
+        for name, old in buffers.items()
+        if (new := part._buffers.get(name)) is not old and new is not None and old is not None
+    ]
+    for part, buffers in before:
+        part._buffers.update(buffers)
+    for old, new in replaced:
+        if old.shape == new.shape:
+            old.copy_(new.detach())
+        else:
+            doubts.add(f"forward gives a buffer of {old.shape} another shape, which is not kept")
+
+
 def _plain_containers(result: Any) -> Any:
     """A model's result in containers that can hold our tensors. Other objects become None."""
     if dataclasses.is_dataclass(result) and not isinstance(result, type):
@@ -93,7 +113,7 @@ def _export(skeleton: Any, arguments: Any, varying: Sequence[Collection[int]]) -
             args, kwargs = map_leaves(
                 lambda x: next(given) if isinstance(x, Tensor) else x, arguments
             )
-            with standing_in(doubts):
+            with standing_in(doubts), _buffers_kept(self.model, doubts):
                 result = self.model(*args, **kwargs)
             results.append(_plain_containers(result))
             if not (outputs := list(filter(_is_output, leaves(results[-1])))):

@@ -9,38 +9,42 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from ...engine.nested import leaves, with_leaves
 
 
-class ShapesNeeded(Exception):
-    """A decomposition holds only for the sizes that it was made for."""
-
-
 def plain_form(op: Any) -> Any:
-    """The overload that returns what an in-place one writes: `add` for `add_`. Any other stays."""
-    name = op._schema.name.partition("::")[2]
-    if name.startswith("__i") and op._schema.is_mutable:
-        plain = f"__{name[3:]}"
-    elif name.endswith("_") and not name.endswith("__"):
-        plain = name[:-1]
-    else:
-        return op
-    packet = getattr(getattr(torch.ops, op.namespace), plain, None)
-    if plain == "normal":
+    """The overload that returns what this one writes: `add` for `add_` and for `add(out=...)`."""
+    name, inputs = op._schema.name.partition("::")[2], _inputs(op)
+    if name == "normal_":
         return torch.ops.aten.normal_functional.default
+    if name.startswith("__i") and op._schema.is_mutable:
+        name = f"__{name[3:]}"
+    elif name.endswith("_") and not name.endswith("__"):
+        name = name[:-1]
+    elif not any(x.is_out and x.name == "out" for x in op._schema.arguments):
+        return op
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
     overloads = [getattr(packet, x) for x in packet.overloads()] if packet else []
     pure = [x for x in overloads if not x._schema.is_mutable]
-    return next((x for x in pure if x._overloadname == op._overloadname), pure[0] if pure else op)
+    return next((x for x in pure if _inputs(x) == inputs), pure[0] if pure else op)
+
+
+def _inputs(op: Any) -> list[str]:
+    return [str(x.type) for x in op._schema.arguments if not x.kwarg_only]
 
 
 def decomposition(op: Any, node: Any) -> Any:
     """A graph that computes `op` of a node's arguments from the nodes among them, or None."""
-    if op._can_decompose():
-        rule = op.decompose
-    elif (rule := core_aten_decompositions().get(op) or decomposition_table.get(op)) is None:
+    is_composite = op._can_decompose()
+    rule = (
+        op.decompose
+        if is_composite
+        else core_aten_decompositions().get(op) or decomposition_table.get(op)
+    )
+    if rule is None:
         return None
-    arguments = _mutable((node.args, node.kwargs))
+    arguments = _mutable((node.args, {name: x for name, x in node.kwargs.items() if name != "out"}))
     examples = [x.meta["val"] for x in leaves(arguments) if isinstance(x, torch.fx.Node)]
     sizes = (n for x in examples for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
     if not all(type(n) is int for n in sizes):
-        raise ShapesNeeded(f"{op} needs sizes that do not depend on the data")
+        return None  # it would hold for one size only
 
     def call(*tensors: Any) -> Any:
         given = iter(tensors)
@@ -50,7 +54,8 @@ def decomposition(op: Any, node: Any) -> Any:
 
     blanks = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in examples]
     try:
-        return make_fx(call, tracing_mode="fake", pre_dispatch=True)(*blanks)
+        # Before dispatch, a composite op would be recorded as itself.
+        return make_fx(call, tracing_mode="fake", pre_dispatch=not is_composite)(*blanks)
     except Exception:  # a rule may decline these arguments in any way, and the op is then missing
         return None
 

@@ -13,16 +13,18 @@ import torch
 from ...engine.conversion import as_dtype
 from ...engine.device.base import Device
 from ...engine.nested import leaves
+from ...engine.ops.copies import assign
 from ...engine.tensor import Tensor
 from ...kernels.dtypes import DType
-from .aten import TABLE
+from .aten import TABLE, layers
 from .decompose import decomposition, plain_form
 from .program import Origin, Slot, Step
-from .writes import Variable, store, written
+from .writes import Variable, written
 
 # Keywords that say where and how a result is stored, and not what it holds.
 _STORAGE = {"device", "generator", "layout", "memory_format", "pin_memory", "requires_grad"}
 _ARITHMETIC = ("_operator", "builtins", "math")  # the homes of functions on sizes
+_TRACKING = (layers.batch_norm, layers.instance_norm)  # their schemas hide that they write
 _NARROWED = {"float64": "float32", "int64": "int32"}
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n\s*(.*)')
 _TORCH = torch.__path__[0]
@@ -50,15 +52,16 @@ def _memory(value: Any) -> Any:
 
 
 def _is_view(node: Any) -> bool:
-    first = node.args[0] if node.args else None
+    first: Any = node.args[0] if node.args else None
     memory = _memory(node.meta.get("val"))
     is_node = isinstance(first, torch.fx.Node)
     return memory is not None and is_node and memory == _memory(first.meta.get("val"))
 
 
-def _writes_first(op: Any) -> bool:
-    alias = op._schema.arguments[0].alias_info if op._schema.arguments else None
-    return bool(alias and alias.is_write) and torch.Tag.inplace_view not in op.tags
+def _is_write(op: Any) -> bool:
+    """An op such as `squeeze_` is none: it gives a view, which the graph uses from then on."""
+    is_mutable = isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable
+    return is_mutable and torch.Tag.inplace_view not in op.tags
 
 
 class Lowering:
@@ -124,6 +127,8 @@ class Lowering:
         if not op._schema.returns and not op._schema.is_mutable:
             return None  # an assertion
         plain = plain_form(op)
+        target = kwargs.get("out", args[0]) if _is_write(op) and plain is not op else None
+        kwargs = kwargs if plain is op else {name: x for name, x in kwargs.items() if name != "out"}
         function, passed = self._mapping(plain, args, kwargs)
         if function is None and plain not in self._within and (found := decomposition(plain, node)):
             self._within.append(plain)
@@ -131,10 +136,9 @@ class Lowering:
             result = self.graph(found, inputs)
             self._within.pop()
         else:
-            result = self._value(node, names_of(op)[0], function, args, passed)
-        if op._schema.is_mutable and plain is op:  # nothing else says that it has an effect
-            self._emit(names_of(op)[0], store, [result, result], {})
-        return self._write(args[0], result) if _writes_first(op) else result
+            result = self._value(node, names_of(plain)[0], function, args, passed)
+            self.steps[-1].has_effect = plain._schema.is_mutable or function in _TRACKING
+        return result if target is None else self._write(target, result)
 
     def _mapping(self, op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The table's function, if it takes these arguments, and the keywords to call it with."""
@@ -158,8 +162,7 @@ class Lowering:
             name, function = f"{name} on complex numbers", None
         step = self._emit(name, function, args, kwargs, is_tensor)
         step.dtype = our_dtype(example.dtype) if is_tensor and function else None
-        is_write = isinstance(node.target, torch._ops.OpOverload) and _writes_first(node.target)
-        if _is_view(node) and not is_write:
+        if _is_view(node) and not _is_write(node.target):
             return Variable(step.result, args[0], step, args[0].root.version)
         return Variable(step.result)
 
@@ -207,7 +210,8 @@ class Lowering:
         if root.role == "result":
             root.slot = whole
         else:
-            step = self._emit(name, store, [root, whole], {}, False)
+            step = self._emit(name, assign, [root, whole], {}, False)
+            step.has_effect = True
             step.origin = step.origin._replace(
                 recorded=step.origin.recorded and root.role == "input"
             )

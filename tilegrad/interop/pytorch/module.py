@@ -65,7 +65,8 @@ class Converted(Module):
 
     def __getitem__(self, key: int | str) -> Any:
         """A member of what was a Sequential, a ModuleList or a ModuleDict."""
-        members = {k: x for k, x in vars(self).items() if isinstance(x, Module | Tensor)}
+        skeleton = self._source.skeleton
+        members = {name: getattr(self, name) for name in skeleton._modules or skeleton._parameters}
         return members[key] if isinstance(key, str) else list(members.values())[key]
 
     def _attributes(self) -> list[tuple[str, Any]]:

@@ -5,13 +5,13 @@ from typing import Any
 
 from ... import functional as F
 from ...engine.ops.attention import attention
+from ...engine.ops.copies import assign
 from ...engine.ops.views import alias
 from ...engine.tensor import Tensor
+from ...kernels.dtypes import int32
 from .aten import TABLE, arithmetic, layers, shapes
 from .program import Slot, Step
-from .writes import store
 
-_EFFECTS = (store, layers.batch_norm, layers.instance_norm)
 # Those through which a gradient flows unchanged, if they turn out to launch nothing.
 _VIEWS = (
     *(alias, operator.getitem, F.flatten, F.reshape, F.transpose, TABLE["unbind"]),
@@ -23,7 +23,7 @@ _VIEWS = (
 def without_dead(steps: list[Step], results: list[Slot]) -> list[Step]:
     needed, kept = set(results), []
     for step in reversed(steps):
-        if step.result in needed or step.function in _EFFECTS:
+        if step.result in needed or step.has_effect:
             needed.update(step.reads)
             kept.append(step)
     return kept[::-1]
@@ -33,21 +33,18 @@ def count_in_batch_norm(steps: list[Step]) -> list[Step]:
     """A layer adds 1 to its count of batches just before it normalises. One launch can do both."""
     merged = set()
     for add, write, norm in zip(steps, steps[1:], steps[2:], strict=False):
-        if (add.function, write.function, norm.function) == (
+        if (add.function, write.function, norm.function) != (
             arithmetic.add,
-            store,
+            assign,
             layers.batch_norm,
         ):
-            count, tracks = write.args[0], norm.args[3] is not None and norm.args[5]
-            is_count = add.args == [count, 1] and not add.kwargs and add.dtype == "int32"
-            if (
-                tracks
-                and is_count
-                and write.args[1] == add.result
-                and add.origin.calls == norm.origin.calls
-            ):
-                norm.kwargs["count"] = count
-                merged.add(write)
+            continue
+        count, total = write.args
+        is_count = (add.args, add.kwargs, add.result, add.dtype) == ([count, 1], {}, total, int32)
+        _, _, _, mean, _, training, *_ = norm.args
+        if is_count and training and mean and add.origin.calls == norm.origin.calls:
+            norm.kwargs["count"] = count
+            merged.add(write)
     return [step for step in steps if step not in merged]
 
 

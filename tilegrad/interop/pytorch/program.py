@@ -56,6 +56,7 @@ class Step:
     result: Slot
     origin: Origin
     dtype: DType | None = None  # the result's, by PyTorch's rules of promotion
+    has_effect: bool = False  # whether it must run even if its result is not used
 
     @property
     def reads(self) -> list[Slot]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ... import functional as F
-from ...engine.ops.copies import assign
 from ...engine.ops.indexing import with_item
 from ...engine.ops.take import put
 from ...engine.tensor import Tensor
@@ -59,8 +58,3 @@ def written(base: Tensor, value: Tensor, path: list[list[Any]]) -> Tensor:
         return with_item(base, shapes.along(base, args[0], slice(start, end, step)), value)
     places = function(choosing.places_of(base), *args, **kwargs)
     return put(base, places if piece is None else places[piece], value, base.ndim)
-
-
-def store(target: Tensor, value: Tensor) -> None:
-    """A write that outlasts the call."""
-    assign(target, value)

@@ -36,35 +36,12 @@ TABLE |= {
     "max.other": F.maximum,
     "min.other": F.minimum,
     "mm": F.matmul,
+    "multiply": F.mul,
     "mv": F.matmul,
     "ne": F.not_equal,
     "sgn": F.sign,
     "true_divide": F.div,
     "where": F.where,
-}
-TABLE |= {
-    "addcdiv": lambda x, a, b, value=1: x + _times(a / b, value),
-    "addcmul": lambda x, a, b, value=1: x + _times(a * b, value),
-    "ceil": lambda x: F.ceil(x) if x.dtype in FLOATS else +x,
-    "clamp_max": lambda x, max: clamp(x, None, max),
-    "clamp_min": lambda x, min: clamp(x, min),
-    "einsum": lambda equation, tensors, path=None: F.einsum(equation, *tensors),
-    "erfc": lambda x: 1.0 - F.erf(x),
-    "exp2": lambda x: F.pow(2.0, x),
-    "floor": lambda x: F.floor(x) if x.dtype in FLOATS else +x,
-    "isfinite": lambda x: F.abs(x) < math.inf,
-    "lerp": lambda x, end, weight: x + (end - x) * weight,
-    "log10": lambda x: F.log(x) / math.log(10),
-    "log2": lambda x: F.log(x) / math.log(2),
-    "logical_and": lambda x, other: _truth(x) & _truth(other),
-    "logical_not": lambda x: ~_truth(x),
-    "logical_or": lambda x, other: _truth(x) | _truth(other),
-    "logical_xor": lambda x, other: _truth(x) ^ _truth(other),
-    "mish": lambda x: x * F.tanh(F.softplus(x)),
-    "outer": lambda x, vec2: x[:, None] * vec2,
-    "reciprocal": lambda x: 1.0 / x,
-    "selu": lambda x: elu(x, 1.6732632423543772, 1.0507009873554805),
-    "threshold": lambda x, threshold, value: F.where(x <= threshold, value, x),
 }
 
 
@@ -205,3 +182,38 @@ def addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1)
     if beta == alpha == 1 and b.ndim == 2 and x.shape == b.shape[1:]:
         return F.linear(a, b.mT, x)
     return _times(a @ b, alpha) + _times(x, beta) if beta else _times(a @ b, alpha)
+
+
+@maps("_grouped_mm", "transformers::grouped_mm_fallback")
+def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Each run of rows times its own matrix. All are tried on all, so the host reads nothing."""
+    rows = F.arange(len(x), device=x.device)
+    groups = (rows[:, None] >= ends).sum(1)
+    products = (x @ weights)[F.minimum(groups, len(weights) - 1), rows]
+    return F.where((groups < len(weights))[:, None], products, 0.0)
+
+
+TABLE |= {
+    "addcdiv": lambda x, a, b, value=1: x + _times(a / b, value),
+    "addcmul": lambda x, a, b, value=1: x + _times(a * b, value),
+    "ceil": lambda x: F.ceil(x) if x.dtype in FLOATS else +x,
+    "clamp_max": lambda x, max: clamp(x, None, max),
+    "clamp_min": lambda x, min: clamp(x, min),
+    "einsum": lambda equation, tensors, path=None: F.einsum(equation, *tensors),
+    "erfc": lambda x: 1.0 - F.erf(x),
+    "exp2": lambda x: F.pow(2.0, x),
+    "floor": lambda x: F.floor(x) if x.dtype in FLOATS else +x,
+    "isfinite": lambda x: F.abs(x) < math.inf,
+    "lerp": lambda x, end, weight: x + (end - x) * weight,
+    "log10": lambda x: F.log(x) / math.log(10),
+    "log2": lambda x: F.log(x) / math.log(2),
+    "logical_and": lambda x, other: _truth(x) & _truth(other),
+    "logical_not": lambda x: ~_truth(x),
+    "logical_or": lambda x, other: _truth(x) | _truth(other),
+    "logical_xor": lambda x, other: _truth(x) ^ _truth(other),
+    "mish": lambda x: x * F.tanh(F.softplus(x)),
+    "outer": lambda x, vec2: x[:, None] * vec2,
+    "reciprocal": lambda x: 1.0 / x,
+    "selu": lambda x: elu(x, 1.6732632423543772, 1.0507009873554805),
+    "threshold": lambda x, threshold, value: F.where(x <= threshold, value, x),
+}

@@ -9,19 +9,6 @@ from ....engine.tensor import Tensor
 from .shapes import along, broadcast_tensors, movedim
 from .table import TABLE, maps
 
-TABLE |= {
-    "gather": lambda x, dim, index, sparse_grad=False: F.gather(x, dim, index),
-    "index_add": lambda x, dim, index, source, alpha=1: F.index_add(x, dim, index, source, alpha),
-    "index_copy": lambda x, dim, index, source: with_item(x, along(x, dim, index), source),
-    "index_fill": lambda x, dim, index, value: with_item(x, along(x, dim, index), value),
-    "index_select": lambda x, dim, index: x[along(x, dim, index.flatten())],
-    "item": Tensor.item,
-    "_local_scalar_dense": Tensor.item,
-    "scatter": lambda x, dim, index, src: F.scatter(x, dim, index, src),
-    "scatter_add": lambda x, dim, index, src: F.scatter_add(x, dim, index, src),
-    "where.default": lambda mask: [+column for column in nonzero(mask).T],
-}
-
 
 def places_of(x: Tensor) -> Tensor:
     """Each element's number, in the shape of `x`."""
@@ -93,3 +80,17 @@ def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor
     x = movedim(x, (dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     steps = F.arange(min(x.shape[-2:]), device=x.device)
     return x[..., steps, steps]
+
+
+TABLE |= {
+    "gather": lambda x, dim, index, sparse_grad=False: F.gather(x, dim, index),
+    "index_add": lambda x, dim, index, source, alpha=1: F.index_add(x, dim, index, source, alpha),
+    "index_copy": lambda x, dim, index, source: with_item(x, along(x, dim, index), source),
+    "index_fill": lambda x, dim, index, value: with_item(x, along(x, dim, index), value),
+    "index_select": lambda x, dim, index: x[along(x, dim, index.flatten())],
+    "item": Tensor.item,
+    "_local_scalar_dense": Tensor.item,
+    "scatter": lambda x, dim, index, src: F.scatter(x, dim, index, src),
+    "scatter_add": lambda x, dim, index, src: F.scatter_add(x, dim, index, src),
+    "where.default": lambda mask: [+column for column in nonzero(mask).T],
+}

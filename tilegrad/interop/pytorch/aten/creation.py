@@ -32,7 +32,6 @@ _family("ones", F.ones)
 _family("rand", lambda shape, dtype, device: _uniform(shape, device).astype(dtype))
 _family("randn", lambda shape, dtype, device: _normal(shape, device).astype(dtype))
 TABLE |= {
-    "arange": lambda *ends, device, dtype=None: F.arange(*ends, dtype=dtype, device=device),
     "eye": lambda n, m=None, *, device, dtype=None: F.eye(n, m, dtype or "float32", device),
     "fill": lambda x, value: F.full(x.shape, value, x.dtype, x.device),
     "full": lambda size, value, *, device, dtype=None: F.full(size, value, dtype, device),
@@ -43,6 +42,13 @@ TABLE |= {
     "uniform": lambda x, low=0, high=1: _uniform(x.shape, x.device, low, high),
     "zero": F.zeros_like,
 }
+
+
+@maps("arange")
+def arange(
+    start: Any, end: Any = None, step: Any = 1, *, device: Device, dtype: Any = None
+) -> Tensor:
+    return F.arange(start, end, step, dtype, device)
 
 
 @maps("new_full")
@@ -63,7 +69,7 @@ def linspace(start: float, end: float, steps: int, *, device: Device, dtype: Any
 @maps("copy")
 def copy(x: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
     if isinstance(src, Tensor) and src.ndim > x.ndim:
-        src = F.squeeze(src, range(src.ndim - x.ndim))
+        src = src.reshape(src.shape[src.ndim - x.ndim :])
     return F.full(x.shape, src, x.dtype, x.device)
 
 
@@ -74,5 +80,6 @@ def bernoulli(x: Tensor, p: Any = None) -> Tensor:
 
 @maps("randint")
 def randint(*arguments: Any, device: Device, dtype: Any = None) -> Tensor:
-    low, high, size = (0, *arguments)[-3:]
+    *lows, high, size = arguments
+    low = lows[0] if lows else 0
     return global_rng._draw(DrawIntegers(tuple(size)), low, high - low, device=device)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .... import functional as F
-from ....engine.ops.loss import reduced
+from ....engine.ops.loss import smooth_l1_loss
 from ....engine.tensor import Tensor
 from .shapes import broadcast_tensors
 from .table import TABLE, maps
@@ -11,7 +11,6 @@ from .table import TABLE, maps
 REDUCTIONS = ("none", "mean", "sum")
 
 TABLE |= {
-    "huber_loss": lambda x, y, how=1, delta=1.0: F.huber_loss(x, y, REDUCTIONS[how], delta),
     "l1_loss": lambda x, y, how=1: F.l1_loss(x, y, REDUCTIONS[how]),
     "mse_loss": lambda x, y, how=1: F.square_loss(x, y, REDUCTIONS[how]),
 }
@@ -44,25 +43,23 @@ def kl_div(x: Tensor, target: Tensor, how: int = 1, *, log_target: bool = False)
     return F.kl_div(x, target, reduction=REDUCTIONS[how], log_target=log_target)
 
 
+@maps("huber_loss")
+def huber_loss(x: Tensor, target: Tensor, how: int = 1, delta: float = 1.0) -> Tensor:
+    return F.huber_loss(x, target, REDUCTIONS[how], delta)
+
+
 @maps("smooth_l1_loss")
-def smooth_l1_loss(x: Tensor, target: Tensor, how: int = 1, beta: float = 1.0) -> Tensor:
-    if not beta:
-        return F.l1_loss(x, target, REDUCTIONS[how])
-    huber = F.huber_loss(x, target, REDUCTIONS[how], beta)
-    return huber if beta == 1 else huber / beta
+def smooth_l1(x: Tensor, target: Tensor, how: int = 1, beta: float = 1.0) -> Tensor:
+    return smooth_l1_loss(x, target, reduction=REDUCTIONS[how], beta=beta)
 
 
 @maps("binary_cross_entropy")
 def binary_cross_entropy(x: Tensor, target: Tensor, weight: Any = None, how: int = 1) -> Tensor:
-    losses = F.binary_cross_entropy(x, target, False, "none")
-    return reduced(losses if weight is None else losses * weight, REDUCTIONS[how])
+    return F.binary_cross_entropy(x, target, False, REDUCTIONS[how], weight)
 
 
 @maps("binary_cross_entropy_with_logits")
 def binary_cross_entropy_with_logits(
     x: Tensor, target: Tensor, weight: Any = None, pos_weight: Any = None, how: int = 1
 ) -> Tensor:
-    losses = F.binary_cross_entropy(x, target, True, "none")
-    if pos_weight is not None:
-        losses = losses + F.softplus(-x) * target * (pos_weight - 1.0)
-    return reduced(losses if weight is None else losses * weight, REDUCTIONS[how])
+    return F.binary_cross_entropy(x, target, True, REDUCTIONS[how], weight, pos_weight)

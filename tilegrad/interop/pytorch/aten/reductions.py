@@ -34,22 +34,6 @@ def _with_places(find: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Ten
 
 _SAME_NAME = ("all", "any", "argmax", "argmin", "logsumexp", "mean", "prod", "sum")
 TABLE |= {name: _reduction(getattr(F, name)) for name in _SAME_NAME}
-TABLE |= {
-    "amax": _reduction(F.max),
-    "amin": _reduction(F.min),
-    "argsort": lambda x, dim=-1, descending=False, stable=True: F.argsort(x, descending, dim),
-    "cumsum": lambda x, dim, *, dtype=None: F.cumsum(convert(x, dtype), dim),
-    "log_softmax": lambda x, dim, dtype=None: F.logsoftmax(convert(x, dtype), dim),
-    "_log_softmax": lambda x, dim, half_to_float: F.logsoftmax(x, dim),
-    "max.default": F.max,
-    "max.dim": _with_places(F.argmax),
-    "min.default": F.min,
-    "min.dim": _with_places(F.argmin),
-    "softmax": lambda x, dim, dtype=None: F.softmax(convert(x, dtype), dim),
-    "_softmax": lambda x, dim, half_to_float: F.softmax(x, dim),
-    "std.default": lambda x, unbiased=True: std(x, None, unbiased),
-    "var.default": lambda x, unbiased=True: var(x, None, unbiased),
-}
 
 
 @maps("var")
@@ -104,6 +88,15 @@ def diff(
     return x
 
 
+@maps("histc")
+def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    values = x.detach().flatten()
+    low, high = (values.min(), values.max()) if min == max else (min, max)
+    places = F.clip(F.floor((values - low) * bins / (high - low)), 0, bins - 1).astype("int32")
+    inside = ((values >= low) & (values <= high)).astype("int32")
+    return F.index_add(F.zeros(bins, "int32", x.device), 0, places, inside)
+
+
 @maps("sort")
 def sort(
     x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
@@ -116,3 +109,21 @@ def topk(
     x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tensor, Tensor]:
     return F.topk(x, k, largest, axis=dim)
+
+
+TABLE |= {
+    "amax": _reduction(F.max),
+    "amin": _reduction(F.min),
+    "argsort": lambda x, dim=-1, descending=False, stable=True: F.argsort(x, descending, dim),
+    "cumsum": lambda x, dim, *, dtype=None: F.cumsum(convert(x, dtype), dim),
+    "log_softmax": lambda x, dim, dtype=None: F.logsoftmax(convert(x, dtype), dim),
+    "_log_softmax": lambda x, dim, half_to_float: F.logsoftmax(x, dim),
+    "max.default": F.max,
+    "max.dim": _with_places(F.argmax),
+    "min.default": F.min,
+    "min.dim": _with_places(F.argmin),
+    "softmax": lambda x, dim, dtype=None: F.softmax(convert(x, dtype), dim),
+    "_softmax": lambda x, dim, half_to_float: F.softmax(x, dim),
+    "std.default": lambda x, unbiased=True: std(x, None, unbiased),
+    "var.default": lambda x, unbiased=True: var(x, None, unbiased),
+}

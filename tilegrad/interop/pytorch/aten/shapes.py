@@ -15,29 +15,6 @@ from .table import TABLE, maps
 # Our tensors are values and our kernels take strides, so these need no copy.
 maps("alias", "clone", "contiguous", "lift_fresh", "lift_fresh_copy", "positive")(alias)
 maps("reshape", "view.default", "_unsafe_view")(F.reshape)
-TABLE |= {
-    "detach": Tensor.detach,
-    "expand_as": lambda x, other: F.broadcast_to(x, other.shape),
-    "flatten": F.flatten,
-    "flip": F.flip,
-    "mT": lambda x: x.mT,
-    "meshgrid": lambda tensors, indexing="ij": F.meshgrid(*tensors, indexing=indexing),
-    "numpy_T": lambda x: x.T,
-    "permute": F.transpose,
-    "pixel_shuffle": F.pixel_shuffle,
-    "repeat": F.tile,
-    "roll": lambda x, shifts, dims=(): F.roll(x, shifts, None if dims in ((), []) else dims),
-    "stack": lambda tensors, dim=0: F.stack(tensors, dim),
-    "sym_numel": lambda x: x.size,
-    "sym_size": lambda x, dim: x.shape[dim],
-    "t": lambda x: x.T,
-    "tile": F.tile,
-    "tril": F.tril,
-    "triu": F.triu,
-    "type_as": lambda x, other: convert(x, other.dtype),
-    "unbind": lambda x, dim=0: unstack(x, dim),
-    "unsqueeze": lambda x, dim: F.expand_dims(x, dim),
-}
 
 
 @maps("to.dtype", "to.dtype_layout", "_to_copy", "prims::convert_element_type")
@@ -160,7 +137,7 @@ def cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
     return alias(pieces[0]) if len(pieces) == 1 else F.concat(pieces, dim)
 
 
-@maps("repeat_interleave.self_int", "repeat_interleave.self_Tensor")
+@maps("repeat_interleave")
 def repeat_interleave(
     x: Tensor, repeats: Any, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:
@@ -183,3 +160,29 @@ def pad(x: Tensor, pad: Ints, mode: str = "constant", value: float | None = None
 @maps("constant_pad_nd")
 def _constant_pad(x: Tensor, widths: Ints, value: float = 0) -> Tensor:
     return pad(x, widths, "constant", value)
+
+
+TABLE |= {
+    "detach": Tensor.detach,
+    "expand_as": lambda x, other: F.broadcast_to(x, other.shape),
+    "flatten": F.flatten,
+    "flip": F.flip,
+    "mT": lambda x: x.mT,
+    "meshgrid": lambda tensors, indexing="ij": F.meshgrid(*tensors, indexing=indexing),
+    "numpy_T": lambda x: x.T,
+    "permute": F.transpose,
+    "pixel_shuffle": F.pixel_shuffle,
+    "repeat": F.tile,
+    "roll": lambda x, shifts, dims=(): F.roll(x, shifts, None if dims in ((), []) else dims),
+    "stack": lambda tensors, dim=0: F.stack(tensors, dim),
+    "sym_numel": lambda x: x.size,
+    "sym_size": lambda x, dim: x.shape[dim],
+    "t": lambda x: x.T,
+    "tensor_split": lambda x, sections, dim=0: F.split(x, sections, dim),
+    "tile": F.tile,
+    "tril": F.tril,
+    "triu": F.triu,
+    "type_as": lambda x, other: convert(x, other.dtype),
+    "unbind": lambda x, dim=0: unstack(x, dim),
+    "unsqueeze": lambda x, dim: F.expand_dims(x, dim),
+}

@@ -1,0 +1,1 @@
+"""Finding out what a model does, and where it goes wrong."""
