@@ -12,6 +12,7 @@ from torch import nn
 
 import tilegrad
 import tilegrad.functional as F
+from bench.converted import converted, launches, static_step
 from bench.torch_models import TWINS
 from bench.training import Training
 from tilegrad import Tensor, optim
@@ -278,24 +279,11 @@ def test_a_static_step_on_a_gpu_follows_the_eager_one(x, gpu):
     assert results[1]["1.num_batches_tracked"] == 3
 
 
-def launches(training):
-    step, batch = trace(training.step, static=True), [*map(Tensor, training.batch(0))]
-    first = step(*batch).item()
-    with tilegrad.profile() as profile:
-        step(*batch)
-    return first, len(profile.launches)
-
-
 @pytest.mark.parametrize(
     "name",
     [x if x in ("xor", "cnn", "gpt") else pytest.param(x, marks=pytest.mark.full) for x in TWINS],
 )
 def test_a_workload_launches_no_more_than_its_handwritten_twin(name):
-    by_hand, converted = Training(name, 4), Training(name, 4)
-    converted.model = tilegrad.from_torch(TWINS[name][0](), converted.batch(0)[:1])
-    converted.model.load_state_dict(by_hand.model.state_dict(), strict=False)
-    converted.optimizer = by_hand.workload.optimizer(converted.model.parameters(), lr=0.01)
-    converted.gm = GradManager().attach(converted.model.parameters())
-    (loss, count), (own_loss, own_count) = launches(converted), launches(by_hand)
-    assert loss == pytest.approx(own_loss, 1e-5)
-    assert count <= own_count
+    by_hand, twin = static_step(Training(name, 4)), static_step(converted(name, 4))
+    assert twin().item() == pytest.approx(by_hand().item(), 1e-5)
+    assert launches(twin) <= launches(by_hand)
