@@ -3,8 +3,19 @@
 from .adagrad import Adadelta, Adagrad
 from .adam import Adam, AdamW
 from .clip import clip_grad_norm, clip_grad_value
+from .lion import Lion
+from .muon import Muon
 from .optimizer import Optimizer
-from .schedules import CosineAnnealingLR, LambdaLR, LRScheduler, MultiStepLR, OneCycleLR
+from .rmsprop import RMSprop
+from .schedules import (
+    CosineAnnealingLR,
+    ExponentialLR,
+    LambdaLR,
+    LRScheduler,
+    MultiStepLR,
+    OneCycleLR,
+    StepLR,
+)
 from .sgd import SGD
 
 __all__ = [
@@ -14,11 +25,16 @@ __all__ = [
     "Adam",
     "AdamW",
     "CosineAnnealingLR",
+    "ExponentialLR",
     "LRScheduler",
     "LambdaLR",
+    "Lion",
     "MultiStepLR",
+    "Muon",
     "OneCycleLR",
     "Optimizer",
+    "RMSprop",
+    "StepLR",
     "clip_grad_norm",
     "clip_grad_value",
 ]
