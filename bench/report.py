@@ -58,7 +58,7 @@ def _stages(out: Path, quick: bool, data: Path | None) -> list[Stage]:
             "tuned steps",
             4,
             bench(
-                "steps", "tuned-steps", "^\\w+ step", "xor step", "--tune", "1" if quick else "8"
+                "steps", "tuned-steps", "^\\w+ step", "xor step", "--tune", "1" if quick else "4"
             ),
         ),
         Stage("host", 1, bench("host", "host", "add|xor|mlp", "add|xor static")),

@@ -183,10 +183,10 @@ def attend_backward(
     batch = unravel(matrix, batch_sizes)
     statistics += 2 * matrix * queries
     if number < key_blocks:
-        own = block(number, OWN)
-        own_k, own_v = load_heads(k, batch, own, HEAD), load_heads(v, batch, own, HEAD)
+        own, first = block(number, OWN), number * OWN if CAUSAL else 0
+        seen = own + tl.where(first < queries, 0, keys)  # or a NaN that no query sees would spread
+        own_k, own_v = load_heads(k, batch, seen, HEAD), load_heads(v, batch, seen, HEAD)
         dk_sum, dv_sum = tl.zeros((OWN, HEAD), tl.float32), tl.zeros((OWN, HEAD), tl.float32)
-        first = number * OWN if CAUSAL else 0
         for start in range(0, at_least_one(queries - first), OTHER):
             other = first + start + tl.arange(0, OTHER)
             qs, douts, peak, share, mean = load_queries(
@@ -279,6 +279,7 @@ def _launch(
 
     head = fit(max(q.shape[-1], v.shape[-1]), (32, 64, LARGEST_HEAD))
     precision, on_gpu = dot_precision(plan.target, q.dtype, tf32), plan.target.is_gpu
+    forward = kernel is attend
     args |= {"batch_sizes": batch_sizes, "PRECISION": precision, "HEAD": head}
 
     def fill(plan: Plan, blocks: Blocks) -> None:
@@ -286,7 +287,7 @@ def _launch(
         programs = math.prod(batch) * (cdiv(queries, own) + (0 if forward else cdiv(keys, own)))
         plan.launch(kernel, programs, warps=warps, stages=stages, OWN=own, OTHER=other, **args)
 
-    table = _FORWARD_BLOCKS if (forward := kernel is attend) else _BACKWARD_BLOCKS
+    table = _FORWARD_BLOCKS if forward else _BACKWARD_BLOCKS
     default = table[q.dtype.itemsize, head] if on_gpu else Blocks(32, 32)
     kind = precision if precision.startswith("tf32") else q.dtype.name
     name = f"{kernel.__name__} {kind} {math.prod(batch)}x{queries}x{keys}x{head}"

@@ -192,6 +192,14 @@ class Plan:
             self.launches[first] = replace(self.launches[first], choice=choice)
         self.mark_fusible(first, choice)
 
+    @property
+    def choices(self) -> list[Choice]:
+        return [launch.choice for launch in self.launches if launch.choice]
+
+    def suits(self, target: Target) -> bool:
+        """Whether that target's table picks the same candidates as this plan's."""
+        return all(choice.on(target) == choice.on(self.target) for choice in self.choices)
+
     def fault_flag(self, op: str) -> tuple[Buffer, int]:
         """The argument of `tiles.report_fault` for `op`."""
         if self.fault_slot is None:

@@ -1,6 +1,5 @@
 """How a product is cut into programs: the default rule, and the candidates that tuning may time."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .dtypes import TRITON_TYPES, DType, float32
@@ -10,6 +9,7 @@ from .target import Target, cdiv, fit
 
 # A loop this short ends before a second launch, to add up its parts, could have paid for itself.
 _UNSPLIT_TURNS = 16
+_MOST_LOADS = 96  # the elements of a GPU's thread in one turn
 
 
 class Tiling(NamedTuple):
@@ -107,30 +107,28 @@ class Problem(NamedTuple):
 
     def candidates(self, default: Tiling, splits: bool) -> list[Tiling]:
         """The default, and then its neighbours, with the likeliest to win first."""
-        found = [default]
-        for other in self._neighbours(default):
-            sizes = zip(other[:3], default[:3], (self.m, self.n, self.k), strict=True)
-            # A side may not grow to where half of it is padding.
-            if all(16 <= new <= 256 and (new <= old or new < 2 * n) for new, old, n in sizes):
-                found.append(other.split(self.k, other.parts if splits else 1))
-        return list(dict.fromkeys(found))
-
-    def _neighbours(self, default: Tiling) -> Iterator[Tiling]:
         m, n, k, warps, _, parts = default
-        for rows, columns, depth in (
-            *((2 * m, n, k), (m, n, 2 * k), (m, 2 * n, k), (m // 2, n, k), (m, n // 2, k)),
-            *((2 * m, n, 2 * k), (m, 2 * n, 2 * k), (2 * m, 2 * n, k), (m // 2, 2 * n, k)),
-            *((m, n, 4 * k), (m, n, k // 2), (m // 2, n // 2, k)),
-        ):
-            yield self.tiling(rows, columns, depth)._replace(parts=parts)
-            if (rows, columns, depth) == (m, n, 2 * k):
-                yield from (
-                    default._replace(parts=x) for x in (2 * parts, parts // 2, 1, 4 * parts)
-                )
-                if self.target.is_gpu:
-                    # `cp.async` bypasses L1, which a convolution's taps would hit with one stage.
-                    yield from (default._replace(stages=stages) for stages in (1, 2, 4))
-                    yield default._replace(warps=2 * warps if m >= 32 * warps else warps)
+        near = [(2 * m, n, k), (m, n, 2 * k), (m, 2 * n, k), (m // 2, n, k), (m, n // 2, k)]
+        far = [(2 * m, n, 2 * k), (m, 2 * n, 2 * k), (2 * m, 2 * n, k), (m // 2, 2 * n, k)]
+        far += [(m, n, 4 * k), (m, n, k // 2), (m // 2, n // 2, k)]
+        tiles = [self.tiling(*sides)._replace(parts=parts) for sides in near + far]
+        others = [default._replace(parts=x) for x in (2 * parts, parts // 2, 1, 4 * parts)]
+        if self.target.is_gpu:
+            # `cp.async` bypasses L1, which a convolution's taps would hit with one stage.
+            others += [default._replace(stages=stages) for stages in (1, 2, 4)]
+            others.append(default._replace(warps=2 * warps if m >= 32 * warps else warps))
+        found = [x for x in (*tiles[:2], *others, *tiles[2:]) if self._is_sensible(x, default)]
+        found = [x.split(self.k, x.parts if splits else 1) for x in found]
+        return list(dict.fromkeys([default, *found]))
+
+    def _is_sensible(self, tiling: Tiling, default: Tiling) -> bool:
+        # A side may not grow to where half of it is padding.
+        sides = zip(tiling[:3], default[:3], (self.m, self.n, self.k), strict=True)
+        if not all(16 <= new <= 256 and (new <= old or new < 2 * n) for new, old, n in sides):
+            return False
+        # A choice holds however the operands are stored, and float32 ones pass through registers.
+        loads = (tiling.m + tiling.n) * tiling.k // (32 * tiling.warps)
+        return not self.target.is_gpu or loads <= _MOST_LOADS
 
     def operand(self, plan: Plan, x: Buffer, default: Tiling) -> Buffer:
         """`x`, which the kernel converts as it loads it, or for the largest tiles a converted copy.

@@ -13,6 +13,8 @@ from .devices import run_python
 
 
 def test_the_gpu_report_on_a_simulated_gpu(tmp_path):
+    for table in (cache_folder() / "tuning").glob("simulated-GPU-sm_90-*.json"):
+        table.unlink()  # or nothing would be tuned
     command = "-m", "bench", "report", "--quick", "--seconds", 3000, "--out", tmp_path
     done = run_python(*command, TILEGRAD_DEVICE="sim:sm_90")
     logs = "".join(log.read_text() for log in tmp_path.glob("*.log"))
@@ -23,8 +25,7 @@ def test_the_gpu_report_on_a_simulated_gpu(tmp_path):
         assert not saved["measured on a GPU"]
         assert saved["rows"][0]["ratio"] > 0
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
-    assert "test_accuracy" in (tmp_path / "train-tuned.log").read_text()
-    assert list((cache_folder() / "tuning").glob("simulated-GPU-sm_90-*.json"))
+    assert "beat the default in" in (tmp_path / "train-tuned.log").read_text()
     assert "tuning leaves" in (tmp_path / "tuned-steps.log").read_text()
     assert "2 rank(s) over gloo" in (tmp_path / "nccl.log").read_text()
     done = run_python(

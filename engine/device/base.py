@@ -124,9 +124,10 @@ class Device(ABC):
 
     def retarget(self, tuned: Mapping[str, Mapping[str, int]]) -> None:
         """Plans with this table of measured choices from now on."""
-        if tuned != self.target.tuned:
-            self.target = replace(self.target, tuned=tuned)
-            self.plans.clear()
+        self.target = replace(self.target, tuned=tuned)
+        for key, loaded in list(self.plans.items()):
+            if not loaded.plan.suits(self.target):
+                self.plans.pop(key, None)
 
     def current(self) -> AbstractContextManager[Any]:
         """Makes it torch's current device."""

@@ -83,7 +83,11 @@ def in_parallel(build: Callable[[Item], Result], items: Sequence[Item]) -> list[
     if len(items) < 2:
         return [*map(build, items)]
     with ThreadPoolExecutor(cores()) as threads:
-        return [*threads.map(build, items)]
+        try:
+            results = threads.map(build, items)
+        except RuntimeError:  # the main thread has ended, as it has in an exit handler
+            results = map(build, items)
+        return [*results]
 
 
 class Specialization:

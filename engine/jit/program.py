@@ -100,7 +100,6 @@ class Program:
         plan.fault_slot = slots[interface.faults[0]] if interface.faults else None
         self.ops = [x.op for x in self.launches]
 
-        self.choices = [x.choice for x in plan.launches if x.choice]
         self._suits = graph.target
         self._result_sizes = [x.layout.nbytes for x in interface.results]
         self._base: int | None = None
@@ -110,9 +109,7 @@ class Program:
     def is_outdated(self) -> bool:
         """Whether tuning has since picked other candidates, whose bits eager ops now give."""
         target = self.device.target
-        if target is not self._suits and all(
-            x.on(target) == x.on(self._suits) for x in self.choices
-        ):
+        if target is not self._suits and self.plan.suits(target):
             self._suits = target
         return target is not self._suits
 

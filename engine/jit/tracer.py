@@ -77,7 +77,7 @@ class Programs:
     def tuned(self, structure: Structure, program: Program) -> Program:
         """A new program, or its like with the candidates that have beaten its own."""
         assert self.tuner
-        self.tuner.tune(program.device, program.choices, program.plan.launches[0].frozen)
+        self.tuner.tune(program.device, program.plan.choices, program.plan.launches[0].frozen)
         if program.is_outdated():
             del self._known[tuple(map(tuple, structure))]
             self._latest = None
@@ -127,7 +127,7 @@ class Tracer:
         structure, windows, fixed, results = segment.close()
         program, is_new = self.programs.get(structure, segment.device)
         try:
-            if is_new and self.programs.tuner and program.choices:
+            if is_new and self.programs.tuner and program.plan.choices:
                 program = self.programs.tuned(structure, program)
         finally:  # a Ctrl-C during the search must not leave the step's tensors without values
             self.ran.append(program)

@@ -8,6 +8,8 @@ import pytest
 import tilegrad.functional as F
 from tilegrad import Tensor, nn
 
+from ..devices import run_python
+
 
 def x(*shape, dtype="float32"):
     return Tensor(np.ones(shape), dtype)
@@ -54,3 +56,9 @@ def test_a_bad_label_is_reported_once_by_the_next_read(each_device, label):
     with pytest.raises(IndexError, match="cross_entropy: a label was out of range"):
         loss.item()
     assert F.cross_entropy(x(2, 4), Tensor([-100, -100])).item() == 0
+
+
+def test_kernels_compile_in_an_exit_handler():
+    code = "import atexit, tilegrad.functional as F; x = F.ones((3, 3000)); "
+    done = run_python("-c", code + "atexit.register(lambda: print((x @ x.T)[0, 0].item()))")
+    assert done.stdout == "3000.0\n", done.stderr

@@ -14,7 +14,7 @@ from tilegrad import Tensor, get_default_device, load, models, save
 from tilegrad.cli import main
 from tilegrad.cli.train import loop
 from tilegrad.data.files import read_digits
-from tilegrad.engine.jit.tuning import table
+from tilegrad.engine.jit.tuning import table, tuner
 from tilegrad.engine.jit.tuning.trial import Trial
 from tilegrad.optim import LambdaLR
 
@@ -110,6 +110,19 @@ def test_a_tuned_run_repeats_and_carries_its_table_along(train, tmp_path, monkey
     train("--resume", tmp_path / "parts")
     assert contents(tmp_path / "parts") == contents(tmp_path / "whole")
     assert not timed
+
+
+def test_a_signal_ends_the_search_and_leaves_it_open(tmp_path, monkeypatch):
+    def fits(trial):
+        if trial.candidate != trial._scratch.choice.candidates[0] and not tried:
+            tried.append(signal.raise_signal(signal.SIGTERM))
+
+    tried = []
+    monkeypatch.setattr(Trial, "fits", fits)
+    monkeypatch.setattr(tuner, "cores", lambda: 1)
+    monkeypatch.setattr(table, "cache_folder", lambda: tmp_path)
+    assert status("--model", "xor", "--tune", "--out", tmp_path / "run") == 143
+    assert table.TableFile(get_default_device()).read() == {}
 
 
 def test_the_seed_decides_the_result(train):

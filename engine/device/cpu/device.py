@@ -78,8 +78,13 @@ class CpuDevice(Device):
         return lambda values: (watched() if open_scopes else plain())(values)
 
 
+_built: set[str] = set()
+
+
 def _address(kernel: Specialization) -> int:
-    return native.kernel_address(kernel.name, kernel.key, kernel.ttir)
+    address = native.kernel_address(kernel.name, kernel.key, kernel.ttir)
+    _built.add(kernel.key)
+    return address
 
 
 def _operands(kernel: Specialization) -> list[tuple[int, int]]:
@@ -100,7 +105,7 @@ def _load_plain(
     plan: Plan, launches: list[tuple[Launch, Specialization]], watched: Callable[[], Run]
 ) -> Run:
     """Encodes the launches for `tg_run`, so that all of them take one native call."""
-    in_parallel(_address, [*{kernel.key: kernel for _, kernel in launches}.values()])
+    in_parallel(_address, [*{x.key: x for _, x in launches if x.key not in _built}.values()])
     code: list[int] = []
     for launch, kernel in launches:
         code += [_address(kernel), *launch.grid]

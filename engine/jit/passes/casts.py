@@ -28,8 +28,8 @@ def _reading(graph: Graph, node: Node, cast: Buffer, source: Buffer) -> Node | N
     )
     new = replace(node, work=op, inputs=inputs)
     before, after = _planned(graph, node), _planned(graph, new)
-    is_tiled = any(launch.choice for launch in after.launches)  # other sums follow their layout
-    return new if is_tiled and after.allocations == before.allocations else None
+    # A depthwise convolution has no choices, and its sums follow the layout of its loads.
+    return new if after.choices and after.allocations == before.allocations else None
 
 
 def fuse_casts(graph: Graph) -> Graph:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import statistics
 import sys
 import time
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +20,9 @@ USUAL_SECONDS = 60.0
 
 _LEAST_GAIN = 0.03
 _HEAT_ROUNDS, _FINAL_ROUNDS = 5, 15
+_RATIO, _CUT_SHORT = "time over default", "cut short by a budget of"  # fields of an entry
+
+Problems = dict[str, list[Choice]]  # by name, each use in a program
 
 
 def _ratios(challenger: Trial, default: Trial, rounds: int) -> list[float]:
@@ -33,6 +35,7 @@ class Tuner:
 
     def __init__(self, budget: float) -> None:
         self.budget = self._left = budget
+        self.stopped = False  # a signal's handler may set it: what is not finished is left open
 
     def tune(self, device: Device, choices: Sequence[Choice], frozen: bool) -> None:
         """Gives the device's target a candidate for each choice. What it has already stays."""
@@ -44,63 +47,69 @@ class Tuner:
         try:
             if self._unsettled(wanted, entries):
                 with file.editing() as entries:
-                    if unsettled := self._unsettled(wanted, entries):
-                        summary = self._search(device, unsettled, frozen, entries)
-                        tqdm.write(f"{summary}: {file.path}", sys.stderr)
+                    start, unsettled = time.monotonic(), self._unsettled(wanted, entries)
+                    if timed := self._search(device, unsettled, frozen, entries):
+                        won = sum(_RATIO in entries[name] for name in timed)
+                        tqdm.write(
+                            f"tuned {len(timed)} problem(s) in {time.monotonic() - start:.0f} s on "
+                            f"{device.describe()}, and beat the default in {won}: {file.path}",
+                            sys.stderr,
+                        )
         finally:
             found = {x.name: x.pick(entries.get(x.name, {}).get("choice")) for x in wanted}
             picks = {name: pick._asdict() for name, pick in found.items() if pick}
             device.retarget({**device.target.tuned, **picks})
 
-    def _unsettled(self, choices: Sequence[Choice], entries: Entries) -> list[Choice]:
+    def _unsettled(self, choices: Sequence[Choice], entries: Entries) -> Problems:
         """A search that its budget cut short is settled too, until a larger budget is given."""
-
-        def is_settled(choice: Choice, entry: dict[str, Any]) -> bool:
-            cut = entry.get("cut short by a budget of", self.budget)
+        problems: Problems = {}
+        for choice in choices:
+            entry = entries.get(choice.name, {})
+            cut = entry.get(_CUT_SHORT, self.budget)
             in_time = isinstance(cut, int | float) and cut >= self.budget
-            return in_time and choice.pick(entry.get("choice")) is not None
-
-        return [x for x in choices if not is_settled(x, entries.get(x.name, {}))]
+            if not (in_time and choice.pick(entry.get("choice"))):
+                problems.setdefault(choice.name, []).append(choice)
+        return problems
 
     def _search(
-        self, device: Device, choices: Sequence[Choice], frozen: bool, entries: Entries
-    ) -> str:
-        """Takes the longest first, each with its share of the time. Returns a line for people."""
-        start, uses = time.monotonic(), Counter(x.name for x in choices)
-        deadline, problems = start + self._left, {x.name: x for x in choices}
+        self, device: Device, problems: Problems, frozen: bool, entries: Entries
+    ) -> list[str]:
+        """Takes the longest first, each with its share of the time. Lists those that got some."""
+        deadline, timed = time.monotonic() + self._left, []
 
-        def default(choice: Choice) -> Trial:
-            return Trial(Scratch(device, choice), choice.candidates[0], frozen)
+        def default(uses: list[Choice]) -> Trial:
+            return Trial(Scratch(device, uses[0]), uses[0].candidates[0], frozen)
 
         # Off a terminal, the bar shows only if the search is long enough to need one.
         quiet: dict[str, Any] = {} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}
-        with tqdm(
-            desc="tuning", total=len(problems), unit=" problems", leave=False, **quiet
-        ) as bar:
+        with tqdm(desc="tuning", total=len(problems), unit="problem", leave=False, **quiet) as bar:
             weights = dict.fromkeys(problems, 0.0)
             if self._left > 0:
                 in_parallel(Trial.fits, [*map(default, problems.values())])
-            for name, choice in problems.items():
-                if time.monotonic() < deadline:
-                    weights[name] = uses[name] * default(choice).seconds()
+                weights = {name: len(x) * default(x).seconds() for name, x in problems.items()}
             for name in sorted(problems, key=lambda name: -weights[name]):
-                now = time.monotonic()
-                share = weights[name] / (sum(weights.values()) or 1)
-                entries[name] = self._race(
-                    Scratch(device, problems[name]), frozen, now + share * (deadline - now)
-                )
-                weights[name] = 0
+                now, share = time.monotonic(), weights[name] / (sum(weights.values()) or 1)
+                end = now + share * (deadline - now)
+                entry = self._race(device, problems[name], frozen, entries.get(name, {}), end)
+                if self.stopped:
+                    break
+                entries[name] = entry
+                timed += [name] if weights.pop(name) else []
                 bar.update()
         self._left = deadline - time.monotonic()
-        won = sum(entries[k]["choice"] != x.candidates[0]._asdict() for k, x in problems.items())
-        took = f"in {time.monotonic() - start:.0f} s on {device.describe()}"
-        return f"tuned {len(problems)} problem(s) {took}, and beat the default in {won}"
+        return timed
 
-    def _race(self, scratch: Scratch, frozen: bool, deadline: float) -> dict[str, Any]:
-        """A problem's entry. The best of the heats runs again, since it may have been lucky."""
-        default, *waiting = (Trial(scratch, x, frozen) for x in scratch.choice.candidates)
-        entry, best, lowest = {"choice": default.candidate._asdict()}, None, 1 - _LEAST_GAIN
-        while waiting and time.monotonic() < deadline:
+    def _race(
+        self, device: Device, uses: list[Choice], frozen: bool, known: dict[str, Any], end: float
+    ) -> dict[str, Any]:
+        """A problem's new entry. The best of the heats runs again, since it may have been lucky."""
+        scratch = Scratch(device, uses[0])
+        default, *waiting = (Trial(scratch, x, frozen) for x in uses[0].candidates)
+        entry, to_beat = {"choice": default.candidate._asdict()}, 1 - _LEAST_GAIN
+        if uses[0].pick(known.get("choice")) and isinstance(known.get(_RATIO), float):
+            entry, to_beat = {key: known[key] for key in ("choice", _RATIO)}, known[_RATIO]
+        best, lowest = None, to_beat
+        while waiting and time.monotonic() < end and not self.stopped:
             heat, waiting = waiting[: cores()], waiting[cores() :]
             for trial, fits in zip(heat, in_parallel(Trial.fits, heat), strict=True):
                 if fits and trial.agrees_with(default):
@@ -109,6 +118,8 @@ class Tuner:
                         best, lowest = trial, ratio
         if best:
             _, ratio, high = _ratios(best, default, _FINAL_ROUNDS)
-            if ratio < 1 - _LEAST_GAIN and high < 1:
-                entry = {"choice": best.candidate._asdict(), "time over default": round(ratio, 3)}
-        return entry | ({"cut short by a budget of": self.budget} if waiting else {})
+            # Other uses of the problem have other epilogues, which need registers too.
+            others = (Trial(Scratch(device, x), best.candidate, frozen) for x in uses[1:])
+            if ratio < to_beat and high < 1 and all(x.fits() for x in others):
+                entry = {"choice": best.candidate._asdict(), _RATIO: round(ratio, 3)}
+        return entry | ({_CUT_SHORT: self.budget} if waiting else {})

@@ -140,6 +140,23 @@ def test_the_longest_goes_first_and_the_budget_ends_the_search(device, monkeypat
         assert {x["cut short by a budget of"] for x in entries(device).values()} == {budget}
 
 
+def test_a_search_that_goes_on_keeps_the_winner_so_far(device, timed):
+    trace(product, tune=True)(*operands())
+    ((name, entry),) = entries(device).items()
+    earlier = entry | {"cut short by a budget of": 1e-10}
+    table.TableFile(device).path.write_text(json.dumps({name: earlier}))
+    device.retarget({})
+    trace(product, tune=1e-9)(*operands())
+    assert entries(device) == {name: entry | {"cut short by a budget of": 1e-9}}
+
+
+def test_a_default_that_stays_costs_no_second_program(monkeypatch, capsys):
+    monkeypatch.setattr(Trial, "seconds", lambda trial: 1.0)
+    f = trace(product, tune=True)
+    f(*operands()), f(*operands()), f.explain()
+    assert "recorded 1 time(s)" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     "damage",
     [

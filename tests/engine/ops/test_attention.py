@@ -126,3 +126,12 @@ def test_every_head_size_suits_the_chip(chip, dtype, head):
         assert kernel.shared_bytes <= device.target.shared_bytes
         assert (kernel.spill_bytes, kernel.widest_load_bits) == (0, 128)
         assert kernel.tensor_cores or dtype == "float32"
+
+
+def test_a_nan_in_keys_that_no_query_sees_reaches_no_gradient():
+    keys = np.ones((80, 8), np.float32)
+    keys[64:] = np.nan
+    xs = [Tensor(x) for x in (keys[:3], keys, keys)]
+    with GradManager().attach(xs) as gm:
+        gm.backward(F.scaled_dot_product_attention(*xs, is_causal=True))
+    assert all(np.isfinite(x.grad.numpy()).all() for x in xs)

@@ -4,7 +4,7 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -29,7 +29,7 @@ class Stopped(Exception):
 
 
 @contextmanager
-def _noting_signals(signals: tuple[int, ...]) -> Iterator[list[int]]:
+def _noting_signals(signals: tuple[int, ...], hurry: Callable[[], None]) -> Iterator[list[int]]:
     """Lists a first signal instead of acting on it, since a step must not be cut in two."""
     noted: list[int] = []
 
@@ -37,6 +37,7 @@ def _noting_signals(signals: tuple[int, ...]) -> Iterator[list[int]]:
         if noted:
             raise KeyboardInterrupt
         noted.append(number)
+        hurry()
 
     before = {number: signal.signal(number, note) for number in signals}
     try:
@@ -86,7 +87,8 @@ def _epoch(trainer: Trainer) -> Generator[None, None, None]:
 
 def fit(trainer: Trainer, folder: RunFolder | None) -> None:
     """Trains to the end. With a folder, SIGINT and SIGTERM save the run and raise `Stopped`."""
-    with _noting_signals((signal.SIGINT, signal.SIGTERM) if folder else ()) as signals:
+    saved_on = (signal.SIGINT, signal.SIGTERM) if folder else ()
+    with _noting_signals(saved_on, trainer.stop_tuning) as signals:
         drawn = time.monotonic()
 
         def pause(must_save: bool) -> None:

@@ -80,6 +80,11 @@ class Trainer:
         self._run_update.enabled = not self._eager
         self._schedule.step()
 
+    def stop_tuning(self) -> None:
+        """Lets a first step end soon."""
+        if tuner := self._run_update._programs.tuner:
+            tuner.stopped = True
+
     def _update(self, batch: tuple[Tensor, ...]) -> None:
         """The device's part of a step. It reads nothing back."""
         with self._gm, self._precision:
