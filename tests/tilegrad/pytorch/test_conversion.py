@@ -1,8 +1,10 @@
 """What `from_torch` keeps of a model, and what it says when it cannot."""
 
 import copy
+import math
 import pickle
 from dataclasses import dataclass
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -241,12 +243,13 @@ class Reversed(torch.autograd.Function):
     ("forward", "message"),
     [
         (lambda self, x: Reversed.apply(x), "Reversed.backward is not captured"),
+        (lambda self, x: setattr(self, "calls", self.calls + 1) or x, "changes Calling.calls"),
         (lambda self, x: x * np.random.rand(), "keeps this one draw"),
     ],
 )
 def test_what_a_graph_cannot_repeat_is_not_silent(x, forward, message):
     with pytest.warns(UserWarning, match=message):
-        tilegrad.from_torch(Calling(forward), x)
+        tilegrad.from_torch(Calling(forward, calls=0), x)
 
 
 def test_bad_arguments_are_named(x):
@@ -287,3 +290,48 @@ def test_a_workload_launches_no_more_than_its_handwritten_twin(name):
     by_hand, twin = static_step(Training(name, 4)), static_step(converted(name, 4))
     assert twin().item() == pytest.approx(by_hand().item(), 1e-5)
     assert launches(twin) <= launches(by_hand)
+
+
+def ops_launched(model, x):
+    with tilegrad.profile() as profile:
+        model(x)
+    return [launch.op for launch in profile.launches]
+
+
+def test_written_out_formulas_and_constant_masks_become_fused_ops():
+    def forward(self, x):
+        x = self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)).float()
+        x = 0.5 * x * (1.0 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+        return nn.functional.scaled_dot_product_attention(
+            x, x, x, torch.ones(7, 7).tril(self.ahead) > 0
+        )
+
+    x = torch.randn(3, 4, 7, 8)
+    for ahead in (0, 1):
+        model = check_training(
+            Calling(forward, weight=nn.Parameter(torch.randn(8)), ahead=ahead), x, steps=1
+        )
+        assert ops_launched(model, x) == ["LayerNorm", "gelu_tanh", "Attention"]
+
+
+def by_hand(kind):
+    if kind is nn.LSTM:
+        layer = tilegrad.nn.LSTM(32, 16, 2, batch_first=True, bidirectional=True)
+        return nn.LSTM(32, 16, 2, batch_first=True, bidirectional=True), layer, 1
+    return nn.MultiheadAttention(32, 4, batch_first=True), tilegrad.nn.MultiHeadAttention(32, 4), 3
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.MultiheadAttention])
+def test_a_layer_launches_no_more_than_our_own(kind):
+    (theirs, ours, inputs), x = by_hand(kind), Tensor(np.ones((3, 7, 32)))
+    original = Calling(lambda self, x: self.layer(*[x] * inputs)[0], layer=theirs)
+    model, counts = tilegrad.from_torch(original, x), []
+    for module, f in ((model, model), (ours, lambda x: ours(*[x] * inputs)[0])):
+        gm = GradManager().attach(module.parameters())
+
+        def step(x, gm=gm, f=f):
+            with gm:
+                gm.backward(f(x).sum())
+
+        counts.append(launches(partial(trace(step, static=True), x)))
+    assert counts[0] <= counts[1]

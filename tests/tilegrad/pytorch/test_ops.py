@@ -135,6 +135,17 @@ FURTHER = {
         ),
         MATRIX,
     ),
+    "bags": (
+        lambda x: (
+            *(
+                T.embedding_bag(labels(7), x, torch.tensor([0, 2, 2]), mode=m)
+                for m in ("sum", "mean")
+            ),
+            T.embedding_bag(labels(2, 2), x, mode="max", padding_idx=1),
+            x.masked_scatter(x > 0, x.t()),
+        ),
+        MATRIX,
+    ),
     "pooling": (
         lambda x: (
             *(
@@ -153,6 +164,7 @@ FURTHER = {
         lambda x, w: (
             *(T.conv3d(x, w, None, (2, 1, 1), 1), T.conv3d(x[0], w, padding="same")),
             *(T.conv3d(x, w[:, :1], groups=3, dilation=(2, 1, 1)), T.max_pool3d(x, 2, padding=1)),
+            T.conv_transpose3d(x, w, w[0, 0, 0, 0], 2, 1, (1, 0, 1)),
             *(T.avg_pool3d(x, (3, 2, 2), 2, (1, 0, 0)), T.adaptive_avg_pool3d(x, (2, 1, 3))),
         ),
         [*VOLUMES, (3, 3, 3, 3, 3)],

@@ -66,7 +66,7 @@ def from_torch(
     """
     import torch
 
-    from .capture import skeleton_of
+    from .export import skeleton_of
 
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch: needs a torch.nn.Module, got a {type(module).__name__}")

@@ -123,7 +123,9 @@ class Lowering:
             return args[0][args[1]]
         if not isinstance(op, torch._ops.OpOverload):
             on_sizes = getattr(op, "__module__", "") in _ARITHMETIC or name.startswith("sym_")
-            return self._value(node, name, op if on_sizes else None, args, kwargs)
+            result = self._value(node, name, op if on_sizes else None, args, kwargs)
+            self.steps[-1].is_repeatable = True
+            return result
         if not op._schema.returns and not op._schema.is_mutable:
             return None  # an assertion
         plain = plain_form(op)
@@ -137,7 +139,9 @@ class Lowering:
             self._within.pop()
         else:
             result = self._value(node, names_of(plain)[0], function, args, passed)
-            self.steps[-1].has_effect = plain._schema.is_mutable or function in _TRACKING
+            step, is_random = self.steps[-1], torch.Tag.nondeterministic_seeded in plain.tags
+            step.has_effect = plain._schema.is_mutable or function in _TRACKING
+            step.is_repeatable = plain.namespace == "aten" and not (step.has_effect or is_random)
         return result if target is None else self._write(target, result)
 
     def _mapping(self, op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -202,11 +206,10 @@ class Lowering:
                 f"from_torch: {self._origin.line}\nwrites to a tensor that the module keeps as a "
                 "plain attribute: make it a buffer, with register_buffer"
             )
-        whole = (
-            slot
-            if root is target
-            else self._emit(name, written, [root, slot, target.path()], {}).result
-        )
+        whole = slot
+        if root is not target:
+            step = self._emit(name, written, [root, slot, target.path()], {})
+            whole, step.is_repeatable = step.result, True
         if root.role == "result":
             root.slot = whole
         else:

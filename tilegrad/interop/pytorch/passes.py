@@ -6,18 +6,17 @@ from typing import Any
 from ... import functional as F
 from ...engine.ops.attention import attention
 from ...engine.ops.copies import assign
-from ...engine.ops.views import alias
 from ...engine.tensor import Tensor
 from ...kernels.dtypes import int32
-from .aten import TABLE, arithmetic, layers, shapes
+from .aten import TABLE, arithmetic, layers
 from .program import Slot, Step
 
 # Those through which a gradient flows unchanged, if they turn out to launch nothing.
-_VIEWS = (
-    *(alias, operator.getitem, F.flatten, F.reshape, F.transpose, TABLE["unbind"]),
-    *(shapes.chunk, shapes.convert, shapes.part, shapes.select, shapes.split, shapes.squeeze),
-    *(shapes.cat, shapes.transpose, shapes.unflatten, TABLE["unsqueeze"]),
-)
+_VIEW_NAMES = """
+    alias cat chunk flatten permute reshape select slice split squeeze to.dtype transpose unbind
+    unflatten unsqueeze
+"""
+_VIEWS = {operator.getitem, *(TABLE[name] for name in _VIEW_NAMES.split())}
 
 
 def without_dead(steps: list[Step], results: list[Slot]) -> list[Step]:

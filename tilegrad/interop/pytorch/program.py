@@ -57,6 +57,7 @@ class Step:
     origin: Origin
     dtype: DType | None = None  # the result's, by PyTorch's rules of promotion
     has_effect: bool = False  # whether it must run even if its result is not used
+    is_repeatable: bool = False  # whether equal arguments give it equal results
 
     @property
     def reads(self) -> list[Slot]:
@@ -157,4 +158,10 @@ class Program:
         for index, constant in self.constants.items():
             values[index] = constant
         self._body.run(model, values)
-        return map_leaves(lambda y: values[y.index] if type(y) is Slot else y, self.result)
+        return map_leaves(partial(_result, values), self.result)
+
+
+def _result(values: list[Any], y: Any) -> Any:
+    """A new object, so that a write to it reaches no constant, input or parameter."""
+    y = values[y.index] if type(y) is Slot else y
+    return +y if isinstance(y, Tensor) else y

@@ -9,14 +9,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ... import functional as F
 from ...engine.ops.indexing import with_item
 from ...engine.ops.take import put
 from ...engine.tensor import Tensor
-from .aten import choosing, shapes
+from .aten import TABLE, choosing, shapes
 from .program import Slot, Step
 
-_RESHAPES = (F.reshape, F.flatten, shapes.squeeze, shapes.unflatten, shapes.view_as)
+_RESHAPES = {
+    TABLE[x] for x in ("flatten", "reshape", "squeeze", "unflatten", "unsqueeze", "view_as")
+}
 
 
 @dataclass(eq=False)

@@ -1,5 +1,6 @@
 """Reading and writing by indices and masks."""
 
+import math
 from typing import Any
 
 from .... import functional as F
@@ -46,6 +47,41 @@ def embedding(
     if scale_grad_by_freq:
         raise NotImplementedError("embedding: scale_grad_by_freq is not supported")
     return F.embedding(indices, weight, None if padding_idx < 0 else padding_idx)
+
+
+@maps("embedding_bag")
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> tuple[Tensor]:
+    """The modes are sum, mean and maximum. ATen's later results are for its own backward."""
+    rows = embedding(weight, indices, -1, scale_grad_by_freq)
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    places = F.arange(len(indices), device=weight.device)
+    inside = (places >= offsets[:, None]) & (
+        places < F.pad(offsets[1:], [(0, 1)], "constant", len(indices))[:, None]
+    )
+    inside = inside[:-1] if include_last_offset else inside
+    inside = inside if padding_idx is None else inside & (indices != padding_idx)
+    counts = inside.sum(1, True)
+    if mode == 2:
+        return (F.where(counts > 0, F.where(inside[..., None], rows, -math.inf).max(1), 0.0),)
+    sums = inside.astype(rows.dtype) @ rows
+    return (sums / F.maximum(counts, 1) if mode else sums,)
+
+
+@maps("masked_scatter")
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = broadcast_tensors([x, mask])
+    places = F.cumsum(mask.flatten(), 0).reshape(x.shape) - 1
+    return F.where(mask, source.flatten()[F.maximum(places, 0)], x) if source.size else +x
 
 
 @maps("one_hot")

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from .... import functional as F
+from ....engine.ops.join import unstack
 from ....engine.tensor import Tensor
 from ....kernels.layout import Ints
 from .shapes import along, part
@@ -75,7 +76,7 @@ def conv(
     return _as_volumes(convolve(images, weight.flatten(1, 2), bias), len(x))
 
 
-@maps("conv_transpose1d", "conv_transpose2d")
+@maps("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
@@ -87,12 +88,30 @@ def conv_transpose(
     dilation: Any = 1,
 ) -> Tensor:
     sides = weight.ndim - 2
-    if sides > 2:
-        raise NotImplementedError("there is no transposed convolution in three dimensions")
-    kernel = weight if sides == 2 else F.expand_dims(weight, 2)
     settings = (stride, 1), (padding, 0), (output_padding, 0), (dilation, 1)
     window = [_planar(values, sides, filler) for values, filler in settings]
-    return _on_images(lambda x: F.conv_transpose2d(x, kernel, bias, *window, groups), x, sides)  # type: ignore[call-arg, arg-type]
+
+    def planes(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        step, margin, extra, gap = window
+        return F.conv_transpose2d(x, weight, bias, step, margin, extra, gap, groups)
+
+    if sides < 3:
+        weight = weight if sides == 2 else F.expand_dims(weight, 2)
+        return _on_images(partial(planes, weight=weight, bias=bias), x, sides)
+    # Each tap along the depth makes its own images, which are added into their layers.
+    step, margin, extra, gap = (_each(values, 3)[0] for values, _ in settings)
+    volumes = x if x.ndim == 5 else x[None]
+    count, depth, size = len(volumes), volumes.shape[2], weight.shape[2]
+    taps = [planes(volumes.swapaxes(1, 2).flatten(0, 1), tap) for tap in unstack(weight, 2)]
+    terms = F.concat([_as_volumes(tap, count) for tap in taps], 2)
+    layers = (
+        F.arange(size, device=x.device)[:, None] * gap + F.arange(depth, device=x.device) * step
+    )
+    total = (depth - 1) * step + (size - 1) * gap + extra + 1
+    y = F.zeros((*terms.shape[:2], total, *terms.shape[3:]), terms.dtype, x.device)
+    y = part(F.index_add(y, 2, layers.flatten(), terms), 2, margin, total - margin)
+    y = y if bias is None else y + bias.reshape(-1, 1, 1, 1)
+    return y if x.ndim == 5 else y[0]
 
 
 @maps("convolution")
