@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import re
 from dataclasses import dataclass
 from functools import partial
 from unittest import mock
@@ -22,6 +23,7 @@ from tilegrad.autodiff import GradManager
 from tilegrad.interop.pytorch.aten import TABLE
 from tilegrad.jit import trace
 
+from ...devices import ROOT
 from .compare import assert_all_close, assert_close, check_outputs, check_training
 
 
@@ -335,3 +337,11 @@ def test_a_layer_launches_no_more_than_our_own(kind):
 
         counts.append(launches(partial(trace(step, static=True), x)))
     assert counts[0] <= counts[1]
+
+
+def test_the_code_in_the_manual_runs():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL)
+    with mock.patch.dict(TABLE):
+        exec("\n".join(blocks), {"__name__": "page"})
+        original = Calling(lambda self, x: x.logcumsumexp(1))
+        check_outputs(tilegrad.from_torch(original, torch.ones(5, 7)), original, torch.randn(5, 7))

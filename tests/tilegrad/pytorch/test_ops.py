@@ -135,6 +135,23 @@ FURTHER = {
         ),
         MATRIX,
     ),
+    "rarer ops": (
+        lambda x: (
+            *(x.cumprod(1), *x.median(1), *torch.std_mean(x, 1), *x.detach().aminmax(dim=0)),
+            *(torch.cdist(x, x[:3] * 2), x.hypot(x + 1), torch.searchsorted(weights() / 9, x)),
+            T.bilinear(x, x[:, :3], x[:2, :, None] * x[0, :3], x[0, :2]),
+            *(
+                x.scatter_reduce(1, labels(5, 7), x * 2, how, include_self=own)
+                for how in ("sum", "mean", "amax", "amin")
+                for own in (False, True)
+            ),
+            *T.max_pool2d(x[None], 3, 2, 1, return_indices=True),
+            T.max_unpool2d(*T.max_pool2d(x[None].relu(), 2, return_indices=True), 2),
+            torch.distributions.Normal(x, x.exp()).log_prob(x * 2),
+            torch.distributions.Categorical(logits=x).entropy(),
+        ),
+        MATRIX,
+    ),
     "bags": (
         lambda x: (
             *(

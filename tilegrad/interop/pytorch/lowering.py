@@ -163,7 +163,7 @@ class Lowering:
         example = node.meta.get("val")
         is_tensor = isinstance(example, torch.Tensor)
         if is_tensor and example.is_complex():
-            name, function = f"{name} on complex numbers", None
+            name, function = f"{name.removesuffix('.default')} on complex numbers", None
         step = self._emit(name, function, args, kwargs, is_tensor)
         step.dtype = our_dtype(example.dtype) if is_tensor and function else None
         if _is_view(node) and not _is_write(node.target):

@@ -95,6 +95,7 @@ def standing_in(doubts: set[str]) -> Iterator[None]:
         (torch.backends.mha, "get_fastpath_enabled", lambda: False),
         # It compares a mask's values with a causal one's, only to choose a faster way.
         (torch.nn.modules.transformer, "_detect_is_causal_mask", _trust_the_hint),
+        (torch.distributions.Distribution, "_validate_args", False),
         (torch.autograd.Function, "apply", classmethod(apply)),
     )
     before = _chance()

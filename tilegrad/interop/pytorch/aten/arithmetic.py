@@ -184,6 +184,12 @@ def addmm(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1)
     return _times(a @ b, alpha) + _times(x, beta) if beta else _times(a @ b, alpha)
 
 
+@maps("bilinear")
+def bilinear(x1: Tensor, x2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    y = F.einsum("...i,oij,...j->...o", x1, weight, x2)
+    return y if bias is None else y + bias
+
+
 @maps("_grouped_mm", "transformers::grouped_mm_fallback")
 def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Each run of rows times its own matrix. All are tried on all, so the host reads nothing."""
@@ -203,6 +209,7 @@ TABLE |= {
     "erfc": lambda x: 1.0 - F.erf(x),
     "exp2": lambda x: F.pow(2.0, x),
     "floor": lambda x: F.floor(x) if x.dtype in FLOATS else +x,
+    "hypot": lambda x, other: F.sqrt(x * x + other * other),
     "isfinite": lambda x: F.abs(x) < math.inf,
     "lerp": lambda x, end, weight: x + (end - x) * weight,
     "log10": lambda x: F.log(x) / math.log(10),

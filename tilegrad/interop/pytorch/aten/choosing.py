@@ -8,7 +8,7 @@ from ....engine.ops.indexing import with_item
 from ....engine.ops.take import nonzero as set_rows
 from ....engine.tensor import Tensor
 from .shapes import along, broadcast_tensors, movedim
-from .table import TABLE, maps
+from .table import TABLE, FirstOnly, maps
 
 
 def places_of(x: Tensor) -> Tensor:
@@ -60,8 +60,8 @@ def embedding_bag(
     per_sample_weights: Tensor | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
-) -> tuple[Tensor]:
-    """The modes are sum, mean and maximum. ATen's later results are for its own backward."""
+) -> FirstOnly:
+    """The modes are sum, mean and maximum."""
     rows = embedding(weight, indices, -1, scale_grad_by_freq)
     rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
     places = F.arange(len(indices), device=weight.device)
@@ -72,9 +72,37 @@ def embedding_bag(
     inside = inside if padding_idx is None else inside & (indices != padding_idx)
     counts = inside.sum(1, True)
     if mode == 2:
-        return (F.where(counts > 0, F.where(inside[..., None], rows, -math.inf).max(1), 0.0),)
+        return FirstOnly(
+            F.where(counts > 0, F.where(inside[..., None], rows, -math.inf).max(1), 0.0)
+        )
     sums = inside.astype(rows.dtype) @ rows
-    return (sums / F.maximum(counts, 1) if mode else sums,)
+    return FirstOnly(sums / F.maximum(counts, 1) if mode else sums)
+
+
+@maps("scatter_reduce")
+def scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    counts = F.scatter_add(F.zeros(x.shape, "int32", x.device), dim, index, 1)
+    if reduce in ("sum", "mean"):
+        sums = F.scatter_add(x if include_self else F.where(counts > 0, 0, x), dim, index, src)
+        counts = F.maximum(counts + int(include_self), 1)
+        return sums if reduce == "sum" else sums / counts if x._layout.is_float else sums // counts
+    if reduce == "prod":
+        raise NotImplementedError('scatter_reduce: reduce="prod" is not supported')
+    # Of the values for one place the last wins, so they come sorted.
+    values, order = F.sort(src[tuple(map(slice, index.shape))], reduce == "amin", dim)
+    y = F.scatter(x, dim, F.gather(index, dim, order), values)
+    return (F.minimum if reduce == "amin" else F.maximum)(x, y) if include_self else y
+
+
+@maps("searchsorted")
+def searchsorted(
+    edges: Tensor, x: Any, *, out_int32: bool = False, right: bool = False, side: str | None = None
+) -> Tensor:
+    x = x[..., None] if isinstance(x, Tensor) else x
+    edges = edges if edges.ndim == 1 else edges[..., None, :]
+    return (edges <= x if right or side == "right" else edges < x).sum(-1)
 
 
 @maps("masked_scatter")

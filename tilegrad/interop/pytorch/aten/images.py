@@ -10,7 +10,7 @@ from ....engine.ops.join import unstack
 from ....engine.tensor import Tensor
 from ....kernels.layout import Ints
 from .shapes import along, part
-from .table import TABLE, maps
+from .table import TABLE, FirstOnly, maps
 
 
 def _each(values: Any, sides: int) -> list[Any]:
@@ -228,9 +228,23 @@ def _adaptive(pool: Callable[..., Tensor], sides: int, x: Tensor, output_size: A
     return pool(planes.flatten(2)[:, None], (sizes[0], None)).reshape(*x.shape[:-3], *sizes)
 
 
-def _adaptive_max_pool(sides: int, x: Tensor, output_size: Any) -> tuple[Tensor]:
-    """ATen's second result, the indices, is not offered."""
-    return (_adaptive(F.adaptive_max_pool2d, sides, x, output_size),)
+def _adaptive_max_pool(sides: int, x: Tensor, output_size: Any) -> FirstOnly:
+    return FirstOnly(_adaptive(F.adaptive_max_pool2d, sides, x, output_size))
+
+
+@maps("max_pool2d_with_indices")
+def max_pool_with_indices(
+    x: Tensor, size: Any, stride: Any = (), padding: Any = 0, *settings: Any
+) -> tuple[Tensor, Tensor]:
+    """A pixel's rank in its image stands for it, and of equal ones the first ranks highest."""
+    pixels = x.flatten(-2)
+    if pixels.shape[-1] > 2**24:
+        raise NotImplementedError(f"max_pool2d: cannot give indices into images of {x.shape[-2:]}")
+    order = F.argsort(pixels, descending=True)
+    ranks = -F.argsort(order).astype("float32").reshape(x.shape)
+    best = -max_pool(2, ranks, size, stride, padding, *settings).astype("int32")
+    indices = F.gather(order, -1, best.flatten(-2))
+    return F.gather(pixels, -1, indices).reshape(best.shape), indices.reshape(best.shape)
 
 
 for _sides in (1, 2, 3):

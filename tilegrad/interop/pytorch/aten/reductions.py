@@ -88,6 +88,37 @@ def diff(
     return x
 
 
+@maps("cumprod")
+def cumprod(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    """Each round doubles the number of factors that a value holds."""
+    x, size = convert(x, dtype), x.shape[dim]
+    for reach in (1 << bit for bit in range(max(size - 1, 0).bit_length())):
+        later = narrow(x, dim, reach, size - reach) * narrow(x, dim, 0, size - reach)
+        x = F.concat([narrow(x, dim, 0, reach), later], dim)
+    return x
+
+
+@maps("median.dim")
+def median(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
+    middle = [narrow(y, dim, (x.shape[dim] - 1) // 2, 1) for y in F.sort(x, axis=dim)]
+    return middle if keepdim else [F.squeeze(y, dim) for y in middle]
+
+
+@maps("std_mean.correction", "std_mean.dim")
+def std_mean(x: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    return std(x, dim, *args, **kwargs), var_mean(x, dim, *args, **kwargs)[1]
+
+
+@maps("aminmax")
+def aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return F.min(x, dim, keepdim), F.max(x, dim, keepdim)
+
+
+@maps("cdist")
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: int | None = None) -> Tensor:
+    return F.norm(F.expand_dims(x1, -2) - F.expand_dims(x2, -3), p, -1)
+
+
 @maps("histc")
 def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     values = x.detach().flatten()

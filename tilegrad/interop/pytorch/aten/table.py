@@ -22,3 +22,15 @@ def maps(*names: str) -> Callable[[Mapped], Mapped]:
         return function
 
     return enter
+
+
+class FirstOnly:
+    """The results of an op of which only the first is offered."""
+
+    def __init__(self, first: Any) -> None:
+        self._first = first
+
+    def __getitem__(self, index: int) -> Any:
+        if index:
+            raise NotImplementedError("only the values of this op are supported, not its indices")
+        return self._first
