@@ -39,7 +39,7 @@ QUICK = """
 x.sum(dim=1, keepdim=True), x.mean(dim=0), x.flatten(start_dim=0), F.softmax(x, dim=1)
 x.max(dim=1).values, x.min(dim=0, keepdim=True), x.argmax(dim=1), x.var(dim=1), x.std()
 x.view(7, -1), x.permute(1, 0).contiguous(), x.unsqueeze(1).squeeze(dim=0)
-x.t(), x[:1].expand(3, -1)
+x[None].transpose(-2, -1), x.t(), x[:1].expand(3, -1)
 x.chunk(3, dim=1), x.split(2), F.split(x, [3, 4], dim=1), x.unbind(0), F.cat([x, y], dim=1)
 x.masked_fill(y > 0, 2), labels.float(), x.numel(), x.dim(), x.to(torch.float16), F.zeros(2, 3)
 F.mse_loss(x, y), nn.MSELoss(reduction="sum")(x, y), nn.CrossEntropyLoss(y[0].abs())(x, labels)
@@ -63,6 +63,7 @@ F.binary_cross_entropy_with_logits(x, y)
 nn.Softmax(dim=0)(x), nn.ReLU(inplace=True)(x * 1), nn.Dropout(p=0.0)(x)
 nn.Flatten(start_dim=0)(x)
 nn.ELU(0.5)(x), nn.LogSoftmax(dim=1)(x), nn.ReLU6(True)(x * 9)
+F.layer_norm(x, (7,), weight=y[0]), F.clip(x, max=0), F.arange(1, end=4)
 nn.LayerNorm(7, elementwise_affine=False)(x)
 """
 LINES = [
@@ -189,6 +190,7 @@ def test_a_loader_makes_its_own_sampler():
         [x for (x,) in DataLoader(samples, batch_size=3, shuffle=True, drop_last=True)]
     )
     assert len(set(order)) == 9 and order.tolist() != sorted(order)
+    assert list(DataLoader(samples, batch_size=4, collate_fn=len, pin_memory=True)) == [4, 4, 2]
     with pytest.raises(ValueError, match="give batch_size and drop_last to it"):
         DataLoader(samples, RandomSampler(samples), batch_size=2)
 

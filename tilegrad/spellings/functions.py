@@ -71,6 +71,16 @@ def _size_by_size(make: Function) -> Function:
     return spelled
 
 
+def _affine_by_default(norm: Function) -> Function:
+    """`layer_norm(x, shape, weight=w)`."""
+
+    @functools.wraps(norm)
+    def spelled(*args: Any, **kwargs: Any) -> Tensor:
+        return norm(*args, **({"affine": True} if len(args) == 2 else {}) | kwargs)
+
+    return spelled
+
+
 def install() -> None:
     for name in F.__all__:
         if inspect.isfunction(getattr(F, name)) and name != "repeat":  # PyTorch's is our `tile`
@@ -79,6 +89,8 @@ def install() -> None:
         wrap_function(name, lambda ours, theirs=theirs: by_keyword(ours, *theirs))  # type: ignore[misc]
     wrap_function("zeros", _size_by_size)
     wrap_function("ones", _size_by_size)
+    wrap_function("layer_norm", _affine_by_default)
+    wrap_function("group_norm", _affine_by_default)
     names = {
         **SHARED,
         **{name: TABLE[name] for name in _ACTIVATIONS},

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import sys
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,6 +39,16 @@ _ACTIVATIONS = {
 }
 
 
+def _wrap_init(kind: Any, wrap: Callable[[Function], Function]) -> None:
+    """An inherited one is looked up at each call, since a subclass may have other bases between."""
+
+    @functools.wraps(kind.__init__)
+    def inherited(self: Any, *args: Any, **kwargs: Any) -> None:
+        super(kind, self).__init__(*args, **kwargs)
+
+    kind.__init__ = wrap(vars(kind).get("__init__", inherited))
+
+
 def _never_in_place(init: Function) -> Function:
     """`inplace` changes no result."""
 
@@ -66,6 +77,20 @@ def _with_default_rate(init: Function) -> Function:
     @functools.wraps(init)
     def spelled(self: Any, params: Any, lr: float = 1e-3, *args: Any, **kwargs: Any) -> None:
         init(self, params, lr, *args, **kwargs)
+
+    return spelled
+
+
+def _with_collate_fn(init: Function) -> Function:
+    """`pin_memory` changes no result."""
+
+    @functools.wraps(init)
+    def spelled(
+        *args: Any, collate_fn: Any = None, pin_memory: bool = False, **kwargs: Any
+    ) -> None:
+        init(
+            *args, **kwargs, **{"collator": SimpleNamespace(apply=collate_fn)} if collate_fn else {}
+        )
 
     return spelled
 
@@ -102,11 +127,10 @@ def _top_advice(name: str) -> str | None:
 
 def _install_modules() -> None:
     renamed = (nn.Dropout, nn.Flatten, nn.LayerNorm, nn.Softmax)
-    layer: Any
     for layer in (*renamed, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d):
-        layer.__init__ = with_keywords(layer.__init__)
+        _wrap_init(layer, with_keywords)
     for layer in (nn.Dropout, nn.LeakyReLU, nn.ReLU, nn.SiLU):
-        layer.__init__ = _never_in_place(layer.__init__)
+        _wrap_init(layer, _never_in_place)
     nn.Module.to = with_dtypes(nn.Module.to)  # type: ignore[method-assign]
     methods: dict[str, Function] = {
         "add_module": setattr,
@@ -122,8 +146,11 @@ def _install_modules() -> None:
         ),
     }
     add_methods(nn.Module, methods, {})
-    add_module = lambda layers, name, layer: _append(layers, layer, name)  # noqa: E731
-    add_methods(nn.Sequential, {"append": _append, "add_module": add_module}, {})
+    add_methods(
+        nn.Sequential,
+        {"append": _append, "add_module": lambda layers, name, layer: _append(layers, layer, name)},
+        {},
+    )
     utils = SimpleNamespace(
         clip_grad_norm_=lambda ps, max_norm, norm_type=2.0: optim.clip_grad_norm(
             ps, max_norm, norm_type
@@ -146,13 +173,13 @@ def _install_modules() -> None:
 
 def install() -> None:
     _install_modules()
-    kind: Any
     for kind in (optim.Adam, optim.AdamW, optim.SGD):
-        kind.__init__ = _with_default_rate(kind.__init__)
-    optim.MultiStepLR.__init__ = with_keywords(optim.MultiStepLR.__init__)  # type: ignore[method-assign]
+        _wrap_init(kind, _with_default_rate)
+    _wrap_init(optim.MultiStepLR, with_keywords)
     add_methods(optim.Optimizer, {"zero_grad": _zero_grad}, {})
     add_methods(optim.LRScheduler, {"get_last_lr": lambda schedule: schedule.get_lr()}, {})
     vars(optim)["lr_scheduler"] = sys.modules[f"{optim.__name__}.lr_scheduler"] = optim.schedules
+    _wrap_init(data.DataLoader, _with_collate_fn)
     vars(data).update(Dataset=data.dataset.Dataset, TensorDataset=data.dataset.ArrayDataset)
     dtypes = ("bfloat16", "float16", "float32", "int32", "int64", "uint8")
     names = {

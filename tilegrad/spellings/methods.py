@@ -109,6 +109,16 @@ def with_dtypes(to: Function) -> Function:
     return spelled
 
 
+def _swapping(transpose: Function) -> Function:
+    """Two axes are no whole order of three or more. For a matrix they are: see traps.py."""
+
+    @functools.wraps(transpose)
+    def spelled(x: Tensor, *args: Any) -> Tensor:
+        return F.swapaxes(x, *args) if len(args) == 2 < x.ndim else transpose(x, *args)
+
+    return spelled
+
+
 def _set_requires_grad(p: Parameter, requires_grad: bool = True) -> Parameter:
     p.requires_grad = requires_grad
     return p
@@ -123,6 +133,7 @@ def install() -> None:
         method = with_keywords(getattr(Tensor, name))
         setattr(Tensor, name, by_keyword(method, *OTHERWISE[name]) if name in OTHERWISE else method)
     Tensor.to = with_dtypes(Tensor.to)  # type: ignore[method-assign]
+    Tensor.transpose = _swapping(Tensor.transpose)  # type: ignore[method-assign]
     Tensor.size = property(_size)  # type: ignore[method-assign, assignment]
     methods: dict[str, Function] = {
         **{name: getattr(F, name) for name in _FROM_F.split()},

@@ -27,6 +27,9 @@ KEYWORDS = {
     "elementwise_affine": ("affine",),
     "output_size": ("oshp",),
     "fill_value": ("value",),
+    "min": ("lower",),
+    "max": ("upper",),
+    "end": ("stop",),
     "steps": ("num",),
     "last_epoch": ("current_epoch",),
 }

@@ -62,7 +62,7 @@ def test_members_keep_their_names_ties_and_flags(x):
     for members in ("named_parameters", "named_buffers", "named_modules"):
         assert [*dict(getattr(model, members)())] == [*dict(getattr(original, members)())]
     assert [*model.state_dict()] == [*original.state_dict()]
-    assert model[3].weight is model[0].weight
+    assert len(model) == 4 and model[3].weight is model[0].weight
     assert [p.requires_grad for p in model.parameters()] == [True] * 4 + [False]
     assert model[1].num_batches_tracked.item() == 3
     assert repr(model).startswith("Sequential(\n  (0): Linear()")

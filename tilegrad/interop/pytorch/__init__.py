@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...engine.conversion import as_array
 from ...engine.tensor import Parameter, Tensor
 from ...kernels.layout import Layout
 from ...nn import Module
@@ -20,7 +19,7 @@ def _mirror(module: Any, skeleton: Any, known: dict[int, Any]) -> Converted:
     ours = known[id(module)] = Converted(skeleton)
     for name, x in (*module._parameters.items(), *module._buffers.items()):
         if x is not None and id(x) not in known:
-            known[id(x)] = (Parameter if name in module._parameters else Tensor)(as_array(x).copy())
+            known[id(x)] = (Parameter if name in module._parameters else Tensor)(x)
             known[id(x)]._claim()
             if name in module._parameters:
                 known[id(x)].requires_grad = x.requires_grad

@@ -69,6 +69,12 @@ class Converted(Module):
         members = {name: getattr(self, name) for name in skeleton._modules or skeleton._parameters}
         return members[key] if isinstance(key, str) else list(members.values())[key]
 
+    def __len__(self) -> int:
+        return len(self._source.skeleton)
+
+    def __bool__(self) -> bool:
+        return True
+
     def _attributes(self) -> list[tuple[str, Any]]:
         return list(vars(self).items())  # in PyTorch's order
 
