@@ -129,8 +129,8 @@ def _install_modules() -> None:
     renamed = (nn.Dropout, nn.Flatten, nn.LayerNorm, nn.Softmax)
     for layer in (*renamed, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d):
         _wrap_init(layer, with_keywords)
-    for layer in (nn.Dropout, nn.LeakyReLU, nn.ReLU, nn.SiLU):
-        _wrap_init(layer, _never_in_place)
+    for activation in (nn.Dropout, nn.LeakyReLU, nn.ReLU, nn.SiLU):
+        _wrap_init(activation, _never_in_place)
     nn.Module.to = with_dtypes(nn.Module.to)  # type: ignore[method-assign]
     methods: dict[str, Function] = {
         "add_module": setattr,

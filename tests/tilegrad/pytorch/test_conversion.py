@@ -149,6 +149,8 @@ def test_keywords_and_nested_results(x):
 def test_a_buffer_that_forward_writes_or_replaces_moves_on(x):
     def forward(self, x):
         self.total[1:] += x.detach()[1:]
+        self.layer.weight.data.clamp_(-0.2, 0.2)
+        self.layer.bias.data = self.layer.bias.data * 0.5
         self.latest = self.latest * 0.5 + x.detach()
         return self.layer(x + self.total + self.latest)
 

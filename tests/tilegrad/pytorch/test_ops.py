@@ -48,9 +48,12 @@ def write_by_index(x):
 
 
 def stop_gradients(x):
+    y, z = x + 1, x + 2
     with torch.no_grad():
         frozen = x * x
-    return x * frozen + x * x.detach() + (x.round() - x).detach()
+        y.clamp_(min=0)
+    z.detach()[1:] *= 3
+    return y * z + x * frozen + x * x.detach() + (x.round() - x).detach()
 
 
 def integers(x):

@@ -15,7 +15,7 @@ _MOST_ELEMENTS = 1 << 22  # of a result that is worth keeping
 def _is_causal(mask: Any) -> bool:
     if not isinstance(mask, Tensor) or mask.ndim < 2 or min(mask.shape[-2:]) < 2:
         return False
-    sees = np.tri(*mask.shape[-2:], dtype=bool)
+    sees = np.tri(*mask.shape[-2:], dtype=np.bool_)
     causal = sees if mask.dtype.kind == "b" else np.where(sees, 0.0, -np.inf)
     return bool((mask.numpy() == causal).all())
 

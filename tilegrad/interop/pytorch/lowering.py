@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from ...kernels.dtypes import DType
 from .aten import TABLE, layers
 from .decompose import decomposition, plain_form
 from .program import Origin, Slot, Step
-from .writes import Variable, written
+from .writes import Variable, with_gradient_of, written
 
 # Keywords that say where and how a result is stored, and not what it holds.
 _STORAGE = {"device", "generator", "layout", "memory_format", "pin_memory", "requires_grad"}
@@ -43,7 +44,8 @@ def names_of(op: Any) -> tuple[str, str]:
 
 def is_users(file: str) -> bool:
     """Whether a file holds a model's own code."""
-    return not file.startswith((f"{_TORCH}/", __file__.rpartition("/")[0], "<"))
+    in_stdlib = os.path.dirname(file) == os.path.dirname(os.__file__)
+    return not in_stdlib and not file.startswith((f"{_TORCH}/", __file__.rpartition("/")[0], "<"))
 
 
 def _memory(value: Any) -> Any:
@@ -206,18 +208,20 @@ class Lowering:
                 f"from_torch: {self._origin.line}\nwrites to a tensor that the module keeps as a "
                 "plain attribute: make it a buffer, with register_buffer"
             )
-        whole = slot
-        if root is not target:
-            step = self._emit(name, written, [root, slot, target.path()], {})
+        whole, path = slot, target.path()
+        if path:
+            step = self._emit(name, written, [root, slot, path], {})
             whole, step.is_repeatable = step.result, True
-        if root.role == "result":
+        is_seen = self._origin.recorded and all(view is not TABLE["detach"] for view, *_ in path)
+        if root.role != "result":
+            step = self._emit(name, assign, [root, whole], {}, False)
+            step.origin, step.has_effect = step.origin._replace(recorded=is_seen), True
+        elif is_seen:
             root.slot = whole
         else:
-            step = self._emit(name, assign, [root, whole], {}, False)
-            step.has_effect = True
-            step.origin = step.origin._replace(
-                recorded=step.origin.recorded and root.role == "input"
-            )
+            step = self._emit(name, with_gradient_of, [root, whole], {})
+            step.origin, step.is_repeatable = step.origin._replace(recorded=True), True
+            root.slot = step.result
         root.version += 1
         if root is not target:
             target.slot, target.version = slot, root.version

@@ -78,6 +78,18 @@ class _NeverBelowZero(torch.overrides.TorchFunctionMode):
         return result
 
 
+class _DataAsDetach(torch.overrides.TorchFunctionMode):
+    """The tracer loses track of `x.data`, and not of `x.detach()`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__get__:
+            return args[0].detach()
+        if func == torch.Tensor.data.__set__ and args[0].shape == args[1].shape:
+            args[0].detach().copy_(args[1].detach())
+            return None
+        return func(*args, **(kwargs or {}))
+
+
 @contextmanager
 def standing_in(doubts: set[str]) -> Iterator[None]:
     """For a model's `forward`. What the graph will not repeat is added to `doubts`."""
@@ -103,6 +115,7 @@ def standing_in(doubts: set[str]) -> Iterator[None]:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
         stack.enter_context(_NeverBelowZero())
+        stack.enter_context(_DataAsDetach())
         yield
     if _chance() != before:
         doubts.add(

@@ -9,8 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from ...engine.observers import observers
 from ...engine.ops.indexing import with_item
 from ...engine.ops.take import put
+from ...engine.ops.views import Alias
 from ...engine.tensor import Tensor
 from .aten import TABLE, choosing, shapes
 from .program import Slot, Step
@@ -59,3 +61,11 @@ def written(base: Tensor, value: Tensor, path: list[list[Any]]) -> Tensor:
         return with_item(base, shapes.along(base, args[0], slice(start, end, step)), value)
     places = function(choosing.places_of(base), *args, **kwargs)
     return put(base, places if piece is None else places[piece], value, base.ndim)
+
+
+def with_gradient_of(old: Tensor, new: Tensor) -> Tensor:
+    """After a write that autograd did not see, gradients still flow to the old value."""
+    y = new.detach()
+    for tape in observers.tapes:
+        tape.record(Alias(), [old], [y])
+    return y
