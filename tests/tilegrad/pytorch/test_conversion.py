@@ -318,6 +318,17 @@ def test_written_out_formulas_and_constant_masks_become_fused_ops():
         assert ops_launched(model, x) == ["LayerNorm", "gelu_tanh", "Attention"]
 
 
+def test_repeated_keys_and_values_are_not_copied():
+    def forward(self, q):
+        shared = q[:, :2, None].expand(3, 2, 2, 7, 8).reshape(3, 4, 7, 8)
+        return nn.functional.scaled_dot_product_attention(q, shared, shared)
+
+    original, q = Calling(forward), torch.randn(3, 4, 7, 8)
+    model = tilegrad.from_torch(original, q)
+    check_outputs(model, original, q)
+    assert ops_launched(model, q) == ["Attention"]
+
+
 def by_hand(kind):
     if kind is nn.LSTM:
         layer = tilegrad.nn.LSTM(32, 16, 2, batch_first=True, bidirectional=True)

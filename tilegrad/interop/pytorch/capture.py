@@ -13,7 +13,7 @@ from . import passes
 from .export import dressed, export, is_output, shapes_that_fit
 from .folding import fold_constants
 from .lowering import Lowering
-from .patterns import fuse_formulas
+from .patterns import fuse_formulas, share_heads
 from .program import Program, Slot, Step, slots_in
 from .writes import Variable
 
@@ -66,7 +66,7 @@ def capture(
     )
     steps = fuse_formulas(passes.count_in_batch_norm(lowering.steps))
     _check_complete(steps := passes.without_dead(steps, slots_in(result)), skeleton)
-    steps = passes.pack_attention(fold_constants(steps, lowering.constants))
+    steps = passes.pack_attention(share_heads(fold_constants(steps, lowering.constants)))
     steps = passes.without_dead(steps, slots_in(result))
     used = {x.index for x in slots_in([result, [step.reads for step in steps]])}
     constants = {index: x for index, x in lowering.constants.items() if index in used}

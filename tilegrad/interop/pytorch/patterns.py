@@ -10,7 +10,7 @@ from ...engine.tensor import Tensor
 from ...kernels.dtypes import float32
 from .aten import TABLE
 from .aten.arithmetic import add, pow
-from .aten.shapes import convert
+from .aten.shapes import convert, expand
 from .program import Slot, Step
 
 
@@ -32,6 +32,7 @@ def _gelu(x: Tensor) -> Tensor:
 _MEAN_SQUARE = (TABLE["mean"], (pow, "x", 2), [-1], True)
 _UNIT = (F.mul, "x", (F.rsqrt, (add, _MEAN_SQUARE, "eps")))
 _CUBIC = (add, "x", (F.mul, (pow, "x", 3), 0.044715))
+_REPEATED = (F.reshape, (expand, (TABLE["unsqueeze"], "x", 2), "size"), "shape")
 _PATTERNS: list[tuple[Any, Callable[..., Tensor]]] = [
     ((F.mul, "weight", (convert, _UNIT, float32)), _rms_norm),
     ((F.mul, "weight", _UNIT), _rms_norm),
@@ -78,3 +79,33 @@ def fuse_formulas(steps: list[Step]) -> list[Step]:
                 break
         fused.append(step)
     return fused
+
+
+def _grouped_attention(
+    repeats: list[Any], q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """`repeats` has the sizes that k and then v were to be expanded to, and their final shapes."""
+    wide = [expand(F.expand_dims(x, 2), size) for x, size in zip((k, v), repeats[::2], strict=True)]
+    only_heads = q.ndim == 4 and all(
+        y.shape == (*x.shape[:2], q.shape[1] // k.shape[1], *x.shape[2:])
+        and shape == [len(x), q.shape[1], *x.shape[2:]]
+        for x, y, shape in zip((k, v), wide, repeats[1::2], strict=True)
+    )
+    if only_heads:
+        kwargs["enable_gqa"] = True
+    else:
+        k, v = map(F.reshape, wide, repeats[1::2])
+    return F.scaled_dot_product_attention(q, k, v, *args, **kwargs)
+
+
+def share_heads(steps: list[Step]) -> list[Step]:
+    """Keys and values that are repeated for groups of queries can be read where they are."""
+    makers = {step.result: step for step in steps if step.origin.recorded}
+    for step in steps:
+        if step.function is F.scaled_dot_product_attention:
+            k, v = (_match(_REPEATED, x, makers, {}) for x in step.args[1:3])
+            if k and v and all(x["x"].flows for x in (k, v)):
+                repeats = [k["size"], k["shape"], v["size"], v["shape"]]
+                step.function = _grouped_attention
+                step.args = [repeats, step.args[0], k["x"], v["x"], *step.args[3:]]
+    return steps
