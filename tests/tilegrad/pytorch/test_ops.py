@@ -48,9 +48,12 @@ def write_by_index(x):
 
 
 def stop_gradients(x):
+    y, z = x + 1, x + 2
     with torch.no_grad():
         frozen = x * x
-    return x * frozen + x * x.detach() + (x.round() - x).detach()
+        y.clamp_(min=0)
+    z.detach()[1:] *= 3
+    return y * z + x * frozen + x * x.detach() + (x.round() - x).detach()
 
 
 def integers(x):
@@ -135,6 +138,34 @@ FURTHER = {
         ),
         MATRIX,
     ),
+    "rarer ops": (
+        lambda x: (
+            *(x.cumprod(1), *x.median(1), *torch.std_mean(x, 1), *x.detach().aminmax(dim=0)),
+            *(torch.cdist(x, x[:3] * 2), x.hypot(x + 1), torch.searchsorted(weights() / 9, x)),
+            T.bilinear(x, x[:, :3], x[:2, :, None] * x[0, :3], x[0, :2]),
+            *(
+                x.scatter_reduce(1, labels(5, 7), x * 2, how, include_self=own)
+                for how in ("sum", "mean", "amax", "amin")
+                for own in (False, True)
+            ),
+            *T.max_pool2d(x[None], 3, 2, 1, return_indices=True),
+            T.max_unpool2d(*T.max_pool2d(x[None].relu(), 2, return_indices=True), 2),
+            torch.distributions.Normal(x, x.exp()).log_prob(x * 2),
+            torch.distributions.Categorical(logits=x).entropy(),
+        ),
+        MATRIX,
+    ),
+    "bags": (
+        lambda x: (
+            *(
+                T.embedding_bag(labels(7), x, torch.tensor([0, 2, 2]), mode=m)
+                for m in ("sum", "mean")
+            ),
+            T.embedding_bag(labels(2, 2), x, mode="max", padding_idx=1),
+            x.masked_scatter(x > 0, x.t()),
+        ),
+        MATRIX,
+    ),
     "pooling": (
         lambda x: (
             *(
@@ -153,6 +184,7 @@ FURTHER = {
         lambda x, w: (
             *(T.conv3d(x, w, None, (2, 1, 1), 1), T.conv3d(x[0], w, padding="same")),
             *(T.conv3d(x, w[:, :1], groups=3, dilation=(2, 1, 1)), T.max_pool3d(x, 2, padding=1)),
+            T.conv_transpose3d(x, w, w[0, 0, 0, 0], 2, 1, (1, 0, 1)),
             *(T.avg_pool3d(x, (3, 2, 2), 2, (1, 0, 0)), T.adaptive_avg_pool3d(x, (2, 1, 3))),
         ),
         [*VOLUMES, (3, 3, 3, 3, 3)],
