@@ -1,4 +1,4 @@
-"""The workloads through `from_torch`, beside the handwritten ones: `python -m bench.converted`."""
+"""The workloads through `from_torch`, beside the handwritten ones."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,8 @@ from tilegrad.autodiff import GradManager
 from tilegrad.jit import trace
 from tilegrad.testing.timer import side_by_side
 
-from .results import duration
+from .contestants import RATE
+from .results import Row, duration
 from .torch_models import TWINS
 from .training import Training
 
@@ -37,16 +38,14 @@ def launches(step: Callable[[], Any]) -> int:
     return len(profile.launches)
 
 
-def main() -> None:
-    for name in TWINS:
-        steps = {"by hand": static_step(Training(name, lr=1e-4))}
-        steps["from torch"] = static_step(converted(name, lr=1e-4))
-        times = side_by_side(steps, 10)
-        figures = (
-            f"{who} {duration(times[who])}, {launches(steps[who])} launches" for who in steps
-        )
-        print(f"{name}: {'; '.join(figures)}; ratio {times['from torch'] / times['by hand']:.2f}")
+def beside_handwritten(name: str, size: int, seconds: float) -> Row:
+    steps = [static_step(make(name, size, RATE)) for make in (converted, Training)]
+    ours, by_hand = side_by_side(dict(zip("ab", steps, strict=True)), seconds).values()
+    counts = dict(zip(("launches", "launches by hand"), map(launches, steps), strict=True))
+    return {"seconds": ours, "spread": ours.spread, "ratio": ours / by_hand, **counts}
 
 
-if __name__ == "__main__":
-    main()
+def show(row: Row) -> str:
+    launched = f"{row['launches']} launches against {row['launches by hand']}"
+    took = f"{duration(row['seconds'])}, {row['ratio']:.2f} of the handwritten model's time"
+    return f"{row['name']}: a static step takes {took}, and {launched}"

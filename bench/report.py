@@ -62,7 +62,7 @@ def _stages(out: Path, quick: bool, data: Path | None) -> list[Stage]:
             ),
         ),
         Stage("host", 1, bench("host", "host", "add|xor|mlp", "add|xor static")),
-        Stage("more steps", 5, bench("steps", "more-steps", "compile|x10|first", "xor step")),
+        Stage("more steps", 5, bench("steps", "more-steps", "compile|x10|first|torch", "xor step")),
     ]
     if (sanitizer := shutil.which("compute-sanitizer")) and get_default_device().is_real_gpu:
         checked = bench("gradients", "sanitizer", "(mlp|cnn|gpt) float32", "xor float32")

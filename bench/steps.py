@@ -12,7 +12,7 @@ from tilegrad.engine.jit.graph import bytes_moved
 from tilegrad.models import WORKLOADS
 from tilegrad.testing.timer import side_by_side
 
-from . import rival
+from . import converted, rival
 from .contestants import computing_in, contestants, ours, theirs
 from .results import Results, Row, duration
 
@@ -107,6 +107,9 @@ def run(results: Results, seconds: float, quick: bool, tune: float) -> None:
         results.add(f"{name} costs", partial(_costs, name, size), _show_costs)
     for precision in rival.PRECISIONS[1:]:
         time_all(precision, precision)
+    for name, size in sizes.items():
+        beside = partial(converted.beside_handwritten, name, size, seconds)
+        results.add(f"{name} from torch", beside, converted.show)
     if quick:
         return
     results.add("mlp first step", partial(_first_step, "mlp"), _show_first_step)

@@ -33,7 +33,7 @@ class Policy:
     def cast(self, op: Op, inputs: tuple[Operand, ...]) -> tuple[Op, tuple[Operand, ...]]:
         if isinstance(op, Gemm):
             return Converting(op, Rounding(self.low)), inputs
-        name = op.name
+        name = None if isinstance(op, Converting) else op.name
         if name == "mul" and inputs[0] is inputs[1]:  # as x ** 2 and square_loss are computed
             name = "pow"
         if name not in LOW_PRECISION and name not in HIGH_PRECISION:

@@ -12,9 +12,9 @@ from ..dispatch import Call, Gradients, apply
 from ..tensor import Tensor
 from .arguments import as_choice, as_count, as_pair, check_floats, check_images, tensor_argument
 from .arrange import pad
-from .converting import Gemm, Rounding, checked_rounding
+from .converting import Gemm, Rounding, checked_rounding, gradient
 from .matmul import allows_tf32
-from .reduce import sum
+from .reduce import Sum
 from .views import expand_dims, reshape, squeeze
 
 
@@ -65,11 +65,11 @@ class Conv(Convolution):
         return plan_conv(plan, x, w, self.window, self.groups, self.tf32, epilogue, rounding.dtype)
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
-        x, w, _ = call.inputs
+        x, w, bias = call.inputs
         return (
             self.input_gradient(dy, w, x) if call.wanted[0] else None,
             self.weight_gradient(x, dy, w) if call.wanted[1] else None,
-            sum(dy, (0, 2, 3)) if call.wanted[2] else None,
+            gradient(Sum((0, 2, 3), False), dy, of=[bias]) if call.wanted[2] else None,
         )
 
 

@@ -51,18 +51,22 @@ class Gemm(Op):
         return [1 - i for i in (0, 1) if wanted[i]]
 
     def gradient(self, *inputs: Tensor | None, of: Sequence[Any]) -> Any:
-        """Applies it in a gradient rule. The results have the dtypes of the inputs in `of`."""
-        if observers.autocast is None:
-            return apply(self, *inputs)
-        rounding = Rounding(observers.autocast.low, tuple(x.dtype for x in of))
-        return apply(Converting(self, rounding), *inputs)
+        return gradient(self, *inputs, of=of)
+
+
+def gradient(op: Op, *inputs: Tensor | None, of: Sequence[Any]) -> Any:
+    """`apply` in a product's gradient rule. The results have the dtypes of the inputs in `of`."""
+    if observers.autocast is None:
+        return apply(op, *inputs)
+    rounding = Rounding(observers.autocast.low, tuple(x.dtype for x in of))
+    return apply(Converting(op, rounding), *inputs)
 
 
 @dataclass(frozen=True)
 class Converting(Op):
     """Has the results of `op` between casts."""
 
-    op: Gemm
+    op: Op  # a `Gemm`, or the sum that is a bias's gradient
     rounding: Rounding
 
     @property

@@ -14,6 +14,7 @@ from ...kernels.reduce import plan_reduce
 from ..dispatch import OUTPUT, Call, Gradients, Op, apply
 from ..tensor import Axes, Tensor
 from .arguments import as_axes, as_axis, tensor_argument
+from .converting import Rounding
 from .copies import astype
 from .creation import arange
 from .pointwise import same, sqrt, square, where
@@ -46,8 +47,9 @@ def _total_dtype(dtype: DType) -> DType:
 
 
 class Sum(Reduction):
-    def plan(self, plan: Plan, x: Buffer) -> Buffer:
-        return self.reduce(plan, scalar.add, x, _total_dtype(x.dtype))
+    def plan(self, plan: Plan, x: Buffer, rounding: Rounding | None = None) -> Buffer:
+        rounding = rounding or Rounding(_total_dtype(x.dtype))
+        return self.reduce(plan, scalar.add, x, rounding.dtype, rounding.epilogue())
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         return (self.spread(dy, call.inputs[0]),)

@@ -109,7 +109,7 @@ PRODUCTS = {
     "linear": (F.linear, [(3, 5, 24), (7, 24), (7,)]),
     "split linear": (F.linear, [(1100, 5), (7, 5), (7,)]),
     "matmul": (F.matmul, [(2, 5, 9), (2, 9, 3)]),
-    "conv2d": (F.conv2d, [(2, 3, 6, 5), (4, 3, 3, 3)]),
+    "conv2d": (F.conv2d, [(2, 3, 6, 5), (4, 3, 3, 3), (4,)]),
     "transposed": (F.conv_transpose2d, [(2, 3, 6, 5), (3, 4, 3, 3)]),
     "depthwise": (lambda x, w: F.conv2d(x, w, groups=4), [(2, 4, 6, 5), (4, 1, 3, 3)]),
 }
