@@ -12,6 +12,7 @@ from .conversion import as_dtype
 from .dispatch import Op, Operand, observers
 from .ops.converting import Converting, Gemm, Rounding
 from .ops.copies import astype
+from .ops.launch import UserKernel
 from .tensor import Tensor
 
 # Ops by `Op.name`, after PyTorch's lists for CUDA. Every `Gemm` is in low precision too. Any other
@@ -33,7 +34,8 @@ class Policy:
     def cast(self, op: Op, inputs: tuple[Operand, ...]) -> tuple[Op, tuple[Operand, ...]]:
         if isinstance(op, Gemm):
             return Converting(op, Rounding(self.low)), inputs
-        name = None if isinstance(op, Converting) else op.name
+        # A user's kernel may have any name.
+        name = None if isinstance(op, Converting | UserKernel) else op.name
         if name == "mul" and inputs[0] is inputs[1]:  # as x ** 2 and square_loss are computed
             name = "pow"
         if name not in LOW_PRECISION and name not in HIGH_PRECISION:

@@ -5,9 +5,11 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import triton
+import triton.language as tl
 
 import tilegrad.functional as F
-from tilegrad import Parameter, Tensor, nn, random
+from tilegrad import Out, Parameter, Tensor, launch, nn, random
 from tilegrad.amp import autocast
 from tilegrad.autodiff import GradManager, checkpoint, grad
 from tilegrad.jit import load_graph, trace
@@ -41,6 +43,16 @@ def test_each_op_runs_in_its_precision(f, given, result):
         y = f(Tensor(values, given))
     assert y.dtype == result
     np.testing.assert_allclose(y.numpy(), f(Tensor(values, "float32")).numpy(), rtol=1e-6)
+
+
+@triton.jit
+def softplus(x, bits):
+    tl.store(bits, x.dtype.element_ty.primitive_bitwidth)
+
+
+def test_a_users_kernel_is_not_taken_for_an_op_of_its_name():
+    with autocast():
+        assert launch(softplus, 1, F.ones(1, "float16"), Out((), "int32"))[0].item() == 16
 
 
 def test_regions_nest_and_end():
