@@ -48,9 +48,9 @@ def test_the_core_knows_no_op_tape_or_tracer(file):
     assert not [x for x in imports(Path("engine", file), for_types=False) if x.startswith(later)]
 
 
-def test_only_devices_and_transport_import_torch():
+def test_only_devices_transport_and_interop_import_torch():
     users = {s.parts[:2] for s in SOURCES if any(x.split(".")[0] == "torch" for x in imports(s))}
-    assert users <= {("engine", "device"), ("engine", "distributed")}
+    assert users <= {("engine", "device"), ("engine", "distributed"), ("tilegrad", "interop")}
 
 
 def test_importing_starts_no_device():

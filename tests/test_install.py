@@ -39,7 +39,8 @@ def test_an_installed_copy_trains(packaged, tmp_path):
     run(sys.executable, "-m", "pip", "install", *alone, "--target", site, packaged(source))
     shutil.rmtree(source)
 
-    assert {path.name for path in site.iterdir() if "-" not in path.name} == {"bin", "tilegrad"}
+    names = {path.name for path in site.iterdir() if "-" not in path.name} - {"__pycache__"}
+    assert names == {"bin", "tilegrad", "pytest_tilegrad.py"}
     own_files = {"cpu/prelude.h", "cpu/check.c", "sim/libcuda.c"}
     assert all((site / "tilegrad/engine/device" / name).is_file() for name in own_files)
     outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
@@ -47,3 +48,7 @@ def test_an_installed_copy_trains(packaged, tmp_path):
     assert where.startswith(str(site))
     output = run(site / "bin/tilegrad", "train", "--epochs", 10, "--json", **outside)
     assert json.loads(output.splitlines()[-1])["test_accuracy"] > 0.9
+    if packaged is as_wheel:
+        assert "--triton-checked" in run(sys.executable, "-m", "pytest", "--help", **outside)
+        case = "--quick", "--seconds", 0.01, "--filter", "^add.*float32 forward"
+        assert "GB/s" in run(site / "bin/tilegrad", "bench", "kernels", *case, **outside)

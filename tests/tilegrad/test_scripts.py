@@ -81,3 +81,38 @@ def test_a_script_stays_the_main_module_to_the_end(tmp_path):
     )
     done = run_python("-m", "tilegrad", "run", os.path.relpath(tmp_path / "script.py"))
     assert (done.stdout, done.stderr) == ("True True\n", "")
+
+
+GPU_SCRIPT = """
+import sys, torch, triton, triton.language as tl, tilegrad
+
+@triton.autotune([triton.Config({"N": 64, "K": k}, num_stages=5) for k in (512, 64)], [])
+@triton.jit
+def gram(x, out, depth, N: tl.constexpr, K: tl.constexpr):
+    i, total = tl.arange(0, N)[:, None], tl.zeros((N, N), tl.float32)
+    for k in range(0, depth, K):
+        tile = tl.load(x + i * 1024 + k + tl.arange(0, K))
+        total = tl.dot(tile, tile.T, total)
+    tl.store(out + i * N + tl.arange(0, N), total)
+
+assert torch.cuda.is_available()
+x, out = torch.ones(65, 1024).half().cuda()[:64], torch.empty(64, 64, device="cuda")
+gram[(1,)](x, out, int(sys.argv[1]))
+ours = tilegrad.Tensor([2.0]) + 1
+print(out[0, 0].item(), gram.best_config.kwargs["K"], torch.cuda.get_device_capability(), ours.item())
+"""
+
+
+def test_a_script_for_a_gpu_runs_and_is_checked_unchanged(tmp_path):
+    (script := tmp_path / "script.py").write_text(GPU_SCRIPT)
+    done = run_python("-m", "tilegrad", "run", script, 1024, CUDA_VISIBLE_DEVICES="")
+    assert done.stdout == "1024.0 512 (9, 0) 3.0\n", done.stderr
+    command = "-m", "tilegrad", "check", "--arch", "sm_89"
+    done = run_python(*command, script, 1536)
+    assert done.returncode == 1
+    assert "gram: program 0 reads element 65536 of x" in done.stderr
+    assert "script.py:9" in done.stderr
+    done = run_python(*command, "--waive", "gram:bounds", script, 1536)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("1536.0 64 (8, 9) 3.0\n")  # the first config does not fit
+    assert all(text in done.stdout for text in ("gram", "HMMA", "pointwise", "no fault found"))

@@ -56,17 +56,27 @@ def origins(values: Iterable[Value], through: Callable[[Value], bool] = bool) ->
     return found
 
 
+def _carried(loop: Op) -> set[Value]:
+    return {x for region in loop.regions for x in region[0].arguments}
+
+
+def _deciding(loop: Op) -> set[Value]:
+    return origins(last_ops(loop)[0].operands[:1])
+
+
+def counts_its_turns(loop: Op) -> bool:
+    """Whether a `while` loop's condition depends on something that it updates, like a counter."""
+    return any(x in origins(_inputs(x)) for x in _carried(loop) & _deciding(loop))
+
+
 def awaited(loop: Op) -> list[Value]:
     """What a `while` loop reads from memory in the hope that another program will change it."""
-    inside = list(ops_in(loop))
-    deciding = origins(last_ops(loop)[0].operands[:1])
-    carried = {x for region in loop.regions for x in region[0].arguments}
+    deciding, counts = _deciding(loop), counts_its_turns(loop)
     return [
         op.results[0]
-        for op in inside
+        for op in ops_in(loop)
         if op.name in ACCESSES - {"tt.store"} and op.results[0] in deciding
-        # A plain load whose address moves on is a search.
-        if op.attribute("isVolatile") != "false" or not carried & origins(op.operands)
+        if op.attribute("isVolatile") != "false" or not counts  # or it is a search, or a bound
     ]
 
 

@@ -37,7 +37,7 @@ _BY_NAME = {
     **dict.fromkeys(("finitef", "isfinited"), "fabs{f}({0}) < INFINITY"),
     **dict.fromkeys(("signbitf", "signbitd"), "copysign{f}(1, {0}) < 0"),
     **dict.fromkeys(("abs", "llabs"), "{0} < 0 ? -{0} : {0}"),
-    **dict.fromkeys(("popc", "popcll"), "__builtin_popcountll({u0})"),
+    **dict.fromkeys(("popc", "popcll"), "count_ones({u0})"),
     **dict.fromkeys(("ffs", "ffsll"), "__builtin_ffsll({u0})"),
     **dict.fromkeys(("clz", "clzll"), "{0} ? __builtin_clzll({u0}) - 64 + {bits} : {bits}"),
     **dict.fromkeys(("mulhi", "mul64hi"), "(__int128){0} * {1} >> {bits}"),

@@ -230,10 +230,11 @@ class Lowering:
             w.line(f"if (!{w.element(condition, ())}) break;")
             w.assign(carried, self.block(after))
             if awaited:
-                changed = f"{turn} == 1 || {seen} != {last}"
-                w.line(f"if (tg_wait({c_string(op.source)}, {changed})) return 1;")
+                changed, ends = f"{turn} == 1 || {seen} != {last}", flow.counts_its_turns(op)
+                w.line(f"if (tg_wait({c_string(op.source)}, {changed}, {ends:d})) return 1;")
                 w.line(f"{last} = {seen}, {seen} = 0;")
-            w.line(f"if ({turn} % 1024 == 0 && tg_poll()) return 1;")
+            else:
+                w.line(f"if ({turn} % 1024 == 0 && tg_poll()) return 1;")
 
     def note_awaited(self, value: Value) -> None:
         """Hashes what a waiting loop has read, which tells it whether anything has changed."""

@@ -20,7 +20,7 @@ int dprintf(int file, const char *format, ...);
 /* From pool.c, stop.c, turns.c and dot.c. */
 int tg_stop(const char *kernel, const int32_t *grid, int64_t program, const char *source,
             const char *what);
-int tg_poll(void), tg_wait(const char *source, int changed);
+int tg_poll(void), tg_wait(const char *source, int changed, int may_end);
 void tg_take_turns(const char *name, programs *run, const int64_t *parameters, const int32_t *grid);
 void *tg_scratch(uint64_t bytes);
 void tg_transpose(float *out, const float *in, int rows, int columns);
@@ -166,6 +166,13 @@ INLINE int32_t divide32(int32_t a, int32_t b) {
   return b == -1 ? -a : (int32_t)((double)a / (double)(b ? b : 1));
 }
 INLINE int64_t divide64(int64_t a, int64_t b) { return b == -1 ? -a : a / (b ? b : 1); }
+
+/* GCC 12 vectorises its own builtin wrongly. */
+INLINE int32_t count_ones(uint64_t x) {
+  int32_t count = 0;
+  for (; x; x >>= 1) count += x & 1;
+  return count;
+}
 
 INLINE int32_t multiply_high32(uint32_t a, uint32_t b) { return (uint64_t)a * b >> 32; }
 INLINE int64_t multiply_high64(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }

@@ -25,7 +25,7 @@ def device_print(w: Writer, op: Op) -> None:
 
     def line(text: str, *arguments: str) -> None:
         listed = ", ".join(("id[0], id[1], id[2]", *arguments))
-        w.line(f'dprintf(1, "pid (%u, %u, %u) " {c_string(text)} "\\n", {listed});')
+        w.line(f'dprintf(1, "pid (%u, %u, %u)" {c_string(text)} "\\n", {listed});')
 
     if not op.operands:
         line(prefix)
@@ -36,7 +36,7 @@ def device_print(w: Writer, op: Op) -> None:
         with w.loops(value.shape, independent=False) as index:
             conversion, argument = _formatted(value, w.element(value, index), signed, in_hex)
             line(
-                f"idx ({places}){prefix}{label}{conversion}",
+                f" idx ({places}){prefix}{label}{conversion}",
                 *(f"(int){i}" for i in index),
                 argument,
             )

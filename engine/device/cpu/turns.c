@@ -23,26 +23,24 @@ struct turns {
   const int64_t *parameters;
   const int32_t *grid;
   struct task *running;
-  int64_t idle;
+  int64_t idle, busy;
 };
 
 static _Thread_local struct turns *turns;
 
-/* Ends a turn of a loop that waits. `changed` says that it read other values than the last time.
- * Returns whether the launch is to end. */
-int tg_wait(const char *source, int changed) {
-  if (changed) {
-    turns->idle = 0;
-    return 0;
-  }
-  turns->idle++, turns->running->source = source;
+/* Ends a turn of a loop that waits. `changed` says that it read other values than the last time,
+ * and `may_end` that it counts its tries. Returns whether the launch is to end. */
+int tg_wait(const char *source, int changed, int may_end) {
+  turns->idle = changed || may_end ? 0 : turns->idle + 1;
+  if (changed && ++turns->busy % 1024) return 0;
+  turns->running->source = source;
   swapcontext(&turns->running->context, &turns->context);
   return tg_stop_state()->stopped;
 }
 
 /* Called now and then by any `while` loop. Returns whether the launch is to end. */
 int tg_poll(void) {
-  if (turns) return turns->idle = 0, tg_wait("", 0); /* Python must not run on a coroutine's stack */
+  if (turns) return tg_wait("", 0, 1); /* Python must not run on a coroutine's stack */
   struct scratch held = scratch; /* a handler may launch kernels of its own */
   scratch = (struct scratch){0};
   int stopped = mind_signals();

@@ -45,8 +45,8 @@ def read_unwritten(x, out, FAULTY: tl.constexpr):
 
 @triton.jit
 def write_twice(x, out, FAULTY: tl.constexpr):
-    i = tl.program_id(0) * (16 - FAULTY) + tl.arange(0, 16)
-    tl.store(out + i, tl.load(x + i, i < 40), i < 40)  # here
+    i = tl.program_id(0) * 16 + tl.arange(0, 16)
+    tl.store(out + i - FAULTY * tl.program_id(0), tl.load(x + i, i < 40), i < 40)  # here
 
 
 @triton.jit

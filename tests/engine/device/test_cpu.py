@@ -120,14 +120,14 @@ def test_threads_launch_side_by_side():
 
 
 @triton.jit
-def histogram(out):
-    tl.store(out + tl.arange(0, 32), tl.histogram(tl.arange(0, 32), 32))
+def clock(out):
+    tl.store(out, tl.extra.cuda.globaltimer())
 
 
 def test_an_op_that_cannot_be_lowered_is_named():
-    message = r"histogram: the CPU device cannot lower the TTIR op tt\.histogram .*test_cpu\.py"
+    message = r"clock: the CPU device cannot lower inline assembly .*test_cpu\.py"
     with pytest.raises(NotImplementedError, match=message):
-        launch(histogram, 1, Out(32, "int32"))
+        launch(clock, 1, Out((), "int64"))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

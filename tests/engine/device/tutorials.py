@@ -78,3 +78,55 @@ def layer_norm(x, y, weight, bias, means, rstds, width, eps, BLOCK: tl.constexpr
         unit = (tl.load(x + j, mask=j < width, other=0.0) - mean) * rstd
         scaled = unit * tl.load(weight + j, mask=j < width) + tl.load(bias + j, mask=j < width)
         tl.store(y + j, scaled, mask=j < width)
+
+
+@triton.jit
+def layer_norm_backward(
+    x, dy, dx, weight, partials, locks, width, eps, GROUPS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """One program a row. The rows of a group add to one partial of the weight's gradient."""
+    j = tl.arange(0, BLOCK)
+    places, inside = tl.program_id(0) * width + j, j < width
+    values, grads = tl.load(x + places, inside, other=0), tl.load(dy + places, inside, other=0)
+    centred = tl.where(inside, values - tl.sum(values) / width, 0)
+    rstd = tl.rsqrt(tl.sum(centred * centred) / width + eps)
+    unit, scaled = centred * rstd, grads * tl.load(weight + j, inside, other=0)
+    explained = (unit * tl.sum(unit * scaled) + tl.sum(scaled)) / width
+    tl.store(dx + places, (scaled - explained) * rstd, inside)
+    group = tl.program_id(0) % GROUPS
+    lock, begun, partial = locks + group, locks + GROUPS + group, partials + group * width + j
+    share = grads * unit
+    while tl.atomic_cas(lock, 0, 1) == 1:
+        pass
+    if tl.load(begun) == 0:
+        tl.atomic_xchg(begun, 1)
+    else:
+        share += tl.load(partial, inside)
+    tl.store(partial, share, inside)
+    tl.debug_barrier()
+    tl.atomic_xchg(lock, 0)
+
+
+@triton.jit
+def attention_backward(
+    q, k, v, dy, log_sums, deltas, dq, dk, dv, length, SIZE: tl.constexpr, TILE: tl.constexpr
+):
+    """One program for each tile of a head's keys, which meets the queries from its own on."""
+    head, d = tl.program_id(1) * length, tl.arange(0, SIZE)
+    j = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    own = (head + j) * SIZE + d
+    keys, values = tl.load(k + own, j < length, other=0), tl.load(v + own, j < length, other=0)
+    to_keys, to_values = tl.zeros((TILE, SIZE), tl.float32), tl.zeros((TILE, SIZE), tl.float32)
+    for start in range(tl.program_id(0) * TILE, length, TILE):
+        i = start + tl.arange(0, TILE)
+        rows, inside = (head + i[:, None]) * SIZE + d, i[:, None] < length
+        queries, grads = tl.load(q + rows, inside, other=0), tl.load(dy + rows, inside, other=0)
+        scores = tl.dot(keys, queries.T) * SIZE**-0.5 - tl.load(log_sums + head + i, i < length)
+        seen = (j <= i) & (i < length)
+        weights = tl.where(seen, tl.exp(scores), 0)
+        slopes = tl.dot(values, grads.T) - tl.load(deltas + head + i, i < length, other=0)
+        slopes *= weights * SIZE**-0.5
+        to_values, to_keys = tl.dot(weights, grads, to_values), tl.dot(slopes, queries, to_keys)
+        tl.atomic_add(dq + rows, tl.dot(slopes.T, keys), inside)
+    tl.store(dk + own, to_keys, j < length)
+    tl.store(dv + own, to_values, j < length)
