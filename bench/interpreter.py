@@ -22,7 +22,11 @@ _REFERENCES: dict[str, Any] = {
     "matmul": torch.matmul,
     "attention": partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True),
 }
-_SHAPES = {"softmax": [(1024, 1000)], "matmul": [(512, 512)] * 2, "attention": [(4, 512, 64)] * 3}
+_SHAPES: dict[str, list[tuple[int, ...]]] = {
+    "softmax": [(1024, 1000)],
+    "matmul": [(512, 512)] * 2,
+    "attention": [(4, 512, 64)] * 3,
+}
 
 
 def _inputs(kernel: str, quick: bool) -> list[Any]:
@@ -38,7 +42,7 @@ def _check(kernel: str, inputs: list[Any]) -> None:
 
 
 def _interpreted(kernel: str, quick: bool) -> float:
-    """The best of three calls, in a process of its own, since it cannot share one with a compiler."""
+    """The best of three calls, in a process apart: it cannot share one with the compiler."""
     root = Path(__file__).parents[__name__.count(".")]
     path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
     code = f"import {__name__} as x; x._time_here({kernel!r}, {quick})"

@@ -6,12 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
-Ptr = Int = tl.tensor
-
 
 @triton.jit
 def softmax_kernel(
-    x: Ptr, out: Ptr, row_stride: Int, step: Int, width: Int, BLOCK: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    row_stride: tl.tensor,
+    step: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
     row, j = tl.program_id(0), tl.arange(0, BLOCK)
     values = tl.load(x + row * row_stride + j * step, j < width, other=-float("inf")).to(tl.float32)
@@ -27,7 +30,14 @@ def softmax(x: Any) -> Any:
 
 @triton.jit
 def matmul_kernel(
-    a: Ptr, b: Ptr, c: Ptr, M: Int, N: Int, K: Int, TILE: tl.constexpr, DEPTH: tl.constexpr
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     i = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     j = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
@@ -52,12 +62,12 @@ def matmul(a: Any, b: Any) -> Any:
 
 @triton.jit
 def attention_kernel(
-    q: Ptr,
-    k: Ptr,
-    v: Ptr,
-    out: Ptr,
-    length: Int,
-    scale: Int,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    length: tl.tensor,
+    scale: tl.tensor,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:

@@ -29,7 +29,10 @@ from .base import open_scopes
 from .compiler import FRONT_END_ARCH, Binary, _backend, _check_grid, _generic_text
 from .cpu import native
 from .cpu.lower import Lowering
-from .cpu.lower_checked import CheckedLowering
+from .cpu.lower_checked import VectorisedCheckedLowering
+
+_CONFIG = type(triton.runtime.driver)
+_real_driver = _CONFIG.active.fget
 
 
 class Code(NamedTuple):
@@ -98,7 +101,7 @@ class CpuKernel:
             ttir = self._ttirs.pop(checked, None) or self._ttir(checked)
             # Configs that differ only in warps and stages have one TTIR, and so share a build.
             key = hashlib.sha256(f"{triton.__version__} {ttir}".encode()).hexdigest()
-            lowering = CheckedLowering if checked else Lowering
+            lowering = VectorisedCheckedLowering if checked else Lowering
             address = native.kernel_address(self.name, key, lambda: ttir, lowering)
             makes_pointers = "tt.int_to_ptr" in ttir or "ptr<!tt.ptr" in ttir
             self._codes[checked] = Code(self.name, address, checked, makes_pointers)
@@ -106,15 +109,13 @@ class CpuKernel:
 
     def run(self, x: int, y: int, z: int, *rest: Any) -> None:
         """After the grid come a stream, five handles and hooks, and the kernel's arguments."""
-        grid, passed = (
-            (int(x), int(y), int(z)),
-            zip(self.src.signature.items(), rest[6:], strict=True),
-        )
+        grid, kinds = (int(x), int(y), int(z)), self.src.signature
         _check_grid(self.name, grid)
         if self._driver.binaries is not None:
             self._check_fit()
         if min(grid) > 0:
-            parameters = [x for named, value in passed for x in _flattened(*named, value)]
+            arguments = zip(kinds, kinds.values(), rest[6:], strict=True)
+            parameters = [passed for argument in arguments for passed in _flattened(*argument)]
             self._driver.launch(self._code(bool(open_scopes)), grid, parameters)
 
     def _check_fit(self) -> None:
@@ -206,6 +207,13 @@ class Driver:
         pass
 
 
+def _active(driver: Driver, config: Any) -> Any:
+    """Only tilegrad's own GPUs, real or simulated, still load binaries and launch them."""
+    caller = sys._getframe(1)
+    loads = caller.f_globals.get("__name__", "").startswith(("triton.backends", "triton.compiler"))
+    return _real_driver(config) if loads and caller.f_code.co_name != "compile" else driver
+
+
 def _overridden(name: str, value: Callable[[Any], Any]) -> property:
     """Hides an attribute of a class's instances, and leaves it in them for later."""
     return property(value, lambda self, new: vars(self).__setitem__(name, new))
@@ -216,20 +224,7 @@ def redirected(driver: Driver) -> Iterator[None]:
     """Gives Triton this driver. What it compiles and tunes meanwhile is kept apart."""
     if triton.knobs.runtime.interpret:
         raise ValueError("TRITON_INTERPRET is set, so kernels would run in Triton's interpreter")
-    config = type(triton.runtime.driver)
-    real = config.active.fget
-
-    def active(self: Any) -> Any:
-        # Only tilegrad's own GPUs, real or simulated, still load and launch binaries.
-        caller = sys._getframe(1)
-        loads = caller.f_globals.get("__name__", "").startswith(
-            ("triton.backends", "triton.compiler")
-        )
-        return real(self) if loads and caller.f_code.co_name != "compile" else driver
-
-    real = getattr(real, "real", real)
-    active.real = real  # type: ignore[attr-defined]
-    mode = driver.chip.arch, driver.binaries is not None and id(driver)
+    mode = driver.chip.arch, driver.binaries is not None
 
     def apart(owner: Any, new: Callable[[], Any], *key: Any) -> Any:
         kept = vars(owner).setdefault("_on_the_cpu", {})
@@ -247,7 +242,7 @@ def redirected(driver: Driver) -> Iterator[None]:
         (Autotuner, "do_bench", timer),
     ]
     with ExitStack() as stack:
-        stack.enter_context(patch.object(config, "active", property(active)))
+        stack.enter_context(patch.object(_CONFIG, "active", property(partial(_active, driver))))
         for owner, name, value in attributes:
             stack.enter_context(patch.object(owner, name, _overridden(name, value), create=True))
         yield

@@ -98,8 +98,8 @@ def gram(x, out, depth, N: tl.constexpr, K: tl.constexpr):
 assert torch.cuda.is_available()
 x, out = torch.ones(65, 1024).half().cuda()[:64], torch.empty(64, 64, device="cuda")
 gram[(1,)](x, out, int(sys.argv[1]))
-ours = tilegrad.Tensor([2.0]) + 1
-print(out[0, 0].item(), gram.best_config.kwargs["K"], torch.cuda.get_device_capability(), ours.item())
+ours = (tilegrad.Tensor([2.0]) + 1).item()
+print(out[0, 0].item(), gram.best_config.kwargs["K"], torch.cuda.get_device_capability(), ours)
 """
 
 

@@ -106,6 +106,22 @@ def test_real_strides_and_a_backward_pass(cuda):
     assert_close(*grads)
 
 
+@pytest.mark.parametrize("device_types", [None, "cuda"])
+def test_a_custom_op_runs_its_body_for_the_gpu(cuda, device_types):
+    name = f"tilegrad_test::softmax_on_{device_types}"
+
+    @torch.library.custom_op(name, mutates_args=(), device_types=device_types)
+    def op(x: torch.Tensor) -> torch.Tensor:
+        assert x.is_cuda
+        return softmax(x) * torch.ones(1, device="cuda")
+
+    x = torch.randn(3, 5)
+    if device_types:
+        op.register_kernel("cpu")(lambda x: -x)
+        assert op(x).equal(-x)
+    assert_close(op(x.cuda()).cpu(), x.softmax(1))
+
+
 @triton.jit
 def accumulate(total, x, n, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

@@ -87,6 +87,8 @@ def answers(chip: Target) -> dict[str, Any]:
         **dict.fromkeys(("device", "device_of", "device_index", "stream"), _always(nullcontext())),
         **dict.fromkeys(("manual_seed", "manual_seed_all"), torch.manual_seed),
         **dict.fromkeys(("CUDAGraph", "graph"), _no_graphs),
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
         "device_count": _always(1),
         "current_accelerator": _always(torch.device("cuda")),
         "is_current_stream_capturing": _always(False),

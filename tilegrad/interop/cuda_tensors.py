@@ -8,6 +8,7 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 from weakref import WeakValueDictionary
@@ -53,7 +54,8 @@ def _names_gpu(device: Any) -> bool:
 
 
 def _items(address: int, count: int, itemsize: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_char * (count * itemsize)).from_address(address), f"u{itemsize}")
+    memory = (ctypes.c_char * (count * itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), f"u{itemsize}")
 
 
 def _poison(x: Any) -> None:
@@ -126,8 +128,9 @@ class _CudaOnCpu(TorchFunctionMode):
         source = None if first is None else _storage(first)
         if to_gpu is None:
             to_gpu = any(map(self.is_on_gpu, _tensors((*args, *kwargs.values()))))
-        elif func in _MAY_SHARE and to_gpu != (first is not None and self.is_on_gpu(first)):
-            if first is None or _storage(result) is source:
+        elif func in _MAY_SHARE:
+            moves = to_gpu != (first is not None and self.is_on_gpu(first))
+            if moves and (first is None or _storage(result) is source):
                 results = [result := result.clone()]
         for storage in map(_storage, results if to_gpu else ()):
             if storage is not None and storage is not source:  # which a view or an update keeps
@@ -137,12 +140,40 @@ class _CudaOnCpu(TorchFunctionMode):
         return result
 
 
-def _with_mode(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+def _with_mode(f: Callable[..., Any], in_backward: bool = True) -> Callable[..., Any]:
     """A mode is off while it handles `backward`, and so would be in every `Function.backward`."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with _CudaOnCpu(in_backward=True):
-            return run_backward(*args, **kwargs)
+        with _CudaOnCpu(in_backward):
+            return f(*args, **kwargs)
+
+    return wrapper
+
+
+def _call_custom_op(bodies: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    mode = _CudaOnCpu()  # which is off while it handles the op
+    if "CUDA" in bodies and ("CPU" not in bodies or any(map(mode.is_on_gpu, _tensors(args)))):
+        with mode:
+            return bodies["CUDA"](*args, **kwargs)
+    return bodies["CPU"](*args, **kwargs)
+
+
+def _custom_ops(register: Callable[..., None]) -> Callable[..., None]:
+    """torch sees only CPU tensors, so an op's body for the CPU has to pick among its bodies."""
+
+    def wrapper(library: Any, op: Any, body: Any, dispatch_key: str = "", **options: Any) -> None:
+        key = dispatch_key or library.dispatch_key
+        if library.ns in ("aten", "prims") or body is torch.library.fallthrough_kernel:
+            key = ""
+        if key == "CompositeExplicitAutograd":  # one body for all devices
+            register(library, op, _with_mode(body, in_backward=False), key, **options)
+        elif key in ("CPU", "CUDA"):
+            bodies = vars(library).setdefault("bodies", {}).setdefault(op, {})
+            if not bodies:
+                register(library, op, partial(_call_custom_op, bodies), "CPU", **options)
+            bodies[key] = body
+        else:
+            register(library, op, body, dispatch_key, **options)
 
     return wrapper
 
@@ -173,6 +204,7 @@ def cuda_tensors() -> Iterator[None]:
     patches = [
         (torch.autograd, "_engine_run_backward", _with_mode(torch.autograd._engine_run_backward)),
         (torch.autocast, "__init__", _cpu_autocast(torch.autocast.__init__)),
+        (torch.library.Library, "impl", _custom_ops(torch.library.Library.impl)),
         (torch, "Generator", _AnyGenerator("Generator", (_Generator,), {})),
     ]
     with ExitStack() as stack, _CudaOnCpu():

@@ -85,7 +85,8 @@ def _nbytes(x: Any) -> int:
 
 def _check(contestants: Contestants, size: Any, args: tuple[Any, ...], tolerance: Any) -> int:
     """Returns the bytes of the arguments and the results."""
-    first, wanted = next(iter(contestants)), []
+    first = next(iter(contestants))
+    wanted: list[Any] = []
     for name, f in contestants.items():
         fresh = [copy.deepcopy(x) if getattr(x, "is_leaf", False) else x for x in args]
         got = host_copies(f(*fresh))  # a kernel may write to a torch tensor in place
@@ -96,7 +97,7 @@ def _check(contestants: Contestants, size: Any, args: tuple[Any, ...], tolerance
             raise AssertionError(
                 f"sweep: at size {size}, {name} differs from {first}: {error}"
             ) from None
-    return sum(map(_nbytes, (*args, *wanted)))
+    return sum(_nbytes(x) for x in (*args, *wanted))
 
 
 def sweep(

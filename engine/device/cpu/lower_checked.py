@@ -82,10 +82,8 @@ class _WatchedMemory(Memory):
         out = w.kept[result] = w.array(result.shape, result.element)
         with w.loops(result.shape) as index:
             fill = w.element(op.operands[2], index) if op.operands[2:] else _poison(kind)
-            loaded = w.variable(f"bits_{kind}", values.at(index))
-            w.line(
-                f"{out.at(index)} = {pointers.at(index)} == MASKED ? {fill} : from_{kind}({loaded});"
-            )
+            loaded = f"from_{kind}({w.variable(f'bits_{kind}', values.at(index))})"
+            w.line(f"{out.at(index)} = {pointers.at(index)} == MASKED ? {fill} : {loaded};")
 
     def store(self, op: Op) -> None:
         self._access(op, "WRITE", stored=op.operands[1])
@@ -113,7 +111,8 @@ class _WatchedMemory(Memory):
 class CheckedLowering(Lowering):
     writer_type, memory_type = _LooseWriter, _WatchedMemory
     headers = (*Lowering.headers, "check.h", "loose.h")
-    flags = (*Lowering.flags, "-O1")  # most checked kernels take longer to compile than to run
+    # Most checked kernels take longer to compile than to run.
+    flags: tuple[str, ...] = (*Lowering.flags, "-O1", "-fno-tree-vectorize")
 
     def __init__(self) -> None:
         super().__init__()
@@ -192,3 +191,9 @@ class CheckedLowering(Lowering):
                     w.line(f"{holds} &= {index[axis]} % {max(length, 1)} == 0 || {continues};")
         shown = claimed[0] if len(claimed) == 1 else claimed
         self.stop_unless(holds, op, f"makes a tl.{name}(..., {shown}) that is false", "hint")
+
+
+class VectorisedCheckedLowering(CheckedLowering):
+    """Twice as slow to compile and twice as fast, for tests whose sizes were chosen for a GPU."""
+
+    flags = (*Lowering.flags, "-O1")

@@ -77,7 +77,7 @@ class Memory:
 
     def load(self, op: Op) -> None:
         w, pointers, (result,) = self.writer, op.operands[0], op.results
-        mask, other, kind = mask_of(op), (op.operands[2:] or [None])[0], stored_type(op)
+        mask, other, kind = mask_of(op), next(iter(op.operands[2:]), None), stored_type(op)
         volatile = "volatile " * (op.attribute("isVolatile") == "true")
         runs = None if volatile else self._runs(pointers, mask, other)
         out = w.kept[result] = w.array(result.shape, result.element, runs and runs[0])

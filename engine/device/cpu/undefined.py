@@ -171,10 +171,13 @@ class Blame:
         return self._op("arith.select", operands, max(x.shape for x in operands), "i32")
 
     def _worst(self, *blames: Value | None) -> Value | None:
-        worst, *others = [x for x in dict.fromkeys(blames) if x] or [None]
-        for x in others:
-            assert worst and x
-            worst = self._op("arith.maxsi", [worst, x], max(worst.shape, x.shape), "i32")
+        worst: Value | None = None
+        for x in filter(None, dict.fromkeys(blames)):
+            worst = (
+                self._op("arith.maxsi", [worst, x], max(worst.shape, x.shape), "i32")
+                if worst
+                else x
+            )
         return worst
 
     def _folded(self, model: Op, blame: Value) -> Value:
