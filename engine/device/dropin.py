@@ -153,7 +153,7 @@ class CpuKernel:
         return self._binary.registers_and_stack()[1] // 4
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name not in ("asm", "metadata", "metadata_group", "hash", "kernel"):
             raise AttributeError(name)
         return getattr(self._compiled, name)
 

@@ -160,6 +160,13 @@ def test_checked_mode_tries_every_config_and_no_choice_is_left_for_a_gpu():
     assert not accumulate.device_caches
 
 
+def test_a_launch_compiles_nothing_for_the_chip(cuda, monkeypatch):
+    monkeypatch.setattr(triton, "compile", None)
+    x = torch.ones(8, device="cuda")
+    triton.jit(tutorials.add.fn)[(1,)](x, x, x, 8, BLOCK=8)
+    assert x.tolist() == [2] * 8
+
+
 def test_do_bench_and_a_compiled_kernels_facts(cuda):
     x, out = torch.ones(64, device="cuda"), torch.empty(64, device="cuda")
     compiled = tutorials.add.warmup(x, x, out, 64, BLOCK=64, grid=(1,))

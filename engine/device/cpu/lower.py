@@ -155,7 +155,7 @@ class Lowering:
 
     def call(self, op: Op) -> None:
         """A function that Triton has not inlined is written out at each call."""
-        w, callee = self.w, self.functions[op.attribute("callee").lstrip("@").strip('"')]
+        w, callee = self.w, self.functions[op.attribute("callee").lstrip("@")]
         results = self.storage(op.results)
         with w.scope(""):
             w.assign(self.storage(callee.regions[0][0].arguments), op.operands)

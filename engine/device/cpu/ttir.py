@@ -42,7 +42,7 @@ class Op:
     def attribute(self, name: str) -> str:
         """The text of an attribute, without its type or quotes. Empty if it is absent."""
         pattern = (
-            rf'(?<![\w.]){name} = (?:"([^"]*)"|array<\w+:? ?([^>]*)>|dense<([^>]*)>|([^ ,}}]+))'
+            rf'(?<![\w.]){name} = (?:@?"([^"]*)"|array<\w+:? ?([^>]*)>|dense<([^>]*)>|([^ ,}}]+))'
         )
         found = re.search(pattern, self.attributes)
         return found[found.lastindex or 0] if found else ""

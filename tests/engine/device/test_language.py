@@ -155,16 +155,16 @@ def swap_neighbours(a, b):
 
 @triton.jit
 def mapped(x, out):
-    i = tl.arange(0, 16)
+    i = tl.arange(0, 512)
     divisor, _ = tl.map_elementwise(euclid, tl.load(x + i), i)
     tl.store(out + i, divisor)
-    tl.store(out + 16 + i, tl.map_elementwise(swap_neighbours, i, pack=2)[0])
+    tl.store(out + 512 + i, tl.map_elementwise(swap_neighbours, i, pack=2)[0])
 
 
 def test_map_elementwise():
-    x, out = torch.full((16,), 60, dtype=torch.int32), torch.empty(2, 16, dtype=torch.int32)
+    x, out = torch.full((512,), 60, dtype=torch.int32), torch.empty(2, 512, dtype=torch.int32)
     mapped[(1,)](x, out)
-    assert out.tolist() == [[math.gcd(60, n) for n in range(16)], [n ^ 1 for n in range(16)]]
+    assert out.tolist() == [[math.gcd(60, n) for n in range(512)], [n ^ 1 for n in range(512)]]
 
 
 @triton.jit
