@@ -78,7 +78,8 @@ def standing_in(arch: str, binaries: list[Binary] | None = None) -> Iterator[Non
             f"triton_cpu: cannot stand in for {arch}: the chips are {', '.join(CHIPS)}"
         )
     with ExitStack() as stack:
-        driver = Driver(CHIPS[arch], _launch, binaries)
+        # A script that opens a scope of its own is still in the report of `tilegrad check`.
+        driver = Driver(CHIPS[arch], _launch, _open[-1].binaries if _open else binaries)
         stack.enter_context(redirected(driver))
         for module in (torch.cuda, torch.accelerator):
             stack.enter_context(answering(module, answers(driver.chip)))

@@ -174,17 +174,14 @@ class CheckedLowering(Lowering):
 
         def follows(index: Index, axis: int, by: int) -> str:
             before = x.at(with_axis(index, axis, f"({index[axis]} - 1)"))
-            return (
-                f"({index[axis]} && {x.at(index)} == ({narrow(value.element, f'{before} + {by}')}))"
-            )
+            expected = narrow(value.element, f"{before} + {by}")
+            return f"({index[axis]} && {x.at(index)} == ({expected}))"
 
         with w.loops(value.shape, independent=False) as index:
             axes = range(len(index))
             if name == "multiple_of":  # it speaks of the first element of each contiguous run
-                excuses = [f"{x.at(index)} % {max(*claimed, 1)} == 0"]
-                w.line(
-                    f"{holds} &= {' || '.join(excuses + [follows(index, a, step) for a in axes])};"
-                )
+                continues = "".join(f" || {follows(index, axis, step)}" for axis in axes)
+                w.line(f"{holds} &= {x.at(index)} % {max(*claimed, 1)} == 0{continues};")
             else:
                 for axis, length in zip(axes, claimed, strict=True):
                     continues = follows(index, axis, step if name == "max_contiguous" else 0)
