@@ -1,11 +1,12 @@
 """Unchanged Triton kernels under `triton_cpu`, plain and checked, beside Triton's interpreter."""
 
 import os
-import subprocess
 import sys
-import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Any
 
 import torch
@@ -41,37 +42,42 @@ def _check(kernel: str, inputs: list[Any]) -> None:
         raise AssertionError(f"the results differ by {error:.2g} of their norm")
 
 
-def _interpreted(kernel: str, quick: bool) -> float:
-    """The best of three calls, in a process apart: it cannot share one with the compiler."""
+@contextmanager
+def _interpreted(kernel: str, quick: bool) -> Iterator[Callable[[], None]]:
+    """A call of the kernel in another process: the interpreter cannot share one with a compiler."""
     root = Path(__file__).parents[__name__.count(".")]
     path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
-    code = f"import {__name__} as x; x._time_here({kernel!r}, {quick})"
+    command = sys.executable, "-c", f"import {__name__} as x; x._serve({kernel!r}, {quick})"
     environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": path}
-    return float(subprocess.check_output([sys.executable, "-c", code], env=environment))
+    with Popen(command, 0, stdin=PIPE, stdout=PIPE, env=environment) as process:
+
+        def call() -> None:
+            assert process.stdin and process.stdout
+            process.stdin.write(b"\n")
+            if not process.stdout.readline():
+                raise RuntimeError("the interpreter failed")
+
+        yield call
 
 
-def _time_here(kernel: str, quick: bool) -> None:
-    inputs, times = _inputs(kernel, quick), []
+def _serve(kernel: str, quick: bool) -> None:
+    inputs = _inputs(kernel, quick)
     _check(kernel, inputs)
-    for _ in range(3):
-        start = time.perf_counter()
+    for _ in sys.stdin:
         getattr(tutorials, kernel)(*inputs)
-        times.append(time.perf_counter() - start)
-    print(min(times))
+        print(flush=True)
 
 
 def _measure(kernel: str, seconds: float, quick: bool) -> Row:
     inputs = _inputs(kernel, quick)
     plain = partial(getattr(tutorials, kernel), *inputs)
-    with triton_cpu():
+    with triton_cpu(), _interpreted(kernel, quick) as interpreted:
         _check(kernel, inputs)
         checked()(_check)(kernel, inputs)
-        ours, watched = side_by_side(
-            {"plain": plain, "checked": checked()(plain)}, seconds
-        ).values()
-    theirs = _interpreted(kernel, quick)
-    row = {"seconds": float(ours), "spread": ours.spread, "checked": float(watched)}
-    return row | {"interpreter": theirs, "ratio": ours / theirs}
+        contestants = {"seconds": plain, "checked": checked()(plain), "interpreter": interpreted}
+        times = side_by_side(contestants, seconds)
+    ours = times["seconds"]
+    return {**times, "spread": ours.spread, "ratio": ours / times["interpreter"]}
 
 
 def _show(row: Row) -> str:

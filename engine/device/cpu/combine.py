@@ -72,27 +72,39 @@ def reduce(w: Writer, op: Op, lower: LowerRegion) -> None:
     """Folds the axis in halves. Unlike a running sum, that vectorises without reordering."""
     shape, axis = op.operands[0].shape, op.integer("axis")
     length, inner = shape[axis], math.prod(shape[axis + 1 :])
-    results = [w.array(y.shape, y.element) for y in op.results]
-    w.kept.update(zip(op.results, results, strict=True))
     if length == 2:  # as in each of a sort's many steps
+        results = [w.array(y.shape, y.element) for y in op.results]
+        w.kept.update(zip(op.results, results, strict=True))
         with w.loops(op.results[0].shape) as index:
             places = [(*index[:axis], i, *index[axis:]) for i in "01"]
             pairs = [w.element(x, place) for place in places for x in op.operands]
             _apply(w, op, lower, pairs, [y.at(index) for y in results])
         return
-    rows = [w.array(shape[axis:], x.element) for x in op.operands]
-    with w.loops(shape[:axis], independent=False) as outer:
-        with w.loops(shape[axis:]) as index:
-            for row, x in zip(rows, op.operands, strict=True):
-                w.line(f"{row.at(index)} = {w.element(x, outer + index)};")
-        while length := length // 2:
+
+    def fold(rows: list[Array], length: int, left: int, inner: int) -> None:
+        while (length := length // 2) >= left:
             with w.loop(length * inner, independent=True) as i:
                 low = [f"{row.name}[{i}]" for row in rows]
                 high = [f"{row.name}[{i} + {length * inner}]" for row in rows]
                 _apply(w, op, lower, low + high, low)
-        with w.loops(shape[axis + 1 :]) as index:
-            for row, result in zip(rows, results, strict=True):
-                w.line(f"{result.at(outer + index)} = {row.at(('0', *index))};")
+
+    # A row's last folds are too short for a vector, so they are made across the rows instead.
+    count = math.prod(op.results[0].shape)
+    left = min(length, 4) if inner == 1 and count >= 8 else 1
+    rows = [w.array(shape[axis:], x.element) for x in op.operands]
+    tails = [w.array((left, *y.shape), y.element) for y in op.results]
+    with w.loops(shape[:axis], independent=False) as outer:
+        with w.loops(shape[axis:]) as index:
+            for row, x in zip(rows, op.operands, strict=True):
+                w.line(f"{row.at(index)} = {w.element(x, outer + index)};")
+        fold(rows, length, left, inner)
+        with w.loops((left, *shape[axis + 1 :])) as index:
+            for row, tail in zip(rows, tails, strict=True):
+                w.line(f"{tail.at((index[0], *outer, *index[1:]))} = {row.at(index)};")
+    fold(tails, left, 1, count)
+    for y, tail in zip(op.results, tails, strict=True):
+        first = Array(tail.name, tail.strides[1:])
+        w.kept[y] = first if y.shape else Array(w.variable(c_type(y.element), tail.at(("0",))), ())
 
 
 def scan(w: Writer, op: Op, lower: LowerRegion) -> None:
