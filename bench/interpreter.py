@@ -74,7 +74,11 @@ def _measure(kernel: str, seconds: float, quick: bool) -> Row:
     with triton_cpu(), _interpreted(kernel, quick) as interpreted:
         _check(kernel, inputs)
         checked()(_check)(kernel, inputs)
-        contestants = {"seconds": plain, "checked": checked()(plain), "interpreter": interpreted}
+        contestants: dict[str, Any] = {
+            "seconds": plain,
+            "checked": checked()(plain),
+            "interpreter": interpreted,
+        }
         times = side_by_side(contestants, seconds)
     ours = times["seconds"]
     return {**times, "spread": ours.spread, "ratio": ours / times["interpreter"]}
