@@ -155,7 +155,7 @@ class Lowering:
 
     def call(self, op: Op) -> None:
         """A function that Triton has not inlined is written out at each call."""
-        w, callee = self.w, self.functions[op.attribute("callee").lstrip("@").strip('"')]
+        w, callee = self.w, self.functions[op.attribute("callee").lstrip("@")]
         results = self.storage(op.results)
         with w.scope(""):
             w.assign(self.storage(callee.regions[0][0].arguments), op.operands)
@@ -230,10 +230,11 @@ class Lowering:
             w.line(f"if (!{w.element(condition, ())}) break;")
             w.assign(carried, self.block(after))
             if awaited:
-                changed = f"{turn} == 1 || {seen} != {last}"
-                w.line(f"if (tg_wait({c_string(op.source)}, {changed})) return 1;")
+                changed, ends = f"{turn} == 1 || {seen} != {last}", flow.counts_its_turns(op)
+                w.line(f"if (tg_wait({c_string(op.source)}, {changed}, {ends:d})) return 1;")
                 w.line(f"{last} = {seen}, {seen} = 0;")
-            w.line(f"if ({turn} % 1024 == 0 && tg_poll()) return 1;")
+            else:
+                w.line(f"if ({turn} % 1024 == 0 && tg_poll()) return 1;")
 
     def note_awaited(self, value: Value) -> None:
         """Hashes what a waiting loop has read, which tells it whether anything has changed."""
