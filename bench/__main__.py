@@ -16,6 +16,7 @@ _SUMMARIES = {
     "kernels": "each kernel family, forward and backward, beside PyTorch's op",
     "steps": "training steps of the reference workloads, beside PyTorch's",
     "host": "the host's cost of the CUDA path, through a driver that runs nothing",
+    "interpreter": "unchanged Triton kernels on the CPU, beside Triton's interpreter",
     "gradients": "the workloads' gradients in a static trace, checked against PyTorch's",
     "nccl": "the collectives and a data-parallel step, on up to two GPUs",
 }
@@ -62,8 +63,10 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m bench") -> No
         except (OSError, ValueError, KeyError) as error:
             parser.error(f"cannot compare these runs: {error!r}")
     elif args.command == "report":
-        from .report import run
+        from .report import ROOT, run
 
+        if not (ROOT / "tests" / "kernels").is_dir():
+            parser.error("the report runs the tests, and so needs a checkout")
         raise SystemExit(run(args.out, args.seconds, args.quick, args.data))
     elif args.command == "compile":
         tilegrad.get_default_device()  # before anything can load NVIDIA's driver

@@ -1,7 +1,7 @@
 """Each kernel family, forward and backward, beside PyTorch's op."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import tilegrad
 from tilegrad import Parameter, Tensor, optim
 from tilegrad.autodiff import GradManager, no_grad
 from tilegrad.interop.values import roofline
+from tilegrad.jit import trace
 from tilegrad.testing.timer import side_by_side
 
 from . import rival
@@ -70,43 +71,61 @@ def _check(ours: Any, theirs: Any, dtype: str) -> None:
             raise AssertionError(f"the results differ by {error:.2g} of their norm")
 
 
-def _pair(shape: tuple[int, ...], dtype: str, channels_last: bool) -> tuple[Tensor, Any]:
-    """The same random values for both, made on the device."""
-    images = len(shape) == 4 and channels_last
-    x = tilegrad.random.normal(size=(shape[0], *shape[2:], shape[1]) if images else shape)
-    x = x.astype(dtype)
-    theirs = torch.from_dlpack(x)
-    return (x.transpose(0, 3, 1, 2), theirs.permute(0, 3, 1, 2)) if images else (x, theirs)
+def _drawn(shape: tuple[int, ...], dtype: str, channels_last: bool = False) -> Tensor:
+    """Random values, made on the device."""
+    if len(shape) == 4 and channels_last:
+        return _drawn((shape[0], *shape[2:], shape[1]), dtype).transpose(0, 3, 1, 2)
+    return tilegrad.random.normal(size=shape).astype(dtype)
 
 
-def _measure(case: Case, dtype: str, backward: bool, seconds: float, quick: bool) -> Row:
-    images = not case.name.startswith("attention")
-    xs, theirs = map(
-        list, zip(*(_pair(shape, dtype, images) for shape in case.shapes), strict=True)
+def _twin(x: Tensor) -> Any:
+    """PyTorch's copy, with the same strides."""
+    order = x._layout.order
+    return torch.from_dlpack(x.transpose(*order) if order else x).permute(
+        np.argsort(order).tolist()
     )
-    if case.name.startswith("batch_norm"):  # cuDNN wants its weights in float32
-        xs[1:], theirs[1:] = [x.astype("float32") for x in xs[1:]], [x.float() for x in theirs[1:]]
-    labels = [np.random.default_rng(0).integers(0, *case.labels)] if case.labels else []
-    ours = partial(case.ours, *xs, *map(Tensor, labels))
-    other = partial(case.theirs, *theirs, *map(rival.tensor, labels))
-    y = ours()
-    _check([y], [other()], dtype)
+
+
+class _Ours:
+    """Our side of a case: its operands, and its forward and backward pass."""
+
+    def __init__(self, case: Case, dtype: str) -> None:
+        self._images = not case.name.startswith("attention")
+        self.xs = [_drawn(shape, dtype, self._images) for shape in case.shapes]
+        if case.name.startswith("batch_norm"):  # cuDNN wants its weights in float32
+            self.xs[1:] = [x.astype("float32") for x in self.xs[1:]]
+        self.labels = [np.random.default_rng(0).integers(0, *case.labels)] if case.labels else []
+        self.forward = partial(case.ours, *self.xs, *map(Tensor, self.labels))
+        self.y = self.forward()
+        self.dy = _drawn(self.y.shape, dtype, self._images)
+
+    def both_ways(self) -> Any:
+        with GradManager().attach(self.xs) as gm:
+            y = self.forward()
+            with no_grad():
+                return gm.grad(y, self.xs, self.dy)
+
+
+def _measure(
+    case: Case, dtype: str, backward: bool, seconds: float, quick: bool, tune: float
+) -> Row:
+    mine = _Ours(case, dtype)
+    ours, our_pass, xs, y = mine.forward, mine.both_ways, mine.xs, mine.y
+    if tune:  # which leaves its choices to eager code too
+        trace(our_pass if backward else ours, tune=tune)()
+    theirs = [*map(_twin, xs)]
+    other = partial(case.theirs, *theirs, *map(rival.tensor, mine.labels))
+    _check([ours()], [other()], dtype)
     nbytes = sum(x.size * x.dtype.itemsize for x in (*xs, y))
     if not backward:
         return _with_rates(_timed(ours, other, seconds), nbytes, case.flops, dtype, quick)
 
-    dy, their_dy = _pair(y.shape, dtype, images)
+    their_dy = _twin(mine.dy)
     for x in theirs:
         x.requires_grad_()
 
     def their_pass() -> Any:
         return torch.autograd.grad(other(), theirs, their_dy)
-
-    def our_pass() -> Any:
-        with GradManager().attach(xs) as gm:
-            y = ours()
-            with no_grad():
-                return gm.grad(y, xs, dy)
 
     _check(our_pass(), their_pass(), dtype)
     flops = case.flops * (1 + case.backward_flops)
@@ -116,7 +135,7 @@ def _measure(case: Case, dtype: str, backward: bool, seconds: float, quick: bool
 def _measure_adamw(sizes: list[int], seconds: float, quick: bool) -> Row:
     ours, theirs = [], []
     for size in sizes:
-        x, y = _pair((size,), "float32", False)
+        y = _twin(x := _drawn((size,), "float32"))
         ours.append(Parameter(x))
         theirs.append(torch.nn.Parameter(y.clone()))
         ours[-1].grad, theirs[-1].grad = x, y
@@ -137,7 +156,18 @@ def _show(row: Row) -> str:
     return _ROW.format(row["name"], *times, f"{row['ratio']:.2f}", rate, f"{row['roofline']:.0%}")
 
 
-def run(results: Results, seconds: float, quick: bool) -> None:
+def our_work(quick: bool) -> Iterator[tuple[str, Callable[[], Any]]]:
+    """By name, what launches the kernels of each case."""
+
+    def both_ways(case: Case, dtype: str) -> Any:
+        return _Ours(case, dtype).both_ways()
+
+    for dtype in _DTYPES:
+        for case in cases(rival.ON_GPU, quick):
+            yield f"{case.name} {dtype}", partial(both_ways, case, dtype)
+
+
+def run(results: Results, seconds: float, quick: bool, tune: float) -> None:
     print(_ROW.format("", "tilegrad", "spread", "PyTorch", "ratio", "rate", "roofline"))
     sizes = [math.prod(shape) for shape in [(256, 784), (128, 256), (100, 128), (10, 100)]]
     results.add("adamw mlp", partial(_measure_adamw, sizes, seconds, quick), _show)
@@ -149,4 +179,4 @@ def run(results: Results, seconds: float, quick: bool) -> None:
     for case, dtype in every:
         for backward in (False, True):
             name = f"{case.name} {dtype} {'with backward' if backward else 'forward'}"
-            results.add(name, partial(_measure, case, dtype, backward, seconds, quick), _show)
+            results.add(name, partial(_measure, case, dtype, backward, seconds, quick, tune), _show)

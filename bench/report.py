@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tilegrad import get_default_device
 
-_ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 
 
 class Stage(NamedTuple):
@@ -71,11 +71,11 @@ def _stages(out: Path, quick: bool, data: Path | None) -> list[Stage]:
 
 
 def _run(arguments: list[str], log: Path, seconds: float, tool: Sequence[str] = ()) -> str:
-    path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with log.open("w") as file:
         process = subprocess.Popen(
             [*tool, sys.executable, "-u", *arguments],
-            cwd=_ROOT,
+            cwd=ROOT,
             env=os.environ | {"PYTHONPATH": path},
             stdout=file,
             stderr=subprocess.STDOUT,

@@ -17,10 +17,10 @@ from .contestants import computing_in, contestants, ours, theirs
 from .results import Results, Row, duration
 
 _FIRST_STEP = """
-import time, torch, tilegrad, bench.training
+import time, torch, tilegrad.bench.training
 tilegrad.get_default_device()
 start = time.perf_counter()
-training = bench.training.Training({!r})
+training = tilegrad.bench.training.Training({!r})
 tilegrad.jit.trace(training.step, static=True)(*training.batch(0)).item()
 print(time.perf_counter() - start)
 """

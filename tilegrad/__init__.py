@@ -18,7 +18,7 @@ from .engine.device import (
     synchronize,
 )
 from .engine.ops.exchange import from_dlpack
-from .engine.ops.launch import Out, launch
+from .engine.ops.launch import Out, Strided, launch
 from .engine.ops.matmul import set_matmul_precision
 from .engine.profiler import profile
 from .engine.tensor import Parameter, Tensor
@@ -34,6 +34,7 @@ tensor = Tensor
 __all__ = [
     "Out",
     "Parameter",
+    "Strided",
     "Tensor",
     "amp",
     "autodiff",

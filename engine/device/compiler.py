@@ -1,4 +1,4 @@
-"""Triton's compiler and launcher. Every use of Triton's private API is in this file."""
+"""Triton's compiler and launcher. Its private API is used here, in claims.py and in dropin.py."""
 
 from __future__ import annotations
 
@@ -33,8 +33,9 @@ from .base import KernelFault
 # What rules out one config of an autotuned kernel, and leaves the others to be tried.
 UNFIT_CONFIG = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
-# The CPU reads the TTIR of this architecture, whose front end accepts every dtype of ours.
-FRONT_END_ARCH = 80
+# The CPU reads the TTIR of this architecture, whose front end accepts float8, and which has no
+# tensor descriptors of its own.
+FRONT_END_ARCH = 89
 
 _OWN_KERNELS = Launch.__module__.rpartition(".")[0] + "."
 

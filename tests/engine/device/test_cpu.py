@@ -179,3 +179,12 @@ def test_scans_sorts_joins_and_a_division_by_zero():
     assert_array_equal(out.numpy()[:4], expected)
     assert_array_equal(out.numpy()[4, 4:], x[4:] // np.arange(1, 13))
     assert best.item() == x.argmax()
+
+
+@triton.jit
+def through_float8(x, out):
+    tl.store(out, tl.load(x).to(tl.float8e4nv).to(tl.float32))
+
+
+def test_launch_has_float8():
+    assert launch(through_float8, 1, Tensor(1.3, device="cpu"), Out(()))[0].item() == 1.25
