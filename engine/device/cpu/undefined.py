@@ -32,7 +32,7 @@ def _may_be_undefined(op: Op | None) -> bool:
 
 def _may_be_blamed(value: Value) -> bool:
     found = flow.origins([value], lambda x: not (x.op and x.op.name in flow.ACCESSES))
-    return any(_may_be_undefined(x.op) for x in found)
+    return any(_may_be_undefined(op) for x in found if x.op for op in (x.op, *flow.ops_in(x.op)))
 
 
 class Blame:
@@ -55,6 +55,8 @@ class Blame:
     def _regions(self, op: Op) -> None:
         outer = self._block
         for region in op.regions:
+            for block in region[1:]:  # which are jumped to
+                block.arguments += [self._twin(x, block=block) for x in block.arguments]
             for block in region:
                 self._block, ops = block, block.ops
                 block.ops = []
@@ -66,11 +68,15 @@ class Blame:
         blames = [self.of.get(x) for x in op.operands]
         if op.name in _CONTROL_FLOW:
             self._control_flow(op)
-        elif op.name in flow.ACCESSES:
-            mask = mask_of(op)
-            self._uses(self.of.get(mask) if mask else None)
-            moved = op.operands[:1] if op.name == "tt.load" else op.operands
-            self._uses(self._worst(*(self.of.get(x) for x in moved if x is not mask)), mask)
+        elif op.successors:
+            self._jump(op)
+        elif op.name == "tt.map_elementwise":
+            return self._mapped(op, blames)
+        elif op.name == "tt.map_elementwise.return":
+            assert self._block.op
+            op.operands += [self._spread(self._worst(*blames), ())] * self._block.op.integer("pack")
+        elif op.name in flow.ACCESSES or op.name == "tt.histogram":
+            self._masked(op, blames)
         elif op.name in INDEXING or op.name.startswith((*_LANEWISE, "tt.reduce", "tt.scan")):
             if op.results and (any(blames) or _may_be_undefined(op)):
                 pairs = zip(op.results, self._of_results(op, blames), strict=True)
@@ -79,6 +85,24 @@ class Blame:
             for blame in blames:
                 self._uses(blame)
         self._block.ops.append(op)
+
+    def _masked(self, op: Op, blames: list[Value | None]) -> None:
+        """The op uses its mask, and its other operands in the live lanes."""
+        mask = (*op.operands, None)[1] if op.name == "tt.histogram" else mask_of(op)
+        self._uses(self.of.get(mask) if mask else None)
+        moved = op.operands[:1] if op.name == "tt.load" else op.operands
+        self._uses(self._worst(*(self.of.get(x) for x in moved if x is not mask)), mask)
+        has_other = op.name == "tt.load" and len(op.operands) == 3
+        if has_other and (filled := self._select(op.operands[1], None, blames[2])):
+            self.of[op.results[0]] = filled
+
+    def _mapped(self, op: Op, blames: list[Value | None]) -> None:
+        """The function of a `map_elementwise` returns the blame of its results as one more."""
+        self._regions(op)
+        own = Value(op.results[0].shape, "i32", op)
+        self._block.ops.append(op)
+        self.of |= dict.fromkeys(op.results, self._spread(self._worst(own, *blames), own.shape))
+        op.results.append(own)
 
     def _of_results(self, op: Op, blames: list[Value | None]) -> list[Value | None]:
         x, y, *_ = (*op.operands, op.operands[0])
@@ -133,6 +157,17 @@ class Blame:
             end.operands += [self._spread(self.of.get(x), x.shape) for x in values]
             self._block.ops.append(end)
         self._block = outer
+
+    def _jump(self, op: Op) -> None:
+        """A block takes its values, and then their twins."""
+        assert self._block.op
+        counts = {x.label: len(x.arguments) // 2 for x in self._block.op.regions[0]}
+        decides = op.name == "cf.cond_br"
+        op.operands, passed = op.operands[:decides], op.operands[decides:]
+        self._uses(self.of.get(op.operands[0]) if decides else None)
+        for label in op.successors:
+            values, passed = passed[: counts[label]], passed[counts[label] :]
+            op.operands += [*values, *(self._spread(self.of.get(x), x.shape) for x in values)]
 
     def _twin(self, value: Value, op: Op | None = None, block: Block | None = None) -> Value:
         self.of[value] = Value(value.shape, "i32", op, block=block)

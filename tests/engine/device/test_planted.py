@@ -104,6 +104,35 @@ def divide_scalars(x, out, n, BUG: tl.constexpr):
 
 
 @triton.jit
+def divide_for_masked_lanes(x, out, n, BUG: tl.constexpr):
+    i = tl.arange(0, 32)
+    values = tl.load(x + i, i == n + BUG, other=n * n // (n - i))  # here
+    tl.store(out + i, values)
+
+
+@triton.jit
+def divide_and_count(x, out, n, BUG: tl.constexpr):
+    i = tl.arange(0, 32)
+    bins = i % tl.load(x + i, i < n, other=0)  # here
+    tl.store(out, tl.sum(tl.histogram(bins, 32, mask=i < n + BUG)))
+
+
+@triton.jit
+def quotient(a, b):
+    if a < 0:
+        return a
+    return a // b  # here
+
+
+@triton.jit
+def divide_in_a_map(x, out, n, BUG: tl.constexpr):
+    i, total = tl.arange(0, 32), tl.zeros((32,), tl.int32)
+    for _ in range(n):
+        total += tl.map_elementwise(quotient, i + 1, tl.load(x + i, i < n, other=0))
+    tl.store(out + i, total, i < n + BUG)
+
+
+@triton.jit
 def lanes_store_to_one_element(x, out, n, BUG: tl.constexpr):
     i = tl.arange(0, 32)
     tl.store(out + i // 2, n + (i if BUG else i // 2))  # here
@@ -175,6 +204,9 @@ PLANTED = [
     (divide_and_select, 1, "division", "divides an integer by zero"),
     (divide_in_a_loop, 1, "division", "divides an integer by zero"),
     (divide_scalars, 1, "division", "divides an integer by zero"),
+    (divide_for_masked_lanes, 1, "division", "divides an integer by zero"),
+    (divide_and_count, 1, "division", "divides an integer by zero"),
+    (divide_in_a_map, 1, "division", "divides an integer by zero"),
     (lanes_store_to_one_element, 1, "lane_race", "element 0 of out .* lanes also writes"),
     (shift_in_place, 1, "lane_race", "writes element 1 of x .* lanes also reads"),
     (clear_and_scatter, 1, "lane_race", "writes element 31 of out .* lanes also writes"),
@@ -191,7 +223,8 @@ def run(kernel, programs, *constants):
 
 
 def blamed_line(kernel):
-    lines, first = inspect.getsourcelines((ticket if kernel is relaxed_ticket else kernel).fn)
+    function = {relaxed_ticket: ticket, divide_in_a_map: quotient}.get(kernel, kernel)
+    lines, first = inspect.getsourcelines(function.fn)
     offset = next(i for i, text in enumerate(lines) if text.endswith("# here\n"))
     return f"\n  at {__file__}:{first + offset}\n    {lines[offset].strip()}"
 
