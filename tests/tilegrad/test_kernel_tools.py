@@ -12,8 +12,7 @@ from hypothesis import find, given, settings
 from numpy.testing import assert_array_equal
 
 from bench.tutorials import softmax
-from tilegrad import Out, Tensor, launch
-from tilegrad.engine.ops.launch import Strided
+from tilegrad import Out, Strided, Tensor, launch
 from tilegrad.interop import values
 from tilegrad.jit import trace
 from tilegrad.testing import KernelFault, arrays, check_kernel, checked, shapes, sweep, torch_arrays
@@ -29,7 +28,7 @@ def flatten(x, out, row, step, WIDTH: tl.constexpr):
 
 
 def flattened(x):
-    return launch(flatten, x.shape[0], Strided(x), Out(x.shape), *x._layout.strides)[0]
+    return launch(flatten, x.shape[0], Strided(x), Out(x.shape), *x.strides)[0]
 
 
 def test_a_strided_tensor_reaches_the_kernel_as_it_lies(each_device):
@@ -60,7 +59,7 @@ def test_torch_arrays_have_the_layouts_and_values_of_arrays():
             for strategy in (arrays, torch_arrays)
         )
         assert (theirs.stride(), theirs.data_ptr() % 16 == 0) == (
-            ours._layout.strides,
+            ours.strides,
             ours._layout.aligned,
         )
         assert_array_equal(theirs.float().cpu(), ours.numpy().astype(np.float32))
@@ -96,6 +95,18 @@ def test_one_line_checks_a_kernel_and_names_a_layout_that_breaks_it():
         check_kernel(lambda x: x[0], lambda x: x, rows)
     with pytest.raises(TypeError, match="needs a strategy"):
         check_kernel(softmax, softmax, torch.ones(3, 5))
+
+
+def test_complex_and_float8_results_are_compared_in_full():
+    def check(f, reference):
+        check_kernel(f, reference, torch_arrays((9,), layouts="dense"), examples=2)
+
+    check(lambda x: torch.complex(x, x), lambda x: x + 1j * x)
+    check(lambda x: x.to(torch.float8_e5m2), lambda x: x)
+    with pytest.raises(AssertionError):
+        check(lambda x: torch.complex(x, -x), lambda x: x + 1j * x)
+    with pytest.raises(AssertionError):
+        check(lambda x: (x / 2).to(torch.float8_e5m2), lambda x: x)
 
 
 def test_a_sweep_gives_the_table_json_plot_and_roofline(tmp_path, monkeypatch):
@@ -137,6 +148,36 @@ def test_a_sweep_times_nothing_that_is_wrong():
         sweep({"silent": lambda x: None}, [1], torch.ones)
     with pytest.raises(ValueError, match="at least one contestant and one size"):
         sweep(contestants, [], torch.ones)
+
+
+def add_one(x):
+    x = x["x"][0] if isinstance(x, dict) else x
+    with torch.no_grad():
+        x += 1
+    return x
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        np.ones,
+        lambda n: Tensor(np.ones(n)),
+        lambda n: {"x": [torch.ones(n)]},
+        lambda n: -torch.ones(n, requires_grad=True),
+    ],
+    ids=["numpy", "tilegrad", "nested", "computed"],
+)
+def test_no_contestant_gains_by_what_another_wrote(inputs):
+    contestants = {"right": add_one, "again": add_one, "idle": lambda x: add_one(x) - 1}
+    with pytest.raises(AssertionError, match="idle differs from right"):
+        sweep(contestants, [3], inputs)
+
+
+def test_a_sweep_allows_for_a_narrow_first_contestant(monkeypatch):
+    monkeypatch.setattr(values, "roofline", lambda device, dtype: (1e6, 1e9))
+    contestants = {"narrow": torch.Tensor.bfloat16, "wide": torch.Tensor.float}
+    result = sweep(contestants, [3], lambda n: torch.full((n,), 1 / 3), seconds=0.001)
+    assert [row["name"] for row in result.rows] == ["narrow", "wide"]
 
 
 def test_the_benchmark_beside_the_interpreter(tmp_path):

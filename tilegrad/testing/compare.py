@@ -10,16 +10,25 @@ from ..engine.conversion import on_host
 
 def _tolerance(dtype: np.dtype[Any]) -> float:
     """Wide floats leave room for a long sum. Narrow ones are rounded once, at the end."""
-    return {8: 1e-10, 4: 1e-4}.get(dtype.itemsize, 4 * float(ml_dtypes.finfo(dtype).eps))
+    if dtype.kind in "iub":
+        return 0
+    info = ml_dtypes.finfo(dtype)
+    ulps = 1 if info.bits == 8 else 4  # four of float8's would let any value pass
+    return {64: 1e-10, 32: 1e-4}.get(info.bits, ulps * float(info.eps))
+
+
+def _host_copy(x: Any) -> np.ndarray:
+    name = str(getattr(x, "dtype", ""))
+    if name.startswith("torch.float8"):  # which torch does not hand to NumPy
+        return on_host(x.float()).astype(name.removeprefix("torch."))
+    return np.array(on_host(x))
 
 
 def host_copies(result: Any) -> list[np.ndarray]:
     """The arrays that a function has returned, alone or in a tuple."""
     if result is None:
         raise TypeError("the function returned None: have it return what the kernel wrote")
-    return [
-        np.array(on_host(x)) for x in (result if isinstance(result, tuple | list) else [result])
-    ]
+    return [*map(_host_copy, result if isinstance(result, tuple | list) else [result])]
 
 
 def assert_agree(got: list[np.ndarray], wanted: list[np.ndarray], tolerance: float | None) -> None:
@@ -30,9 +39,10 @@ def assert_agree(got: list[np.ndarray], wanted: list[np.ndarray], tolerance: flo
         if x.dtype.kind in "iub":
             np.testing.assert_array_equal(x, y)
             continue
-        with np.errstate(over="ignore"):
-            expected = y.astype(x.dtype).astype(np.float64)  # it may overflow, or be flushed to 0
+        wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
+        with np.errstate(over="ignore"):  # it may overflow, or be flushed to 0
+            expected = (y if wide is np.complex128 else y.astype(x.dtype)).astype(wide)
         sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
-        share = _tolerance(x.dtype) if tolerance is None else tolerance
+        share = max(_tolerance(x.dtype), _tolerance(y.dtype)) if tolerance is None else tolerance
         floor = max(np.median(sizes) if sizes.size else 0, ml_dtypes.finfo(x.dtype).smallest_normal)
-        np.testing.assert_allclose(x.astype(np.float64), expected, share, share * float(floor))
+        np.testing.assert_allclose(x.astype(wide), expected, share, share * float(floor))

@@ -33,7 +33,7 @@ def check_kernel(
 
     `reference` gets copies in float64: torch's of torch tensors, and NumPy's of tilegrad's. A float
     may be off by `tolerance` of its size plus that of the result's median size: by default 1e-4
-    in float32, and 4 ulp in narrower types. With no GPU it runs under `triton_cpu`.
+    in float32, 4 ulp in 16 bits and 1 in float8. With no GPU it runs under `triton_cpu`.
     """
     if not arguments or not all(isinstance(x, st.SearchStrategy) for x in arguments):
         raise TypeError("check_kernel: needs a strategy for each argument, such as torch_arrays()")
@@ -48,7 +48,7 @@ def check_kernel(
     def agrees(drawn: tuple[Any, ...]) -> None:
         for i, x in enumerate(drawn):
             if is_tensor(x) or isinstance(x, Tensor):
-                strides = x.stride() if is_tensor(x) else x._layout.strides
+                strides = x.stride() if is_tensor(x) else x.strides
                 note(f"argument {i}: shape {tuple(x.shape)}, strides {strides}, {x.dtype}")
         wanted = host_copies(reference(*map(_for_reference, drawn)))
         assert_agree(host_copies(f(*drawn)), wanted, tolerance)

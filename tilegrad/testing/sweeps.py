@@ -66,10 +66,28 @@ def _arguments(made: Any) -> tuple[Any, ...]:
     return tuple(made) if isinstance(made, tuple | list) else (made,)
 
 
+def _arrays(x: Any) -> list[Any]:
+    """The tensors and arrays in an argument, which may be a list or a dict of them."""
+    if isinstance(x, tuple | list | dict):
+        return [y for item in (x.values() if isinstance(x, dict) else x) for y in _arrays(item)]
+    return [x] if hasattr(x, "__dlpack__") else []
+
+
+def _fresh(x: Any, memo: dict[int, Any]) -> Any:
+    """A copy that a contestant may write to, with the same strides and the same aliases."""
+    if type(x) in (tuple, list):
+        return type(x)(_fresh(item, memo) for item in x)
+    if isinstance(x, dict):
+        return {key: _fresh(item, memo) for key, item in x.items()}
+    if not getattr(x, "is_leaf", True):  # torch copies no tensor that has a history
+        return copy.deepcopy(x.detach(), memo).requires_grad_()
+    return copy.deepcopy(x, memo) if hasattr(x, "__dlpack__") else x
+
+
 def _place(arguments: tuple[Any, ...]) -> tuple[str, str]:
     """torch's names for the device that really holds the arguments, and for their float type."""
     device, dtype = "cpu", "float32"
-    for x in reversed(arguments):
+    for x in reversed(_arrays(arguments)):
         if isinstance(x, Tensor):
             device = x.device.name.replace("gpu", "cuda:") if x.device.is_real_gpu else "cpu"
         elif hasattr(x, "data_ptr"):
@@ -88,8 +106,7 @@ def _check(contestants: Contestants, size: Any, args: tuple[Any, ...], tolerance
     first = next(iter(contestants))
     wanted: list[Any] = []
     for name, f in contestants.items():
-        fresh = [copy.deepcopy(x) if getattr(x, "is_leaf", False) else x for x in args]
-        got = host_copies(f(*fresh))  # a kernel may write to a torch tensor in place
+        got = host_copies(f(*_fresh(args, {})))
         wanted = wanted or got
         try:
             assert_agree(got, wanted, tolerance)
@@ -97,7 +114,7 @@ def _check(contestants: Contestants, size: Any, args: tuple[Any, ...], tolerance
             raise AssertionError(
                 f"sweep: at size {size}, {name} differs from {first}: {error}"
             ) from None
-    return sum(_nbytes(x) for x in (*args, *wanted))
+    return sum(_nbytes(x) for x in (*_arrays(args), *wanted))
 
 
 def sweep(
