@@ -72,6 +72,15 @@ def test_run_gives_a_script_megengine_its_arguments_and_its_status(tmp_path):
     assert (done.returncode, done.stdout) == (3, "[2] ['--', '--epochs', '1']\n"), done.stderr
 
 
+def test_a_megengine_script_hears_the_truth_from_torch(tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models" / "net.py").write_text("import megengine.module")
+    script = "import torch; from models import net; print(torch.cuda.is_available())"
+    (tmp_path / "script.py").write_text(script)
+    done = run_python("-m", "tilegrad", "run", tmp_path / "script.py", CUDA_VISIBLE_DEVICES="")
+    assert done.stdout == "False\n", done.stderr
+
+
 def test_a_script_stays_the_main_module_to_the_end(tmp_path):
     (tmp_path / "script.py").write_text(
         "import atexit, os, pickle\n"
