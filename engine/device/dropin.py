@@ -7,6 +7,7 @@ is the driver that they ask about the GPU, and the compiler that they call.
 from __future__ import annotations
 
 import hashlib
+import operator
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -109,7 +110,11 @@ class CpuKernel:
 
     def run(self, x: int, y: int, z: int, *rest: Any) -> None:
         """After the grid come a stream, five handles and hooks, and the kernel's arguments."""
-        grid, kinds = (int(x), int(y), int(z)), self.src.signature
+        try:
+            grid = operator.index(x), operator.index(y), operator.index(z)
+        except TypeError:
+            raise TypeError(f"{self.name}: a grid is of integers, got {(x, y, z)}") from None
+        kinds = self.src.signature
         _check_grid(self.name, grid)
         if self._driver.binaries is not None:
             self._check_fit()

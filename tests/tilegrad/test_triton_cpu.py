@@ -1,5 +1,6 @@
 """Code that was written for torch, Triton and a GPU runs unchanged."""
 
+import io
 from unittest import mock
 
 import pytest
@@ -57,6 +58,46 @@ def test_generators_and_autocast(cuda):
     assert isinstance(torch.default_generator, torch.Generator)
     with torch.autocast("cuda"):
         assert (draws[0][None] @ draws[1][:, None]).dtype == torch.float16
+
+
+class InFloat32(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+    def forward(ctx, x):
+        return x @ x
+
+
+def test_a_function_sees_cudas_autocast(cuda):
+    def setting():
+        return torch.is_autocast_enabled(), torch.get_autocast_dtype("cuda")
+
+    x = torch.ones(2, 2, device="cuda").bfloat16()
+    with torch.autocast("cuda", torch.bfloat16):
+        assert InFloat32.apply(x).dtype == torch.float32
+        assert setting() == (True, torch.bfloat16)
+    assert setting() == (False, torch.float16)
+    assert InFloat32.apply(x).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda", torch.device("cuda", 0)], ids=str)
+def test_a_checkpoint_loads_where_it_is_told(cuda, place):
+    torch.save({"x": torch.arange(3)}, file := io.BytesIO())
+    x = torch.load(io.BytesIO(file.getvalue()), map_location=place)["x"]
+    assert (x.tolist(), x.is_cuda) == ([0, 1, 2], place != "cpu")
+
+
+def test_only_new_memory_is_marked_unwritten(cuda):
+    x = torch.ones(2, 3)
+    with checked():
+        torch.empty(3, out=x[0])
+        assert torch.vmap(lambda row: torch.empty_like(row).copy_(row))(x).sum() == 6
+        assert torch.empty(2, 2, layout=torch.sparse_coo).to_dense().sum() == 0
+
+
+def test_a_grid_of_floats_is_refused_as_on_a_gpu(cuda):
+    x = torch.ones(12, device="cuda")
+    with pytest.raises(TypeError, match=r"add: a grid is of integers, got \(1.5, 1, 1\)"):
+        tutorials.add[(12 / 8,)](x, x, x, 12, BLOCK=8)
 
 
 def test_the_queries_answer_for_the_chip_and_tilegrad_is_not_misled():

@@ -15,10 +15,12 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
+from torch import serialization
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
 from ..engine.device.base import open_scopes
+from .cuda_autocast import cuda_autocast
 from .cuda_queries import GPU, is_insider
 
 _T = torch.Tensor
@@ -61,7 +63,8 @@ def _items(address: int, count: int, itemsize: int) -> np.ndarray:
 def _poison(x: Any) -> None:
     """A small integer may be anything, so there is no telling one that nothing wrote."""
     size, storage = x.element_size(), _storage(x)
-    if size in ((2, 4, 8) if x.is_floating_point() else (4, 8)) and x.is_cpu and x.numel():
+    has_memory = storage is not None and storage.device.type == "cpu" and x.numel()
+    if has_memory and size in ((2, 4, 8) if x.is_floating_point() else (4, 8)):
         _items(storage.data_ptr(), storage.nbytes() // 2, 2)[:] = _UNWRITTEN
         storage.poisoned_itemsize = size
 
@@ -135,7 +138,7 @@ class _CudaOnCpu(TorchFunctionMode):
         for storage in map(_storage, results if to_gpu else ()):
             if storage is not None and storage is not source:  # which a view or an update keeps
                 storage.stands_for_gpu = True
-        if func in _EMPTY and open_scopes:
+        if func in _EMPTY and open_scopes and kwargs.get("out") is None:
             _poison(result)
         return result
 
@@ -178,11 +181,14 @@ def _custom_ops(register: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def _cpu_autocast(start: Callable[..., None]) -> Callable[..., None]:
-    def wrapper(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
-        if device_type == "cuda":
-            device_type, dtype = "cpu", dtype or torch.float16
-        start(self, device_type, dtype, *args, **kwargs)
+def _restoring(restore: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+    """Lets `torch.load` put a storage on "cuda"."""
+
+    def wrapper(storage: Any, location: str) -> Any:
+        if not _names_gpu(location):
+            return restore(storage, location)
+        storage.stands_for_gpu = True
+        return storage
 
     return wrapper
 
@@ -201,13 +207,14 @@ class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
 @contextmanager
 def cuda_tensors() -> Iterator[None]:
     """Within it, this thread's "cuda" is the CPU."""
+    restore = serialization.default_restore_location
     patches = [
         (torch.autograd, "_engine_run_backward", _with_mode(torch.autograd._engine_run_backward)),
-        (torch.autocast, "__init__", _cpu_autocast(torch.autocast.__init__)),
+        (serialization, "default_restore_location", _restoring(restore)),
         (torch.library.Library, "impl", _custom_ops(torch.library.Library.impl)),
         (torch, "Generator", _AnyGenerator("Generator", (_Generator,), {})),
     ]
-    with ExitStack() as stack, _CudaOnCpu():
+    with ExitStack() as stack, cuda_autocast(), _CudaOnCpu():
         for target in patches:
             stack.enter_context(patch.object(*target))
         yield
