@@ -86,6 +86,15 @@ def test_a_checkpoint_loads_where_it_is_told(cuda, place):
     assert (x.tolist(), x.is_cuda) == ([0, 1, 2], place != "cpu")
 
 
+def test_a_product_takes_an_out_dtype(cuda):
+    x, total = torch.full((1, 1), 1 + 2**-7).cuda().bfloat16(), torch.ones(1, 1, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        square = torch.mm(x, x, out_dtype=torch.float32)
+        torch.addmm(total, x, x, out_dtype=torch.float32, out=total)
+    assert (square.is_cuda, square.item()) == (True, (1 + 2**-7) ** 2)
+    assert total.equal(1 + square)
+
+
 def test_only_new_memory_is_marked_unwritten(cuda):
     x = torch.ones(2, 3)
     with checked():

@@ -28,6 +28,7 @@ _PLACE = {_T.device.__get__: GPU, _T.is_cuda.__get__: True, _T.is_cpu.__get__: F
 _PLACE[_T.get_device] = 0
 _EMPTY = {torch.empty, torch.empty_like, torch.empty_strided, _T.new_empty, _T.new_empty_strided}
 _MAY_SHARE = {_T.to, torch.as_tensor, torch.asarray}
+_PRODUCTS = {torch.mm, torch.bmm, torch.addmm, torch.baddbmm}
 
 # Repeated, it is a NaN in every float of 16 bits or more, and a very large integer.
 _UNWRITTEN = 0x7FF5
@@ -80,6 +81,12 @@ def written_flags(x: Any, count: int) -> np.ndarray | None:
     return None if flags.all() else flags
 
 
+def _product_in(product: Any, *args: Any, out_dtype: Any, **kwargs: Any) -> Any:
+    """torch has `out_dtype` only for CUDA. Widening the operands first loses nothing."""
+    with torch.autocast("cpu", enabled=False):
+        return product(*(x.to(out_dtype) for x in args), **kwargs)
+
+
 class _CudaOnCpu(TorchFunctionMode):
     def __init__(self, in_backward: bool = False) -> None:
         super().__init__()
@@ -103,6 +110,8 @@ class _CudaOnCpu(TorchFunctionMode):
         if func in (_T.cuda, _T.cpu):
             kept = {"memory_format": kwargs.get("memory_format", torch.preserve_format)}
             func, args, kwargs = _T.to, (args[0], GPU if func is _T.cuda else "cpu"), kept
+        if func in _PRODUCTS and "out_dtype" in kwargs:
+            func = partial(_product_in, func)
         return self._run(func, list(args), kwargs)
 
     def _destination(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> bool | None:
