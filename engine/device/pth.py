@@ -2,23 +2,34 @@
 
 import io
 import re
+import threading
 import warnings
 import zipfile
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import ml_dtypes
 import torch
 
 from .foreign import to_host
 
+_LOADING = threading.Lock()  # torch has one list of what a file may name
 
-def read_pth(data: bytes) -> Any:
-    """The saved value, with arrays for its tensors. Every fault is a `ValueError`."""
+
+def read_pth(data: bytes, admitted: Mapping[str, Any], finish: Callable[..., Any]) -> Any:
+    """The saved value, with arrays for its tensors. Every fault is a `ValueError`.
+
+    `admitted` has stand-ins for the further names that the file may use. `finish(saved, convert)`
+    replaces them, and converts what it does not know.
+    """
     try:
         if data.startswith(b"PK"):
             _check_archive(data)
-        with warnings.catch_warnings(action="ignore"):  # of the pickle's protocol
-            saved = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-        return _with_arrays(saved, {})
+        # The warnings are of the pickle's protocol.
+        with _LOADING, warnings.catch_warnings(action="ignore"):
+            with torch.serialization.safe_globals([(x, name) for name, x in admitted.items()]):
+                saved = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+            return finish(saved, _as_array)
     except Exception as error:  # a damaged file can raise nearly anything
         # torch's own message advises running the file's code.
         if asked := re.search(r"GLOBAL (\S+)", str(error)):
@@ -46,15 +57,9 @@ def _check_archive(data: bytes) -> None:
             raise ValueError(f"the checksum of {bad} does not match")
 
 
-def _with_arrays(x: Any, done: dict[int, Any]) -> Any:
-    if id(x) not in done:
-        if isinstance(x, torch.Tensor):
-            done[id(x)] = to_host(x)
-        elif isinstance(x, dict):
-            done[id(x)] = {key: _with_arrays(value, done) for key, value in x.items()}
-        elif isinstance(x, list | tuple):
-            items = [_with_arrays(item, done) for item in x]
-            done[id(x)] = items if isinstance(x, list) else tuple(items)
-        else:
-            return x
-    return done[id(x)]
+def _as_array(x: Any) -> Any:
+    if not isinstance(x, torch.Tensor):
+        return x
+    if (name := str(x.dtype).removeprefix("torch.")).startswith("float8"):
+        return to_host(x.view(torch.uint8)).view(getattr(ml_dtypes, name))
+    return to_host(x.dequantize() if x.is_quantized else x)

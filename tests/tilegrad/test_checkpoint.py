@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import ml_dtypes
@@ -112,6 +113,25 @@ def test_no_damage_goes_unnoticed():
         for damaged in (data[:i], *flips):
             with pytest.raises(ValueError, match="cannot load the file: "):
                 loaded(damaged)
+
+
+def test_saving_does_not_copy_the_arrays(tmp_path):
+    state = {"weight": np.ones(10**7, np.uint8)}
+    tracemalloc.start()
+    try:
+        save(state, tmp_path / "big.safetensors")
+        assert tracemalloc.get_traced_memory()[1] < 10**6
+    finally:
+        tracemalloc.stop()
+
+
+def test_nesting_has_a_limit():
+    state = []
+    for _ in range(199):
+        state = [state]
+    assert loaded(saved(state)) == state
+    with pytest.raises(ValueError, match="the limit is 200"):
+        saved([state])
 
 
 def test_a_newer_format_is_named(monkeypatch):

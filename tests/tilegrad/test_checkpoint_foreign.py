@@ -1,18 +1,22 @@
 """`load` of other programs' files."""
 
+import argparse
+import datetime
 import io
 import json
 import os
 import pickle
 import zipfile
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
+from pathlib import Path, PurePosixPath
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
-from tilegrad import Tensor, nn, optim
+from tilegrad import Tensor, load, nn, optim
 
 from .test_checkpoint import described, loaded
 
@@ -46,6 +50,83 @@ def test_a_nested_pth_file():
     obj = {"epoch": 3, "parts": [(torch.nn.Parameter(torch.eye(2)[0]), None)]}
     expected = {"epoch": 3, "parts": [(np.float32([1, 0]), None)]}
     assert described(loaded(pth(obj))) == described(expected)
+
+
+@pytest.mark.parametrize(
+    "write", [pth, lambda x: pth(x, _use_new_zipfile_serialization=False), pickle.dumps]
+)
+def test_harmless_settings_beside_the_weights(write):
+    kept = {
+        "best": np.float64(0.75),
+        "random": np.random.RandomState(0).get_state(),
+        "classes": np.array(["cat", "dog"]),
+        "others": [np.dtype("f4"), range(3), slice(2), {1}, frozenset([2]), b"\xff", 1j],
+        "when": [datetime.datetime(2024, 1, 2, tzinfo=datetime.UTC), datetime.timedelta(1)],
+    }
+    plainer = {
+        "args": argparse.Namespace(lr=np.float32(0.5), out=Path("runs/a")),
+        "config": SimpleNamespace(width=3),
+        "losses": defaultdict(list, train=deque([1.0], 5)),
+        "version": torch.__version__,
+    }
+    expected = {
+        "args": argparse.Namespace(lr=0.5, out=PurePosixPath("runs/a")),
+        "config": argparse.Namespace(width=3),
+        "losses": {"train": [1.0]},
+        "version": str(torch.__version__),
+    }
+    before = torch.serialization.get_safe_globals()
+    np.testing.assert_equal(loaded(write(kept | plainer)), kept | expected)
+    assert set(torch.serialization.get_safe_globals()) == set(before)
+    with pytest.raises(ValueError, match="which is not numbers"):
+        loaded(write(np.array([None])))
+
+
+DTYPES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64
+    float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu complex64"""
+
+
+@pytest.mark.parametrize("write", [pth, safetensors.torch.save])
+def test_every_dtype(write):
+    state = {name: torch.tensor([[1.0, 2.0]]).to(getattr(torch, name)) for name in DTYPES.split()}
+    for name, x in loaded(write(state)).items():
+        assert (x.dtype.name, x.tolist()) == (name, state[name].tolist())
+        if name != "complex64":
+            (model := nn.Linear(2, 1, bias=False)).load_state_dict({"weight": x})
+            assert model.weight.tolist() == x.tolist()
+
+
+def test_tied_weights_come_back_under_every_name(tmp_path):
+    theirs = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3, bias=False))
+    theirs[1].weight = theirs[0].weight
+    safetensors.torch.save_model(theirs, tmp_path / "model.safetensors")
+    for state in (load(tmp_path), loaded(pth(theirs.state_dict()))):
+        assert {k: x.tolist() for k, x in state.items()} == {
+            k: x.tolist() for k, x in theirs.state_dict().items()
+        }
+    ours = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3, bias=False))
+    ours[1].weight = ours[0].weight
+    ours.load_state_dict({"0.weight": state["0.weight"]})  # as transformers saves them
+    assert ours[1].weight.tolist() == theirs[1].weight.tolist()
+
+
+@pytest.mark.parametrize(("kind", "write"), [("bin", pth), ("safetensors", safetensors.torch.save)])
+def test_weights_in_several_files(tmp_path, kind, write):
+    places, index = {"a": f"1.{kind}", "b": f"2.{kind}"}, tmp_path / f"model.{kind}.index.json"
+    for i, (key, name) in enumerate(places.items()):
+        (tmp_path / name).write_bytes(write({key: torch.tensor([i])}))
+    index.write_text(json.dumps({"weight_map": places}, indent=1), "utf-8-sig")
+    for path in (index, tmp_path):
+        assert {key: x.tolist() for key, x in load(path).items()} == {"a": [0], "b": [1]}
+    for contents, message in [
+        ({"weight_map": {"a": f"3.{kind}"}}, f"its part .*3.{kind} is missing"),
+        ({"weight_map": {"c": f"1.{kind}"}}, f"places c in 1.{kind}, which lacks it"),
+        ({"weight_map": {"a": f"../1.{kind}"}}, "outside its folder"),
+        ({"model_type": "bert"}, "has no weight_map"),
+    ]:
+        index.write_text(json.dumps(contents))
+        with pytest.raises(ValueError, match=message):
+            load(index)
 
 
 def megengine_pickle(obj, protocol=3):

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..atomic import replacing
 from ..engine.device import DeviceLike, get_device
-from .container import is_safetensors, pack, unpack
-from .pickles import read_pickle
+from .container import is_safetensors, pieces, unpack
+from .pickles import ADMITTED, built, read_pickle
+from .shards import find_weights, is_index, read_shards
 from .tree import flatten, unflatten
 
 __all__ = ["load", "save"]
@@ -31,15 +33,17 @@ def save(obj: Any, f: File) -> None:
         raise TypeError(
             f"save: takes the object and then a path or a binary file, not a {type(f).__name__}"
         )
-    write_bytes(f, pack(*flatten(obj)))
+    write_bytes(f, *pieces(*flatten(obj)))
 
 
-def write_bytes(f: File, data: bytes) -> None:
-    if isinstance(f, str | os.PathLike):
-        with replacing(Path(f).expanduser()) as file:
-            file.write(data)
-    else:
-        f.write(data)
+def write_bytes(f: File, *data: Any) -> None:
+    with (
+        replacing(Path(f).expanduser())
+        if isinstance(f, str | os.PathLike)
+        else nullcontext(f) as file
+    ):
+        for piece in data:
+            file.write(piece)
 
 
 def read_bytes(op: str, f: File) -> tuple[str, bytes]:
@@ -56,11 +60,20 @@ def read_bytes(op: str, f: File) -> tuple[str, bytes]:
 def load(f: File, map_location: Location = None) -> Any:
     """Reads what `save` wrote, a plain safetensors file, or PyTorch's or MegEngine's weights.
 
+    `f` may also be the index of weights in several files, or the folder of a model from a hub.
     What was saved as a tensor comes back on the default device, or on `map_location`: a device, or
     a dict or function from the saved device's name to one. Other programs' files give NumPy arrays.
     No code in a file is run, and a damaged file raises `ValueError`.
     """
+    if isinstance(f, str | os.PathLike) and Path(f).expanduser().is_dir():
+        f = find_weights(Path(f).expanduser())
     name, data = read_bytes("load", f)
+    if is_safetensors(data) or not is_index(data):
+        return _read(name, data, map_location)
+    return read_shards(name, data, lambda path: _read(*read_bytes("load", path), map_location))
+
+
+def _read(name: str, data: bytes, map_location: Location) -> Any:
     try:
         if not is_safetensors(data):
             return _read_foreign(data)
@@ -89,7 +102,7 @@ def _read_foreign(data: bytes) -> Any:
     if data.startswith(_ZIP) or _OLD_TORCH in data[:32]:
         from ..engine.device.pth import read_pth  # it imports torch
 
-        return read_pth(data)
+        return read_pth(data, ADMITTED, built)
     if data.startswith(b"\x80"):
         return read_pickle(data)
     if len(data) < 9:

@@ -1,15 +1,19 @@
-"""Reads pickles of arrays and plain containers, such as MegEngine's state dicts.
+"""Reads pickles of arrays, plain containers and settings, such as MegEngine's state dicts.
 
 A pickle may call whatever it can name. Here it can name only stand-ins that note their arguments,
 and the arrays are made afterwards, from checked values: NumPy itself trusts what it is given.
 """
 
+import argparse
+import datetime
 import io
 import math
 import pickle
 import pickletools
 import re
 from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -23,12 +27,15 @@ class _Dtype:
     __slots__ = ("code", "order")
 
     def __init__(self, code: str, *flags: Any) -> None:
-        if not re.fullmatch(r"b1|[iu][1248]|f[248]", code):
+        if not re.fullmatch(r"b1|[iu][1248]|f[248]|c8|c16|[SU][1-9]\d{0,5}", code):
             raise _Refused(f"it holds an array of the type {code!r:.20}, which is not numbers")
         self.code, self.order = code, "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.order = {"<": "<", ">": ">"}.get(state[1], "=")
+
+    def build(self) -> Any:
+        return np.dtype(self.code)
 
 
 class _Array:
@@ -69,29 +76,84 @@ class _Scalar(_Array):
         return super().build()[()]
 
 
+class _Settings:
+    """Stands for a namespace, whose attributes a pickle could otherwise set without a check."""
+
+    __slots__ = ("values",)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.values = dict(state)
+
+
+class _Text(str):
+    __slots__ = ()
+
+
+def _refuse(*args: Any) -> Any:
+    raise _Refused("it holds something other than arrays and plain containers")
+
+
+def _listed(items: Any = (), *limit: Any) -> list[Any]:
+    """`list` itself would spell out a range of any length."""
+    return [*items] if isinstance(items, list | tuple) else _refuse()
+
+
+_NUMPY = {
+    "multiarray._reconstruct": _Array,
+    "multiarray.scalar": _Scalar,
+    "numeric._frombuffer": _FromBuffer,
+}
+_BUILT_IN = {
+    "bytes": lambda: b"",  # protocol 2 has no bytes, and spells them so or with `encode`
+    "complex": complex,
+    "frozenset": lambda items=(): frozenset(_listed(items)),
+    "set": lambda items=(): set(_listed(items)),
+    "range": range,
+    "slice": slice,
+    # What makes a defaultdict's missing values.
+    **dict.fromkeys(("dict", "float", "int", "list", "long"), _refuse),
+}
+_PATHS = {"Posix": PurePosixPath, "Windows": PureWindowsPath}
+
+# What a pickle may name, and what it gets for that.
+ADMITTED: dict[str, Any] = {
+    "_codecs.encode": lambda text, _: text.encode("latin-1"),
+    "__builtin__.xrange": range,
+    "argparse.Namespace": _Settings,
+    "collections.OrderedDict": OrderedDict,
+    "collections.defaultdict": lambda *factory: {},
+    "collections.deque": _listed,
+    "numpy.dtype": _Dtype,
+    "numpy.ndarray": _Array,
+    "torch.torch_version.TorchVersion": _Text,
+    "types.SimpleNamespace": _Settings,
+    **{f"numpy.{core}.{name}": x for core in ("core", "_core") for name, x in _NUMPY.items()},
+    **{f"{home}.{k}": x for home in ("builtins", "__builtin__") for k, x in _BUILT_IN.items()},
+    **{
+        f"datetime.{x}": getattr(datetime, x) for x in ("date", "datetime", "timedelta", "timezone")
+    },
+    **{
+        f"{home}.{pure}{system}Path": x
+        for home in ("pathlib", "pathlib._local")
+        for pure in ("", "Pure")
+        for system, x in _PATHS.items()
+    },
+}
+_PLAIN = int, float, complex, bytes, range, PurePath, datetime.date, datetime.timedelta
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        # Each is a new function, since a pickle may also set the attributes of what it names.
-        make = _ADMITTED.get(f"{module.replace('numpy._core', 'numpy.core')}.{name}")
+        make = ADMITTED.get(f"{module}.{name}")
         if make is None:
             raise _Refused(
                 f"it asks for {module}.{name}, and only arrays and plain containers are read "
                 "from a pickle: save a state_dict() instead"
             )
+        # Each is new, since a pickle may also set the attributes of what it names.
+        if make in (_Settings, _Text):
+            return type(name, (make,), {"__slots__": ()})
         return lambda *args: make(*args)
-
-
-_ADMITTED: dict[str, Any] = {
-    "collections.OrderedDict": OrderedDict,
-    "numpy.dtype": _Dtype,
-    "numpy.ndarray": _Array,
-    "numpy.core.multiarray._reconstruct": _Array,
-    "numpy.core.multiarray.scalar": _Scalar,
-    "numpy.core.numeric._frombuffer": _FromBuffer,
-    # Protocol 2 has no bytes, and spells them in these two ways.
-    "_codecs.encode": lambda text, _: text.encode("latin-1"),
-    "__builtin__.bytes": lambda: b"",
-}
 
 
 def _check_sizes(data: bytes) -> None:
@@ -101,26 +163,38 @@ def _check_sizes(data: bytes) -> None:
             raise ValueError(f"it numbers an object {argument:,}")
 
 
-def _built(x: Any, done: dict[int, Any]) -> Any:
-    """`x` with arrays for their stand-ins. What the file shares is built once."""
-    if x is None or isinstance(x, int | float | str | bytes):
-        return x
-    if id(x) not in done:
-        if isinstance(x, _Array):
-            done[id(x)] = x.build()
-        elif isinstance(x, dict):
-            done[id(x)] = {_built(k, done): _built(v, done) for k, v in dict.items(x)}
-        elif isinstance(x, list | tuple | set | frozenset):
-            done[id(x)] = type(x)(_built(item, done) for item in x)
-        else:
-            raise _Refused("it holds something other than arrays and plain containers")
-    return done[id(x)]
+def built(saved: Any, other: Callable[[Any], Any] = _refuse) -> Any:
+    """The values that the stand-ins are for. `other` gives those of objects of other kinds."""
+    done: dict[int, Any] = {}  # what the file shares is built once
+
+    def build(x: Any) -> Any:
+        if isinstance(x, _Array | _Dtype):
+            return x.build()
+        if isinstance(x, _Settings):
+            return argparse.Namespace(**walk(getattr(x, "values", None)) or {})
+        if isinstance(x, dict):
+            return {walk(key): walk(value) for key, value in dict.items(x)}
+        if isinstance(x, slice):
+            return slice(walk(x.start), walk(x.stop), walk(x.step))
+        for kind in (list, tuple, set, frozenset):
+            if isinstance(x, kind):
+                return kind(map(walk, x))
+        return other(x)
+
+    def walk(x: Any) -> Any:
+        if x is None or isinstance(x, (str, *_PLAIN)):
+            return str(x) if isinstance(x, str) else x
+        if id(x) not in done:
+            done[id(x)] = build(x)
+        return done[id(x)]
+
+    return walk(saved)
 
 
 def read_pickle(data: bytes) -> Any:
     try:
         _check_sizes(data)
-        return _built(_Unpickler(io.BytesIO(data)).load(), {})
+        return built(_Unpickler(io.BytesIO(data)).load())
     except _Refused:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything

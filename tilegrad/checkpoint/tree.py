@@ -16,6 +16,8 @@ from .container import DTYPES, Arrays
 
 Node = list[Any]
 
+_DEEPEST = 200  # JSON and these functions recurse
+
 
 def flatten(obj: Any) -> tuple[Node, Arrays]:
     arrays: Arrays = {}
@@ -44,6 +46,8 @@ def flatten(obj: Any) -> tuple[Node, Arrays]:
             return ["bytes", keep(np.frombuffer(x, np.uint8), where)]
         if id(x) in above:
             raise ValueError(f"save: {where} contains itself")
+        if len(above) == _DEEPEST:
+            raise ValueError(f"save: {where:.60} is nested too deeply: the limit is {_DEEPEST}")
         above = (*above, id(x))
         if isinstance(x, Mapping):
             items = [[walk(k, path, above), walk(v, (*path, k), above)] for k, v in x.items()]
