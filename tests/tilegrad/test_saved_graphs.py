@@ -189,7 +189,7 @@ DAMAGE = {
     "truncated, or not a saved graph": lambda data: data[:3],
     "checksum does not match": lambda data: data[:-1] + bytes([data[-1] ^ 1]),
     "it is damaged": lambda data: data.replace(b"Softmax", b"Softmin"),
-    "graph version 2.*upgrade": edited(lambda tree: tree.update(graph=2)),
+    "graph version 3.*upgrade": edited(lambda tree: tree.update(graph=3)),
     "the op os.system": edited(lambda tree: tree["ops"][0].update(op="os.system")),
     "listed wrongly": edited(lambda tree: tree["ops"].pop(0)),
     "reaches outside": edited(lambda tree: tree["inputs"][0].update(shape=[2, 3, 6, 5])),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,9 @@ from ..checkpoint import File
 from ..engine.jit.traced import Traced, exclude_from_trace
 from ..engine.jit.tracer import TraceError
 from ..engine.jit.tuning.tuner import USUAL_SECONDS
+from .batch import probe
 from .log import Log
-from .saved import DumpInfo, Graph, dump, load_graph
+from .saved import DumpInfo, Graph, dump, is_onnx, load_graph
 
 __all__ = ["Graph", "TraceError", "exclude_from_trace", "load_graph", "trace"]
 
@@ -61,6 +62,11 @@ class trace(Traced):
         new_log = Log if capture_as_const else None
         super().__init__(function, symbolic, profiling, opt_level or 0, static, new_log, seconds)
 
+    def _traced_by(self, tracer: Any, args: Any, kwargs: Any) -> Any:
+        if tracer.log:
+            tracer.log.note_call(args, kwargs)
+        return super()._traced_by(tracer, args, kwargs)
+
     def dump(
         self,
         file: File,
@@ -68,15 +74,27 @@ class trace(Traced):
         output_names: Sequence[str] | None = None,
         optimize_for_inference: bool = True,
         enable_io16xc32: bool = False,
+        free_batch: bool | Sequence[str] | None = None,
+        metadata: Mapping[str, str] | None = None,
     ) -> DumpInfo:
         """Saves the last call's ops, with the weights as they are now, for `load_graph`.
 
+        A file whose name ends in `.onnx` is written as ONNX, with `metadata` as its properties.
         `optimize_for_inference` folds constants and batch norm. `enable_io16xc32` stores float32
         weights and inner values as float16. The result has `nr_opr`, `inputs` and `outputs`.
+
+        `free_batch`, the default for ONNX, lets the first axis have any size: that of the first
+        argument and of those as long, or of those that it names. The function is then called three
+        more times, on zeros.
         """
         if not self._new_log:
             raise TraceError("dump needs a trace with capture_as_const=True")
         if not self._log:
             raise TraceError("dump needs the traced function to have been called")
-        listing = self._log.listing(arg_names, output_names, self._programs.opt_level)
-        return dump(listing, file, optimize_for_inference, enable_io16xc32)
+        if metadata and not is_onnx(file):
+            raise ValueError("dump: only an ONNX file takes metadata")
+        settings = arg_names, output_names, self._programs.opt_level
+        probes = {0: self._log.listing(*settings)}
+        if is_onnx(file) if free_batch is None else free_batch:
+            probes = probe(self._log, probes[0], free_batch, settings) or probes
+        return dump(probes, file, optimize_for_inference, enable_io16xc32, dict(metadata or {}))

@@ -6,6 +6,8 @@ field takes a new version here, and a migration from the old one.
 """
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -24,16 +26,12 @@ from ..engine.ops.pointwise import Pointwise
 from ..engine.tensor import Tensor
 from ..kernels.layout import Layout
 from ..kernels.plan import Buffer
-from .listing import Listing
+from .listing import Listing, PerBatch, fields_of, name_of
 
-VERSION = 1
+VERSION = 2  # adds the free batch axis. A graph without one is still written as version 1
 
 _PACKAGE = __name__.partition(".")[0]
 _HOMES = tuple(f"{_PACKAGE}.{part}" for part in ("kernels.", "engine.ops.", "engine.jit.passes."))
-
-
-def _name(x: Any) -> str:
-    return f"{x.name}/{x.kind}" if isinstance(x, Pointwise) else str(x.__name__)
 
 
 @cache
@@ -45,12 +43,12 @@ def known() -> dict[str, dict[str, Any]]:
             own = isinstance(x, type) and x.__module__ == module.__name__
             if own and issubclass(x, Op) and x not in (Converting, Pointwise, UserKernel):
                 if x.writes == () and x.plan is not Op.plan:
-                    table["op"][_name(x)] = x
+                    table["op"][name_of(x)] = x
             elif own and issubclass(x, tuple) and hasattr(x, "_fields"):
-                table["record"][_name(x)] = x
+                table["record"][name_of(x)] = x
             elif isinstance(x, JITFunction) and x.fn.__module__ == module.__name__:
-                table["function"][f"{module.__name__.rpartition('.')[2]}.{_name(x)}"] = x
-    table["op"] |= {_name(x): x for x in Pointwise.every}
+                table["function"][f"{module.__name__.rpartition('.')[2]}.{name_of(x)}"] = x
+    table["op"] |= {name_of(x): x for x in Pointwise.every}
     return table
 
 
@@ -62,8 +60,10 @@ def _encode(x: Any) -> Any:
             return {"float": repr(x)}  # JSON has no infinity
         case np.dtype():
             return {"dtype": x.name}
-        case range():
-            return {"range": [x.start, x.stop, x.step]}
+        case range() | slice():
+            return {"range": _encode((x.start, x.stop, x.step))}
+        case PerBatch():
+            return {"batch": [x.each, x.more]}
         case tl.constexpr():
             return {"constexpr": x.value}
         case JITFunction():
@@ -71,7 +71,7 @@ def _encode(x: Any) -> Any:
         case tuple() if hasattr(x, "_fields"):
             return {
                 "record": [
-                    _name(type(x)),
+                    name_of(type(x)),
                     {k: _encode(v) for k, v in zip(x._fields, x, strict=True)},
                 ]
             }
@@ -99,31 +99,27 @@ def _decode(x: Any) -> Any:
     return x
 
 
-def fields_of(op: Op) -> dict[str, Any]:
-    return {name: getattr(op, name) for name in getattr(op, "__dataclass_fields__", ())}
-
-
 def _op_entry(op: Op) -> dict[str, Any]:
     kind = op if isinstance(op, Pointwise) else type(op)
-    if _name(kind) not in known()["op"] or not (
-        isinstance(op, Pointwise) or known()["op"][_name(kind)] is kind
+    if name_of(kind) not in known()["op"] or not (
+        isinstance(op, Pointwise) or known()["op"][name_of(kind)] is kind
     ):
         raise TraceError(
             f"the function cannot be saved: {op.name} is a custom op, and a file holds no code"
         )
-    return {"op": _name(kind), "fields": {key: _encode(x) for key, x in fields_of(op).items()}}
+    return {"op": name_of(kind), "fields": {key: _encode(x) for key, x in fields_of(op).items()}}
 
 
 def to_bytes(listing: Listing) -> bytes:
     def described(x: Buffer) -> dict[str, Any]:
-        return {"value": x.slot, "shape": x.shape, "dtype": x.dtype.name}
+        return {"value": x.slot, "shape": _encode(listing.shape(x)), "dtype": x.dtype.name}
 
     def operand(x: Buffer | None) -> Any:
         return x and ({"number": _encode(listing.constants[x])} if x.by_value else x.slot)
 
     tensors = {x: tensor for x, tensor in listing.constants.items() if not x.by_value}
     tree = {
-        "graph": VERSION,
+        "graph": VERSION if listing.shapes else 1,
         "inputs": [{"name": name, **described(x)} for name, x in listing.inputs.items()],
         # `order` lists the axes from slowest to fastest, as they are to lie in memory again.
         "constants": [{"value": x.slot, "order": x.layout.order} for x in tensors],
@@ -138,35 +134,64 @@ def to_bytes(listing: Listing) -> bytes:
     return pack(tree, {str(x.slot): tensor.numpy() for x, tensor in tensors.items()})
 
 
-def from_bytes(data: bytes, device: Device) -> Listing:
-    """Raises `ValueError` for any fault, and launches nothing."""
-    if not is_safetensors(data):
-        raise ValueError(f"it is truncated, or not a saved graph: it starts with {data[:16]!r}")
-    tree, arrays = unpack(data)
-    if not isinstance(tree, dict) or type(tree.get("graph")) is not int:
-        raise ValueError("it holds no graph: for weights, use tilegrad.load")
-    if tree["graph"] > VERSION:
-        raise ValueError(
-            f"it has graph version {tree['graph']}, "
-            f"and this tilegrad reads up to {VERSION}: upgrade it"
-        )
+def _at_batch(x: Any, size: int) -> Any:
+    """A part of the tree, with numbers for what follows the batch size."""
+    match x:
+        case {"batch": [each, more]}:
+            return _encode(each * size + more)
+        case dict():
+            return {key: _at_batch(value, size) for key, value in x.items()}
+        case list():
+            return [_at_batch(item, size) for item in x]
+    return x
+
+
+@contextmanager
+def _checking() -> Iterator[None]:
     try:
-        return _listing(tree, arrays, device)
+        yield
     except (LookupError, TypeError, AttributeError, ArithmeticError, StopIteration) as error:
         raise ValueError(f"its contents are listed wrongly: {error!r}") from None
 
 
-def _listing(tree: dict[str, Any], arrays: dict[str, np.ndarray], device: Device) -> Listing:
+class GraphFile:
+    """Raises `ValueError` for any fault, and launches nothing."""
+
+    def __init__(self, data: bytes, device: Device) -> None:
+        if not is_safetensors(data):
+            raise ValueError(f"it is truncated, or not a saved graph: it starts with {data[:16]!r}")
+        tree, arrays = unpack(data)
+        if not isinstance(tree, dict) or type(tree.get("graph")) is not int:
+            raise ValueError("it holds no graph: for weights, use tilegrad.load")
+        if tree["graph"] > VERSION:
+            raise ValueError(
+                f"it has graph version {tree['graph']}, "
+                f"and this tilegrad reads up to {VERSION}: upgrade it"
+            )
+        self._tree, self._device, self._constants = tree, device, {}
+        with _checking():
+            # The inputs whose first axis is free.
+            self.batched = [x["name"] for x in tree["inputs"] if dict in map(type, x["shape"][:1])]
+            for entry in tree["constants"]:
+                array, order = arrays[str(entry["value"])], entry["order"]
+                tensor = Tensor(array.transpose(order), array.dtype, device)
+                tensor._layout = Layout.dense(array.shape, tensor.dtype, order)
+                tensor._claim()  # a captured graph then reads it where it is
+                self._constants[entry["value"]] = tensor
+
+    def listing(self, batch_size: int) -> Listing:
+        with _checking():
+            return _listing(_at_batch(self._tree, batch_size), self._constants, self._device)
+
+
+def _listing(tree: dict[str, Any], constants: dict[int, Tensor], device: Device) -> Listing:
     listing, values = Listing(device, single=bool(tree["single"])), {}
     for entry in tree["inputs"]:
-        x = listing.value(Layout.dense(tuple(entry["shape"]), as_dtype(entry["dtype"])))
+        if min(shape := tuple(entry["shape"]), default=0) < 0:
+            raise ValueError(f"it gives {entry['name']} the shape {shape}")
+        x = listing.value(Layout.dense(shape, as_dtype(entry["dtype"])))
         listing.inputs[entry["name"]] = values[entry["value"]] = x
-    for entry in tree["constants"]:
-        array, order = arrays[str(entry["value"])], entry["order"]
-        tensor = Tensor(array.transpose(order), array.dtype, device)
-        tensor._layout = Layout.dense(array.shape, tensor.dtype, order)
-        tensor._claim()  # a captured graph then reads it where it is
-        values[entry["value"]] = listing.constant(tensor)
+    values |= {slot: listing.constant(tensor) for slot, tensor in constants.items()}
     for entry in tree["ops"]:
         op = known()["op"].get(entry["op"])
         if op is None:

@@ -1,7 +1,7 @@
 """What `dump` can do to a listing whose weights will no longer change."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -16,18 +16,19 @@ from ..kernels.plan import Buffer
 from .listing import Listing
 
 
-def _folded(listing: Listing, node: Node, inputs: list[Any]) -> Sequence[Buffer]:
-    given = [x for x in inputs if x]
-    # A broadcast or a fill is smaller as an op than as its values.
-    grows = sum(y.size for y in node.outputs) > max(sum(x.size for x in given), 64)
-    if grows or not all(x in listing.constants for x in given):
-        return listing.add(node.work, *inputs)
-    results = listing.compute(replace(node, inputs=tuple(inputs)), listing.constants)
-    return [listing.constant(y) for y in results]
+def fold_constants(listing: Listing, varying: Collection[int] = ()) -> Listing:
+    """The values in the slots `varying` depend on the batch size, and so stay ops."""
 
+    def translate(new: Listing, node: Node, inputs: list[Any]) -> Sequence[Buffer]:
+        given = [x for x in inputs if x]
+        # A broadcast or a fill is smaller as an op than as its values.
+        grows = sum(y.size for y in node.outputs) > max(sum(x.size for x in given), 64)
+        if grows or node.outputs[0].slot in varying or not all(x in new.constants for x in given):
+            return new.add(node.work, *inputs)
+        results = new.compute(replace(node, inputs=tuple(inputs)), new.constants)
+        return [new.constant(y) for y in results]
 
-def fold_constants(listing: Listing) -> Listing:
-    return listing.translated(_folded)
+    return listing.translated(translate)
 
 
 def fold_batch_norm(listing: Listing) -> Listing:

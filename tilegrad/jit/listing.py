@@ -10,12 +10,32 @@ from ..engine.device.base import Device
 from ..engine.dispatch import NUMBERS, Op, apply, planned
 from ..engine.jit.graph import Graph, Node
 from ..engine.jit.passes.dead import drop_dead
+from ..engine.ops.pointwise import Pointwise
 from ..engine.tensor import Tensor
 from ..kernels.layout import Layout
 from ..kernels.plan import Buffer
 
 # Is given a new listing, a node, and that node's inputs there. Returns its outputs there.
 Translate = Callable[["Listing", Node, list[Any]], Sequence[Buffer]]
+
+
+def name_of(op: Any) -> str:
+    """What the tables of ops call this op, or this class."""
+    if isinstance(op, Pointwise):
+        return f"{op.name}/{op.kind}"
+    return str((type(op) if isinstance(op, Op) else op).__name__)
+
+
+def fields_of(op: Op) -> dict[str, Any]:
+    return {name: getattr(op, name) for name in getattr(op, "__dataclass_fields__", ())}
+
+
+@dataclass(frozen=True)
+class PerBatch:
+    """The number `each * batch size + more`."""
+
+    each: Any
+    more: Any
 
 
 @dataclass
@@ -29,6 +49,8 @@ class Listing:
     outputs: dict[str, Buffer] = field(default_factory=dict)
     single: bool = False  # whether the function returned a bare tensor
     slots: int = 0
+    # With a free batch axis: each value's shape. These, fields and numbers may hold a `PerBatch`.
+    shapes: dict[Buffer, tuple[Any, ...]] = field(default_factory=dict)
 
     def value(self, layout: Layout, by_value: bool = False) -> Buffer:
         self.slots += 1
@@ -53,6 +75,9 @@ class Listing:
         outputs = tuple(self.value(y.layout) for y in plan.outputs)
         self.nodes.append(Node(op.name, op, inputs, outputs, frozenset(y.slot for y in outputs)))
         return outputs
+
+    def shape(self, x: Buffer) -> tuple[Any, ...]:
+        return self.shapes.get(x, x.shape)
 
     def as_graph(self) -> Graph:
         kept = frozenset(y.slot for y in self.outputs.values())

@@ -6,14 +6,17 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from ..engine.autodiff.tape import no_grad
 from ..engine.device import get_device
 from ..engine.device.base import Storage
 from ..engine.dispatch import LoadedPlan
 from ..engine.jit.graph import Node
 from ..engine.jit.guards import Guards
 from ..engine.jit.passes.rewrites import rewrite
+from ..engine.jit.traced import Traced
 from ..engine.jit.tracer import TraceError
-from ..engine.nested import leaves
+from ..engine.nested import leaves, map_leaves
+from ..engine.observers import observers
 from ..engine.ops.converting import Converting
 from ..engine.ops.copies import Cast
 from ..engine.tensor import Tensor, new_key, wrap
@@ -53,6 +56,25 @@ def _with_casts(listing: Listing, node: Node, inputs: list[Any]) -> Sequence[Buf
 
 class Log:
     """Knows a value by its place in memory, since `detach` and `assign` apply no op."""
+
+    def note_call(self, args: Any, kwargs: Any) -> None:
+        """Keeps the call without its tensors, for `again`."""
+        self._call = map_leaves(lambda x: Tensor if isinstance(x, Tensor) else x, (args, kwargs))
+        self._autocast = observers.autocast
+
+    def again(self, tensors: Sequence[Tensor]) -> "Log":
+        """The log of the same call on other tensors."""
+        rest = iter(tensors)
+        args, kwargs = map_leaves(lambda x: next(rest) if x is Tensor else x, self._call)
+        traced = Traced(self._function, False, False, 0, False, Log)
+        outer, observers.autocast = observers.autocast, self._autocast
+        try:
+            with no_grad():
+                traced(*args, **kwargs)
+        finally:
+            observers.autocast = outer
+        assert traced._log
+        return traced._log
 
     def begin(self, function: Any, arguments: Sequence[Tensor]) -> None:
         self._listing = Listing(arguments[0].device if arguments else get_device())
