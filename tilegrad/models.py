@@ -13,7 +13,7 @@ from . import functional as F
 from . import nn, optim, random
 from .engine.tensor import Parameter, Tensor
 
-__all__ = ["WORKLOADS", "Workload", "cnn", "gpt", "mlp", "resnet", "xor"]
+__all__ = ["WORKLOADS", "Workload", "cnn", "gpt", "mlp", "resnet", "tabular", "xor"]
 
 Shape = tuple[int, ...]
 
@@ -33,6 +33,30 @@ def xor(shape: Shape = (2,), classes: int = 2) -> nn.Module:
 def mlp(shape: Shape = (784,), classes: int = 10) -> nn.Module:
     """Linear layers with hidden ones of widths 256, 128 and 100."""
     return _perceptron(math.prod(shape), 256, 128, 100, classes)
+
+
+class _Tabular(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.linear, self.deep = nn.Linear(inputs, outputs), _perceptron(inputs, 128, 128, outputs)
+        # More inputs give more ways to fit noise, and a squared error is steeper than a log loss.
+        self._strength = (3.0 if outputs == 1 else 1.4) * math.sqrt(min(inputs, 30))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear(x.flatten(1)) + self.deep(x)
+
+    def penalty(self) -> Tensor:
+        deep = sum(F.square(p).sum() for p in self.deep.parameters() if p.ndim == 2)
+        return 0.5 * F.square(self.linear.weight).sum() + self._strength * deep
+
+
+def tabular(shape: Shape, classes: int) -> nn.Module:
+    """A linear layer beside two hidden ones of width 128. One class means a value to predict.
+
+    Add its `penalty()`, divided by the number of training samples, to the loss. That holds the
+    hidden layers back far more, so the model stays linear until the data shows that it is not.
+    """
+    return _Tabular(math.prod(shape), classes)
 
 
 def _check_images(model: str, shape: Shape, least: int) -> None:

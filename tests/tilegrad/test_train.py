@@ -13,6 +13,7 @@ import pytest
 from tilegrad import Tensor, get_default_device, load, models, save
 from tilegrad.cli import main
 from tilegrad.cli.train import loop
+from tilegrad.cli.train.folder import RunFolder
 from tilegrad.data.files import read_digits
 from tilegrad.engine.jit.tuning import table
 from tilegrad.engine.jit.tuning.trial import Trial
@@ -73,8 +74,19 @@ def at_step(monkeypatch, number, action):
     monkeypatch.setattr(LambdaLR, "step", interrupted)
 
 
-def test_the_plain_command_learns_the_digits(train):
-    assert train()["test_accuracy"] >= 0.97
+def test_the_plain_command_learns_the_digits_and_says_little(capsys):
+    assert status("--json") == 0
+    *lines, last = capsys.readouterr().out.splitlines()
+    assert json.loads(last)["test_accuracy"] >= 0.97
+    assert [line.split()[0] for line in lines] == ["device:", "data:", "model:", "epoch", "done"]
+
+
+def test_a_terminal_shows_one_bar(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert status(*SHORT) == 0
+    bar = capsys.readouterr().err
+    assert "%|" in bar
+    assert "\n" not in bar
 
 
 @pytest.mark.parametrize(
@@ -131,6 +143,8 @@ def test_out_holds_the_weights_the_metrics_and_a_plot(train, tmp_path):
         "checkpoint.safetensors",
         "metrics.jsonl",
         "curves.png",
+        "confusion.csv",
+        "confusion.png",
     }
     records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     assert [(record["epoch"], record["step"]) for record in records] == [(1, 5), (2, 10), (3, 15)]
@@ -146,6 +160,10 @@ def test_out_holds_the_weights_the_metrics_and_a_plot(train, tmp_path):
     mean, scale = (checkpoint["preprocessing"][name] for name in ("mean", "scale"))
     guesses = model(Tensor((x - mean) * scale)).numpy().argmax(1)
     assert (guesses == labels).mean() == result["test_accuracy"]
+    confusion = np.loadtxt(out / "confusion.csv", int, delimiter=",", skiprows=1)[:, 1:]
+    assert confusion.tolist() == [
+        np.bincount(guesses[labels == i], minlength=10).tolist() for i in range(10)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -214,6 +232,12 @@ def test_a_run_is_never_overwritten_or_changed(train, refused, tmp_path):
     assert contents(out) == before
 
 
+def test_two_runs_cannot_share_a_folder(refused, tmp_path):
+    with RunFolder(out := tmp_path / "run").locked():
+        refused("another run is using", "--out", out)
+    assert not out.exists()
+
+
 def test_the_data_may_move(train, refused, tmp_path):
     (x_train, y_train), (x_test, y_test) = read_digits()
     np.savez(
@@ -249,7 +273,17 @@ def test_what_does_not_fit_is_named(refused, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "args", [("--epochs", 0), ("--lr", "nan"), ("--amp", "int8"), ("--out", "")]
+    "args",
+    [
+        ("--epochs", 0),
+        ("--lr", "nan"),
+        ("--amp", "int8"),
+        ("--out", ""),
+        ("--lr", 1e39),
+        ("--model", "vgg"),
+        ("--image-size", "0x9"),
+        ("--encoding", "hex"),
+    ],
 )
 def test_a_bad_option_is_named(capsys, args):
     with pytest.raises(SystemExit, match="2"):

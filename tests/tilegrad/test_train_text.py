@@ -6,6 +6,7 @@ import math
 
 import pytest
 
+from tilegrad.cli import main
 from tilegrad.cli.train.language import read_text
 
 from .test_train import default_device_is_restored, refused, status  # noqa: F401
@@ -16,10 +17,16 @@ TEXT = "Grüße aus der Ferne,\nund aus der Nähe.\n"
 def test_gpt_learns_a_text_and_prints_a_sample(tmp_path, capsys):
     (path := tmp_path / "book.txt").write_text(TEXT * 40, "utf-8")
     options = "--model", "gpt", "--data", path, "--batch-size", 4, "--epochs", 5, "--json"
-    assert status(*options) == 0
+    assert status(*options, "--out", tmp_path) == 0
     *output, last = capsys.readouterr().out.splitlines()
     assert json.loads(last)["test_loss"] < math.log(len(set(TEXT.encode())))
     assert "aus" in "".join(output[output.index("sample:") :])
+
+    prompt = TEXT * 2  # longer than the context, so no more kernels are compiled
+    assert main(["predict", str(tmp_path), prompt, "--length", "60"]) == 0
+    text = capsys.readouterr().out
+    assert text.startswith(prompt)
+    assert "aus" in text.removeprefix(prompt)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])

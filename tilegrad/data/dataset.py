@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,6 +14,7 @@ from . import download as downloads
 from .arguments import common_length
 from .cifar import CIFAR10_FOLDER, CIFAR10_TEST, CIFAR10_TRAIN, read_cifar
 from .files import IDX_NAMES, find_idx, read_digits, read_idx_pair
+from .pictures import is_picture, read_picture, subfolders, walk
 
 __all__ = [
     "CIFAR10",
@@ -24,6 +25,7 @@ __all__ = [
     "Dataset",
     "Digits",
     "FashionMNIST",
+    "ImageFolder",
 ]
 
 Root = str | os.PathLike[str] | None
@@ -72,6 +74,39 @@ class ConcatDataset(Dataset):
         return self._starts[-1]
 
 
+class ImageFolder(Dataset):
+    """Pictures in a subfolder of `root` for each class, which are decoded when they are asked for.
+
+    A sample is an upright uint8 image of (height, width, 3), in BGR order as in MegEngine, and the
+    class's int32 number in `class_dict`, or its name with `class_name`. `check_valid_func(path)`
+    says which files count, in place of their extensions. `samples` lists the paths and labels.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        check_valid_func: Callable[[str], bool] | None = None,
+        class_name: bool = False,
+    ) -> None:
+        self.root, counts = root, check_valid_func or is_picture
+        folders = subfolders(Path(root).expanduser())
+        self.class_dict = {folder.name: np.int32(i) for i, folder in enumerate(folders)}
+        self.samples = [
+            (path, folder.name if class_name else self.class_dict[folder.name])
+            for folder in folders
+            for path in filter(counts, walk(folder))
+        ]
+        if not self.samples:
+            raise ValueError(f"ImageFolder: {root} has no subfolder with pictures")
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, Any]:
+        path, label = self.samples[index]
+        return read_picture(path)[..., ::-1].copy(), label
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+
 def _cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tilegrad", "datasets")
 
@@ -112,6 +147,9 @@ class MNIST(ArrayDataset):
 
     def __init__(self, root: Root = None, train: bool = True, download: bool = True) -> None:
         folder, part = _folder(root, self), slice(0, 2) if train else slice(2, 4)
+        for raw in (folder / type(self).__name__ / "raw", folder / "raw"):  # as torchvision has it
+            if raw.is_dir() and not find_idx(folder, IDX_NAMES[part][0]):
+                folder = raw
         for name, md5 in zip(IDX_NAMES[part], self._checksums[part], strict=True):
             if not (folder.exists() and find_idx(folder, name)):
                 if not download:

@@ -1,8 +1,10 @@
-"""Reads a classification data set from disk, and checks it. Every fault is a `ValueError`."""
+"""Reads a data set of arrays from disk, and checks it. Every fault is a `ValueError`."""
 
 import re
 import zipfile
 import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 from typing import NamedTuple
@@ -11,7 +13,9 @@ import numpy as np
 
 from .cifar import CIFAR10_FOLDER, CIFAR10_TEST, CIFAR10_TRAIN, read_cifar
 from .idx import read_idx
+from .limits import check_fits
 
+_CIFAR10_PICKLED = ("data_batch_1", "cifar-10-batches-py")
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
 IDX_NAMES = (
     "train-images-idx3-ubyte",
@@ -25,7 +29,7 @@ Named = tuple[str, np.ndarray]  # an array, and what to call it in a message
 
 
 class Split(NamedTuple):
-    """Samples as (N, features) or (N, channels, height, width), and int32 labels from 0."""
+    """Samples as (N, features) or (N, channels, height, width), and their targets."""
 
     x: np.ndarray
     y: np.ndarray
@@ -39,40 +43,51 @@ def read_digits() -> tuple[Split, Split]:
     return Split(x[~held_out], y[~held_out]), Split(x[held_out], y[held_out])
 
 
-def read_splits(path: Path) -> tuple[Split, Split]:
-    """The training and the test set, from a folder of IDX or CIFAR-10 files, or an .npz."""
+def read_splits(path: Path, classes: bool = True) -> tuple[Split, Split]:
+    """The training and the test set, from a folder of IDX or CIFAR-10 files, or an .npz.
+
+    The labels are as the files have them. Without `classes`, they are values to predict.
+    """
     path = path.expanduser()
-    try:
-        if not path.exists():
-            raise ValueError(f"{path} does not exist")
-        named = _read_folder(path) if path.is_dir() else _read_npz(path)
-    except OSError as error:
-        raise ValueError(
-            f"cannot read {error.filename or path}: {error.strerror or error}"
-        ) from None
-    (x_train, y_train), (x_test, y_test) = _checked(*named[:2]), _checked(*named[2:])
-    if x_train.shape[1:] != x_test.shape[1:]:
+    with reading(path):
+        named = _read_folder(path) if path.is_dir() else _read_npz(path, _KEYS)
+    train, test = _checked(*named[:2], classes), _checked(*named[2:], classes)
+    if train.x.shape[1:] != test.x.shape[1:]:
         raise ValueError(
             f"the samples in {named[0][0]} have the shape {named[0][1].shape[1:]}, "
             f"but those in {named[2][0]} have {named[2][1].shape[1:]}"
         )
-    # Labels are names: 1 to 26, or -1 and 1, become 0, 1, 2 and so on.
-    classes = np.unique(y_train)
-    if len(classes) < 2:
+    return train, test
+
+
+def read_samples(path: Path) -> np.ndarray:
+    """The array in an .npy file, or an .npz's `x_test`, `x` or only array."""
+    with reading(path):
+        if path.suffix.lower() == ".npz":
+            ((_, x),) = _read_npz(path, None)
+        else:
+            with _decoding(path):
+                x = np.lib.format.open_memmap(path, "r")
+    check_samples(str(path), x)
+    return np.asarray(x)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        if not path.exists():
+            raise ValueError(f"{path} does not exist")
+        yield
+    except OSError as error:
         raise ValueError(
-            f"{named[1][0]} has only the label {classes[0]}, so there is nothing to learn"
-        )
-    if (y_train.dtype.kind in "SU") != (y_test.dtype.kind in "SU"):
-        raise ValueError(
-            f"{named[1][0]} and {named[3][0]} hold labels of different kinds: "
-            f"{y_train.dtype} and {y_test.dtype}"
-        )
-    if (strangers := np.setdiff1d(y_test, classes)).size:
-        raise ValueError(
-            f"{named[3][0]} has the label {strangers[0]}, which {named[1][0]} never has"
-        )
-    train, test = (np.searchsorted(classes, y).astype(np.int32) for y in (y_train, y_test))
-    return Split(x_train, train), Split(x_test, test)
+            f"cannot read {error.filename or path}: {error.strerror or error}"
+        ) from None
+
+
+def holds_arrays(folder: Path) -> bool:
+    """Whether it has IDX or CIFAR-10 files."""
+    cifar = CIFAR10_FOLDER, *CIFAR10_TRAIN, *CIFAR10_TEST, *_CIFAR10_PICKLED
+    return any((folder / x).exists() for x in cifar) or any(find_idx(folder, x) for x in IDX_NAMES)
 
 
 def find_idx(folder: Path, name: str) -> Path | None:
@@ -111,52 +126,79 @@ def _read_folder(folder: Path) -> list[Named]:
             for names in (CIFAR10_TRAIN, CIFAR10_TEST)
             for array in read_cifar(inner, names)
         ]
-    if (folder / "data_batch_1").exists() or (folder / "cifar-10-batches-py").exists():
+    if any((folder / name).exists() for name in _CIFAR10_PICKLED):
         raise ValueError(f"{folder} holds CIFAR-10's Python version: use its binary version")
     return [_read_named_idx(folder, name) for name in IDX_NAMES]
 
 
-def _read_npz(path: Path) -> list[Named]:
+@contextmanager
+def _decoding(path: Path, array: str = "it") -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, TokenError) as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from None
+    except (ValueError, MemoryError, OverflowError) as error:
+        objects = f"{array} holds Python objects: save it with .astype(str) or .astype(float)"
+        reason = objects if "object" in str(error).lower() else error
+        raise ValueError(f"{path} does not hold plain arrays: {reason}") from None
+
+
+def _read_npz(path: Path, wanted: Sequence[str] | None) -> list[Named]:
     with path.open("rb") as file:
         if file.read(2) != b"PK":
             raise ValueError(
                 f"{path} is not an .npz file. For IDX or CIFAR-10 files, name their folder"
             )
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            keys = {key.lower(): key for key in archive.files}
-            arrays = [
-                (f"{key} of {path}", np.asarray(archive[keys[key]])) for key in _KEYS if key in keys
-            ]
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, TokenError) as error:
-        raise ValueError(f"{path} is truncated or damaged: {error}") from None
-    except ValueError as error:
-        raise ValueError(f"{path} does not hold plain arrays: {error}") from None
-    if missing := [key for key in _KEYS if key not in keys]:
-        raise ValueError(
-            f"{path} lacks {', '.join(missing)}: it has {', '.join(keys.values()) or 'nothing'}"
-        )
+        file.seek(0)
+        with _decoding(path):
+            archive = np.load(file, allow_pickle=False)
+        check_fits(f"{path}, unpacked,", sum(x.file_size for x in archive.zip.infolist()), 4)
+        keys = {key.strip().lower(): key for key in archive.files}
+        only = [*keys] if len(keys) == 1 else ["x"]
+        wanted = wanted or (["x_test"] if "x_test" in keys else only)
+        if missing := [key for key in wanted if key not in keys]:
+            raise ValueError(
+                f"{path} lacks {', '.join(missing)}: it has {', '.join(keys.values()) or 'nothing'}"
+            )
+        arrays = []
+        for key in wanted:
+            with _decoding(path, key):
+                arrays.append((f"{key} of {path}", np.asarray(archive[keys[key]])))
     return arrays
 
 
-def _checked(samples: Named, labels: Named) -> Split:
-    (x_name, x), (y_name, y) = samples, labels
+def check_samples(name: str, x: np.ndarray) -> None:
     if x.dtype.kind not in "biuf":
-        raise ValueError(f"{x_name} must hold numbers, not {x.dtype}")
+        raise ValueError(f"{name} must hold numbers, not {x.dtype}")
     if not 1 <= x.ndim <= 4 or not x.size:
         raise ValueError(
-            f"{x_name} must hold rows of features or images, but has the shape {x.shape}"
+            f"{name} must hold rows of features or images, but has the shape {x.shape}"
         )
     if x.dtype.kind == "f" and not (usable := np.abs(x) <= np.finfo(np.float32).max).all():
-        raise ValueError(f"{x_name} holds {x[~usable][0]} in sample {np.argwhere(~usable)[0, 0]}")
+        raise ValueError(f"{name} holds {x[~usable][0]} in sample {np.argwhere(~usable)[0, 0]}")
+
+
+def channels_first(x: np.ndarray) -> np.ndarray:
+    """Samples as (N, features) or (N, channels, height, width)."""
+    if x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]:  # channels come last in most image files
+        x = x.transpose(0, 3, 1, 2)
+    return x[:, None] if x.ndim in (1, 3) else x
+
+
+def _checked(samples: Named, labels: Named, classes: bool = True) -> Split:
+    (x_name, x), (y_name, y) = samples, labels
+    check_samples(x_name, x)
     if y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
         y = y.argmax(1)
     if y.ndim == 0 or y.shape[1:] not in ((), (1,)):
         raise ValueError(f"{y_name} must hold one label a sample, but has the shape {y.shape}")
     if len(x) != len(y):
         raise ValueError(f"{x_name} has {len(x):,} samples, but {y_name} has {len(y):,} labels")
-    if y.dtype.kind == "f" and not (whole := np.isfinite(y) & (y == np.round(y))).all():
-        raise ValueError(f"{y_name} must hold class labels, but has the value {y[~whole][0]}")
-    if x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]:  # channels come last in most image files
-        x = x.transpose(0, 3, 1, 2)
-    return Split(x[:, None] if x.ndim in (1, 3) else x, y.reshape(-1))
+    if not classes and y.dtype.kind not in "biuf":
+        raise ValueError(f"{y_name} must hold numbers, not {y.dtype}")
+    if classes and y.dtype.kind == "f" and (odd := np.isinf(y) | (np.floor(y) < y)).any():
+        raise ValueError(
+            f"{y_name} must hold class labels, but has the value {y[odd][0]}: "
+            "to predict values, give --task regression"
+        )
+    return Split(channels_first(x), y.reshape(-1))

@@ -5,8 +5,11 @@ import math
 import struct
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+
+from .limits import check_fits
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
@@ -14,25 +17,34 @@ _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: 
 def read_idx(path: Path) -> np.ndarray:
     """The array in an IDX file. Its bytes, not its name, say whether it is gzipped."""
     try:
-        data = path.read_bytes()
-        while data[:2] == b"\x1f\x8b":  # some servers compress a .gz once more
-            data = gzip.decompress(data)
+        with path.open("rb") as raw:
+            file: Any = raw
+            while file.peek(2)[:2] == b"\x1f\x8b":  # some servers compress a .gz once more
+                file = gzip.GzipFile(fileobj=file, mode="rb")
+            return _read(path, file)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from None
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) < 4:
-        raise ValueError(f"{path} is truncated: it has {len(data)} bytes")
-    if data[:2] != b"\0\0" or data[2] not in _DTYPES or not data[3]:
-        raise ValueError(f"{path} is not an IDX file: it starts with {data[:8]!r}")
-    dtype, start = np.dtype(_DTYPES[data[2]]), 4 + 4 * data[3]
-    if len(data) < start:
+
+
+def _read(path: Path, file: Any) -> np.ndarray:
+    if len(start := file.read(4)) < 4:
+        raise ValueError(f"{path} is truncated: it has {len(start)} bytes")
+    if start[:2] != b"\0\0" or start[2] not in _DTYPES or not start[3]:
+        raise ValueError(f"{path} is not an IDX file: it starts with {start + file.read(4)!r}")
+    if len(sizes := file.read(4 * start[3])) < 4 * start[3]:
         raise ValueError(f"{path} is truncated: it ends within its header")
-    shape = struct.unpack(f">{data[3]}I", data[4:start])
-    needed, found = math.prod(shape) * dtype.itemsize, len(data) - start
-    if found != needed:
-        fault = "is truncated" if found < needed else "is longer than its header says"
-        raise ValueError(
-            f"{path} {fault}: the shape {shape} takes {needed:,} bytes, and it has {found:,}"
-        )
-    return np.frombuffer(data, dtype, offset=start).reshape(shape)
+    dtype, shape = np.dtype(_DTYPES[start[2]]), struct.unpack(f">{start[3]}I", sizes)
+    needed, data = math.prod(shape) * dtype.itemsize, bytearray()
+    # In pieces, since the header may claim too much and an archive may hold too much.
+    while piece := file.read(min(1 << 24, needed + 1 - len(data))):
+        data += piece
+        if len(data) >= 1 << 24:
+            check_fits(path, needed, 4)
+    takes = f"the shape {shape} takes {needed:,} bytes"
+    if len(data) < needed:
+        raise ValueError(f"{path} is truncated: {takes}, and it has {len(data):,}")
+    if len(data) > needed:
+        raise ValueError(f"{path} is longer than its header says: {takes}")
+    return np.frombuffer(data, dtype).reshape(shape)

@@ -13,14 +13,14 @@ from .arguments import at_least
 from .collator import Collator
 from .position import Position
 from .sampler import RandomSampler, Sampler, SequentialSampler
-from .transform import Transform, as_transform
+from .transform.base import Transform, as_transform
 from .workers import prefetched
 
 Task = tuple[list[int], list[int]]  # a batch's seed, and its indices
 
 
 @contextmanager
-def _seeded(seed: list[int]) -> Iterator[None]:
+def seeded(seed: list[int]) -> Iterator[None]:
     """Seeds NumPy's and Python's global generators for a while."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
     np.random.seed(seed)
@@ -106,7 +106,7 @@ class DataLoader:
 
     def _batch(self, task: Task) -> Any:
         seed, indices = task
-        with _seeded(seed):
+        with seeded(seed):
             samples: Any = [self.dataset[i] for i in indices]
             if self.transform is not None:
                 samples = self.transform.apply_batch(samples)

@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import signal
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -50,9 +51,14 @@ class _Worker:
             self.pipe.send(task)
 
     def take(self, timeout: float) -> Any:
-        if not self.pipe.poll(timeout or None):
-            raise TimeoutError(f"DataLoader: a worker made no batch in {timeout} seconds")
+        started = time.monotonic()
+        # A child of the worker would keep the pipe open after the worker's death.
+        while not self.pipe.poll(min(timeout or 0.2, 0.2)) and self.process.is_alive():
+            if timeout and time.monotonic() - started >= timeout:
+                raise TimeoutError(f"DataLoader: a worker made no batch in {timeout} seconds")
         try:
+            if not self.pipe.poll():
+                raise EOFError
             result, trace = pickle.loads(self.pipe.recv_bytes())
         except (EOFError, OSError):
             self.process.join()

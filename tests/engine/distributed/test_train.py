@@ -58,7 +58,7 @@ def test_ctrl_c_saves_and_ends_the_ranks(tmp_path):
         finally:
             run.kill()
     assert run.returncode == 130, errors
-    assert (output.count("2 ranks"), output.count("epoch 1/")) == (1, 1)
+    assert (output.count("2 ranks"), output.count("model: xor")) == (1, 1)
     assert f"saved at step {load(tmp_path / 'checkpoint.safetensors')['step']:,} " in errors
 
 

@@ -2,12 +2,16 @@
 
 import gzip
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from tilegrad.cli import main
+from tilegrad.cli.train.settings import Settings
+from tilegrad.cli.train.sources import read_data
 from tilegrad.data.files import read_digits, read_splits
+from tilegrad.data.idx import read_idx
 
 from .samples import IDX_NAMES, idx_bytes, images, write_cifar10, write_idx
 
@@ -23,8 +27,13 @@ def refused(capsys):
     return check
 
 
+def read(path, **options):
+    return read_data(Settings("mlp", str(path), 1, 8, 0.1, 0, None, **options))
+
+
 def assert_holds(path, arrays):
-    for part, split in zip(("train", "test"), read_splits(path), strict=True):
+    data = read(path)
+    for part, split in {"train": data.train, "test": data.test}.items():
         np.testing.assert_array_equal(split.x, arrays[f"x_{part}"][:, None])
         np.testing.assert_array_equal(split.y, arrays[f"y_{part}"].astype(np.int32), strict=True)
 
@@ -64,12 +73,54 @@ def test_idx_files_as_mirrors_name_them(tmp_path, rename):
         lambda y: y[:, None] * 2.0 - 1,
         lambda y: np.eye(3)[y],
         lambda y: y.astype(str),
+        lambda y: y.astype(bytes if len(y) == 20 else str),
+        lambda y: y.astype(float if len(y) == 20 else str),
+        lambda y: np.array(["ant", "bee", "cat", " ant", "BEE", "Cat "])[
+            y + 3 * (np.arange(len(y)) > 50)
+        ],
     ],
 )
 def test_labels_are_names(tmp_path, spell):
     arrays = {key: spell(x) if key[0] == "y" else x for key, x in images().items()}
     np.savez(tmp_path / "data.npz", **arrays)
     assert_holds(tmp_path / "data.npz", images())
+
+
+def test_samples_with_no_label_are_left_out_and_counted(tmp_path):
+    y = np.array(["cat", "dog", "", "nan"] * 15)
+    np.savez(tmp_path / "data.npz", **images() | {"y_train": y, "y_test": y[:20]})
+    data = read(tmp_path / "data.npz")
+    assert (data.preparation.classes, data.train.y.tolist()) == (["cat", "dog"], [0, 1] * 15)
+    assert "30 samples for which y_train" in data.notes[0]
+
+
+def test_scaling_sees_every_row_at_the_files_precision(tmp_path):
+    x = np.arange(40_000)[:, None] % 4 * [1000, 1] + [0, 10**12]
+    np.savez(tmp_path / "data.npz", x_train=x, y_train=x[:, 0] / 7, x_test=x, y_test=x[:, 0])
+    data = read(tmp_path / "data.npz", task="regression")
+    expected = (np.arange(4) - 1.5) / np.sqrt(1.25)
+    np.testing.assert_allclose(data.preparation.for_device(x[:4]).T, [expected] * 2, 1e-6)
+
+
+def test_data_further_down_is_found_or_named(tmp_path, refused):
+    (raw := tmp_path / "MNIST" / "raw").mkdir(parents=True)
+    write_idx(raw, images())
+    assert_holds(tmp_path, images())
+    (tmp_path / "MNIST" / "processed").mkdir()
+    refused(tmp_path, f"name one of {raw}")
+
+
+def test_an_archive_is_read_no_further_than_its_header_says(tmp_path):
+    (path := tmp_path / "x.gz").write_bytes(
+        gzip.compress(idx_bytes(np.uint8([1])) + bytes(10**7), 1)
+    )
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="longer than its header says"):
+            read_idx(path)
+        assert tracemalloc.get_traced_memory()[1] < 10**6
+    finally:
+        tracemalloc.stop()
 
 
 def test_channels_move_to_the_front(tmp_path):
@@ -126,7 +177,8 @@ def test_a_mislabelled_idx_file_is_named(tmp_path, refused, key, source, message
         ({"y_train": np.linspace(0, 1, 60)}, "must hold class labels"),
         ({"y_train": np.zeros((60, 2))}, "one label a sample"),
         ({"y_test": np.full(20, 9)}, "has the label 9, which .* never has"),
-        ({"y_test": (np.arange(20) % 3).astype(str)}, "labels of different kinds"),
+        ({"y_test": np.full(20, "cat")}, "has the label cat, which .* never has"),
+        ({"y_test": np.full(20, "cat", object)}, r"y_test holds Python objects.*astype\(str\)"),
     ],
 )
 def test_a_bad_array_is_named(tmp_path, refused, change, message):

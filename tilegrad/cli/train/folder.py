@@ -1,16 +1,27 @@
-"""The folder of `--out`: a checkpoint, and the metrics and the plot, which follow from it."""
+"""The folder of `--out`: a checkpoint, and the metrics and the plots, which follow from it."""
 
+import fcntl
 import json
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ...atomic import replacing
 from ...checkpoint import load, save
 from ..errors import UserError
-from .curves import draw_curves
+from .reports import draw_curves
 from .trainer import Trainer
+
+
+@contextmanager
+def reporting(action: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = error.filename or path
+        raise UserError(f"cannot {action} {where}: {error.strerror or error}") from None
 
 
 class RunFolder:
@@ -18,17 +29,31 @@ class RunFolder:
         self.path, self._checkpoint = path, path / "checkpoint.safetensors"
 
     @contextmanager
-    def _reporting(self, action: str) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
+        """Keeps other runs out. A new folder goes again if nothing was saved in it."""
+        is_new = not self.path.exists()
+        with reporting("write", self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            folder = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(folder)
+            raise UserError(f"another run is using {self.path}: name another folder") from None
+        except OSError:
+            pass  # some network file systems have no locks
         try:
             yield
-        except OSError as error:
-            where = error.filename or self.path
-            raise UserError(f"cannot {action} {where}: {error.strerror or error}") from None
+        finally:
+            with suppress(OSError):
+                if is_new:
+                    self.path.rmdir()
+            os.close(folder)
 
-    def read(self) -> dict[str, Any]:
-        with self._reporting("read"):
+    def read(self, purpose: str = "resume") -> dict[str, Any]:
+        with reporting("read", self.path):
             if not self._checkpoint.exists():
-                raise UserError(f"there is no run to resume: {self._checkpoint} does not exist")
+                raise UserError(f"there is no run to {purpose}: {self._checkpoint} does not exist")
             state = load(self._checkpoint)
         if not isinstance(state, dict) or not {"settings", "fingerprint", "step"} <= set(state):
             raise UserError(f"{self._checkpoint} was not written by tilegrad train")
@@ -36,7 +61,7 @@ class RunFolder:
 
     def check_unused(self) -> None:
         """Raises if a new run would overwrite work. A run that made no step is none."""
-        with self._reporting("read"):
+        with reporting("read", self.path):
             used = self._checkpoint.exists() and self.read()["step"]
         if used:
             raise UserError(
@@ -46,7 +71,7 @@ class RunFolder:
 
     def save(self, trainer: Trainer) -> None:
         trainer.mean_loss()  # weights that have blown up must not replace good ones
-        with self._reporting("write"):
+        with reporting("write", self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             save(trainer.state_dict(), self._checkpoint)
             # Written whole, so that a resumed run neither repeats a line nor leaves half of one.
@@ -55,5 +80,9 @@ class RunFolder:
 
     def draw(self, history: list[dict[str, float]]) -> None:
         if history:
-            with self._reporting("write"), replacing(self.path / "curves.png") as file:
-                draw_curves(history, file)
+            self.write({"curves.png": draw_curves(history)})
+
+    def write(self, files: dict[str, bytes]) -> None:
+        for name, content in files.items():
+            with reporting("write", self.path), replacing(self.path / name) as file:
+                file.write(content)

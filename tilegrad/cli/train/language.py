@@ -9,14 +9,17 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ... import functional as F
 from ...data import DeviceLoader
+from ...data.limits import check_fits
 from ...engine.tensor import Tensor
 from ...models import WORKLOADS
 from ...nn import Module
 from ...random import RNG
-from .settings import Settings
+from .networks import build_network, output_of
+from .settings import TABLE_OPTIONS, Settings
 
 _LEAST_BYTES = 20  # the tenth that is held out needs a byte and the one after it
-_SAMPLE_BYTES = 300
+SAMPLE_BYTES = 300
+(CONTEXT,), BYTES = WORKLOADS["gpt"].shape, WORKLOADS["gpt"].classes
 
 # UTF-32's mark starts as UTF-16's does, so it comes first.
 _MARKS = {
@@ -31,6 +34,7 @@ _MARKS = {
 def read_text(path: Path) -> bytes:
     """A file's text in UTF-8 with plain line ends. An unknown encoding is left as it is."""
     try:
+        check_fits(path, path.stat().st_size, 8)
         data = path.read_bytes()
         if encoding := next((name for mark, name in _MARKS.items() if data.startswith(mark)), None):
             data = data.decode(encoding).encode()
@@ -65,37 +69,52 @@ class Language:
             raise ValueError(
                 f"{settings.data} has {len(data)} bytes of text, and needs {_LEAST_BYTES} or more"
             )
-        self._workload = WORKLOADS[settings.model]
+        settings.refuse("text", *TABLE_OPTIONS, "test", "task", "image_size", "augment")
         self.fingerprint = hashlib.sha256(data).hexdigest()
         cut = len(data) - len(data) // 10
-        self.summary = f"{cut:,} training and {len(data) - cut:,} test bytes of text"
+        self.summary = [f"{cut:,} training and {len(data) - cut:,} test bytes of text"]
         parts = np.split(np.frombuffer(data, np.uint8), [cut])
-        train, test = (_windows(part, *self._workload.shape) for part in parts)
+        train, test = (_windows(part, CONTEXT) for part in parts)
         self.batch_size = size = min(settings.batch_size, len(train[0]))
         self.batches = DeviceLoader(*train, batch_size=size, drop_last=True)
         self._test, self._tests = DeviceLoader(*test, batch_size=size, shuffle=False), len(test[0])
-        self._prompt, self._seed = train[0][:1], settings.seed
+        self._prompt, self._settings = train[0][0], settings
 
     def network(self) -> Module:
-        return self._workload.network()
+        return text_network(self._settings)
 
     def loss(self, model: Module, batch: tuple[Tensor, ...]) -> Tensor:
         tokens, following = batch
-        return F.cross_entropy(model(tokens), following, axis=-1)
+        return F.cross_entropy(text_logits(model, tokens), following, axis=-1)
 
     def evaluate(self, model: Module) -> dict[str, float]:
         total = sum(self.loss(model, batch) * len(batch[0]) for batch in self._test)
         return {"test_loss": float(total) / self._tests}
+
+    def report(self, model: Module) -> dict[str, bytes]:
+        return {}
 
     def preprocessing(self) -> dict[str, np.ndarray]:
         return {}
 
     def sample(self, model: Module) -> str:
         """How the model goes on from the start of the text."""
-        rng, window, drawn = RNG(self._seed), Tensor(self._prompt, "int32"), []
-        for _ in range(_SAMPLE_BYTES):
-            drawn.append(rng.multinomial(F.softmax(model(window)[:, -1]), 1))
-            window = F.concat([window[:, 1:], drawn[-1]], 1)
-        text = bytes(F.concat(drawn).flatten().tolist()).decode(errors="replace")
-        # A young model draws control characters, which a terminal would obey.
-        return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
+        return continued(model, self._prompt.tobytes(), SAMPLE_BYTES, self._settings.seed)
+
+
+def text_network(settings: Settings) -> Module:
+    example = F.zeros((2, CONTEXT), "int32")
+    return build_network(settings.model, example, BYTES, settings.seed)
+
+
+def text_logits(model: Module, tokens: Tensor) -> Tensor:
+    return output_of(model, tokens.astype("int32"), (tokens.shape[1], BYTES))
+
+
+def continued(model: Module, prompt: bytes, length: int, seed: int) -> str:
+    """`length` bytes that the model draws after the prompt."""
+    rng, window, drawn = RNG(seed), Tensor([list(prompt[-CONTEXT:])], "int32"), []
+    for _ in range(length):
+        drawn.append(rng.multinomial(F.softmax(text_logits(model, window)[:, -1]), 1))
+        window = F.concat([window[:, 1 - CONTEXT :], drawn[-1]], 1)
+    return bytes(F.concat(drawn).flatten().tolist()).decode(errors="replace")

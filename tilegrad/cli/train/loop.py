@@ -13,7 +13,9 @@ from tqdm import tqdm
 from ...distributed import get_rank
 from ...engine.device.cpu.build import BuildError
 from ..errors import blaming_the_input
+from ..text import shown_measures
 from .folder import RunFolder
+from .networks import blaming_the_model
 from .trainer import Trainer
 
 # The most work that a crash can lose, within a long epoch.
@@ -53,40 +55,42 @@ def _noting_signals(signals: tuple[int, ...]) -> Iterator[list[int]]:
 def describe(trainer: Trainer) -> str:
     """The last finished epoch, in a line."""
     record = trainer.history[-1]
-    measures = [
-        f"{name.replace('_', ' ')} {value:{'.2%' if name.endswith('accuracy') else '.4f'}}"
-        for name, value in record.items()
-        if name not in ("epoch", "step")
-    ]
-    return f"epoch {record['epoch']}/{trainer.settings.epochs}: {', '.join(measures)}"
+    measures = {name: value for name, value in record.items() if name not in ("epoch", "step")}
+    return f"epoch {record['epoch']}/{trainer.settings.epochs}: {shown_measures(measures)}"
 
 
-def _epoch(trainer: Trainer) -> Generator[None, None, None]:
-    """Trains to the end of the present epoch, and pauses after each step."""
-    batches, size = trainer.task.batches, trainer.task.batch_size
-    # Off a terminal, the bar shows only in epochs that are long enough to need one.
-    quiet: dict[str, Any] = {} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}
-    with tqdm(
-        desc=f"epoch {len(trainer.history) + 1}/{trainer.settings.epochs}",
-        initial=trainer.steps_in_epoch * size,
-        total=len(batches) * size,
-        unit=" samples",
+def _bar(trainer: Trainer) -> tqdm:
+    """One for the whole run. Off a terminal, it shows only if the run is long enough to need it."""
+    quiet: dict[str, Any] = {} if sys.stderr.isatty() else {"delay": 30, "mininterval": 30}
+    return tqdm(
+        initial=trainer.steps,
+        total=trainer.total_steps,
+        bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
+        dynamic_ncols=True,
         leave=False,
         disable=get_rank() > 0,
         **quiet,
-    ) as bar:
-        for batch in batches:
-            with blaming_the_input():
-                trainer.step(batch)
-            if trainer.steps % 16 == 1:  # reading a value waits for the device
-                bar.set_postfix_str(f"loss {trainer.mean_loss():.4f}", refresh=False)
-            bar.update(size)
-            yield
+    )
+
+
+def _epoch(trainer: Trainer, bar: tqdm) -> Generator[None, None, None]:
+    """Trains to the end of the present epoch, and pauses after each step."""
+    bar.set_description_str(f"epoch {len(trainer.history) + 1}/{trainer.settings.epochs}", False)
+    last = trainer.history[-1] if trainer.history else {}
+    tests = {name: value for name, value in last.items() if name.startswith("test")}
+    for batch in trainer.task.batches:
+        with blaming_the_input(), blaming_the_model(trainer.settings.model):
+            trainer.step(batch)
+        if trainer.steps % 16 == 1:  # reading a value waits for the device
+            bar.set_postfix_str(shown_measures({"loss": trainer.mean_loss()} | tests), False)
+        bar.update()
+        yield
 
 
 def fit(trainer: Trainer, folder: RunFolder | None) -> None:
     """Trains to the end. With a folder, SIGINT and SIGTERM save the run and raise `Stopped`."""
-    with _noting_signals((signal.SIGINT, signal.SIGTERM) if folder else ()) as signals:
+    caught = (signal.SIGINT, signal.SIGTERM) if folder else ()
+    with _noting_signals(caught) as signals, _bar(trainer) as bar:
         drawn = time.monotonic()
 
         def pause(must_save: bool) -> None:
@@ -106,12 +110,13 @@ def fit(trainer: Trainer, folder: RunFolder | None) -> None:
 
         pause(must_save=True)  # a folder that cannot be written should fail now
         while len(trainer.history) < trainer.settings.epochs:
-            with closing(_epoch(trainer)) as steps:
+            with closing(_epoch(trainer, bar)) as steps:
                 for _ in steps:
                     # The first test compiles kernels, which is where a Ctrl-C cannot wait.
                     pause(must_save=trainer.steps == len(trainer.task.batches))
-            trainer.end_epoch()
-            print(describe(trainer), flush=True)
+            with blaming_the_input(), blaming_the_model(trainer.settings.model):
+                trainer.end_epoch()
             pause(must_save=True)
         if folder:
             folder.draw(trainer.history)
+            folder.write(trainer.report())

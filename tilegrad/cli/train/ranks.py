@@ -52,7 +52,7 @@ def run_on_ranks(train: Train, args: argparse.Namespace) -> int:
             pid_file.write_text("")
             os.kill(int(pid), number)
 
-        for number in (signal.SIGINT, signal.SIGTERM) if args.out or args.resume else ():
+        for number in (signal.SIGINT, signal.SIGTERM) if args.out else ():
             stack.callback(signal.signal, number, signal.signal(number, pass_on))
         try:
             launch(train, args, pid_file)

@@ -1,45 +1,96 @@
 """The options that decide a run's result. A checkpoint keeps them."""
 
 import argparse
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from ...models import WORKLOADS
 from ..errors import UserError
+from .networks import is_known, recipe
+
+TABLES = (".csv", ".tsv", ".tab", ".parquet", ".pq")
+TABLE_OPTIONS = "target", "ignore", "categories", "numbers", "separator", "decimal", "encoding"
+
+_MAY_CHANGE = "data", "test", "weights", "epochs"  # files move, and runs are made longer
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)
 class Settings:
-    model: str
-    data: str | None  # an absolute path, or None for the data that comes with tilegrad
+    """Paths are absolute. The fields with defaults are missing from the runs of version 0.1."""
+
+    model: str  # a built-in network's name, or FILE:FUNCTION
+    data: str | None  # None for the data that comes with tilegrad
     epochs: int  # 0 until the size of the data has decided it
     batch_size: int
     lr: float
     seed: int
     amp: str | None  # the low precision's dtype
+    test: str | None = None
+    weights: str | None = None
+    task: str | None = None
+    target: str | None = None
+    ignore: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()
+    numbers: tuple[str, ...] = ()
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    image_size: tuple[int, int] | None = None
+    augment: bool = False
+
+    @property
+    def _suffix(self) -> str:
+        return Path(self.data or "").suffix.lower()
+
+    @property
+    def has_table(self) -> bool:
+        is_named = self._suffix in TABLES or (self.target and self._suffix != ".npz")
+        return bool(is_named and self.data and not Path(self.data).is_dir())
+
+    @property
+    def has_text(self) -> bool:
+        if self.model in WORKLOADS:
+            return WORKLOADS[self.model].tokens
+        return self._suffix in (".txt", ".md") and not self.target
+
+    def refuse(self, data: str, *names: str) -> None:
+        """Raises if one of these options, which mean nothing for this data, was given."""
+        if given := [name for name in names if getattr(self, name)]:
+            raise ValueError(f"{_flag(given[0])} does not apply to {data}")
+
+
+def _given(args: argparse.Namespace) -> dict[str, Any]:
+    def kept(x: Any) -> Any:
+        return str(x.absolute()) if isinstance(x, Path) else tuple(x) if isinstance(x, list) else x
+
+    values = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
+    return {name: kept(x) for name, x in values.items() if x is not None}
 
 
 def new_settings(args: argparse.Namespace) -> Settings:
-    model = args.model or "mlp"
-    return Settings(
-        model=model,
-        data=args.data and str(args.data.absolute()),
-        epochs=args.epochs or 0,
-        batch_size=args.batch_size or WORKLOADS[model].batch_size,
-        lr=WORKLOADS[model].lr if args.lr is None else args.lr,
-        seed=args.seed or 0,
-        amp=args.amp,
-    )
+    settings = replace(Settings("mlp", None, 0, 0, 0, 0, None), **_given(args))
+    model = args.model or ("tabular" if settings.has_table else "mlp")
+    usual = {"model": model, "batch_size": recipe(model).batch_size, "lr": recipe(model).lr}
+    return replace(settings, **usual | _given(args))
 
 
-def resumed_settings(args: argparse.Namespace, saved: dict[str, Any]) -> Settings:
-    """The saved settings. The data may have moved and the run may be made longer, but no more."""
-    if set(saved) != set(Settings.__annotations__) or saved["model"] not in WORKLOADS:
+def saved_settings(saved: dict[str, Any], args: argparse.Namespace) -> Settings:
+    """The saved settings. Files may have moved and the run may be made longer, but no more."""
+    if not set(saved) <= set(Settings.__annotations__) or not is_known(saved["model"]):
         raise UserError("the run was started by a later version of tilegrad: upgrade this one")
-    for name in ("model", "batch_size", "lr", "seed", "amp"):
-        if getattr(args, name) not in (None, saved[name]):
-            option = "--" + name.replace("_", "-")
-            was = f"without {option}" if saved[name] is None else f"with {option} {saved[name]}"
-            raise UserError(f"the run was started {was}, and --resume cannot change that")
-    data = str(args.data.absolute()) if args.data else saved["data"]
-    return replace(Settings(**saved), data=data, epochs=args.epochs or saved["epochs"])
+    settings, given = Settings(**saved), _given(args)
+    for name, value in given.items():
+        old = getattr(settings, name)
+        has_moved = name == "model" and ":" in old and ":" in value
+        if value != old and name not in _MAY_CHANGE and not has_moved:
+            shown = " ".join(map(str, old)) if isinstance(old, tuple) else old
+            was = f"with {_flag(name)} {shown}" if old or name in ("lr", "seed") else None
+            raise UserError(
+                f"the run was started {was or f'without {_flag(name)}'}, and that cannot change"
+            )
+    return replace(settings, **given)

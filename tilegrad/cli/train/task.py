@@ -10,7 +10,7 @@ from ...nn import Module
 class Task(Protocol):
     """A data set with its loss and its measures. It is made from the run's `Settings`."""
 
-    summary: str  # the data, in a line for people
+    summary: list[str]  # the data in a line for people, and then what was made of it
     fingerprint: str  # differs if the data does
     batches: DeviceLoader  # one pass is an epoch
     batch_size: int
@@ -23,6 +23,9 @@ class Task(Protocol):
 
     def evaluate(self, model: Module) -> dict[str, float]:
         """Measures on the test set, by name. One that ends in "accuracy" shows as a percentage."""
+
+    def report(self, model: Module) -> dict[str, bytes]:
+        """Files that show how the model does on the test set, by name."""
 
     def preprocessing(self) -> dict[str, Any]:
         """What someone who uses the saved weights needs, to prepare inputs in the same way."""

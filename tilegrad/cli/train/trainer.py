@@ -11,9 +11,9 @@ from ...amp import GradScaler, autocast
 from ...autodiff import GradManager
 from ...engine.tensor import Tensor
 from ...jit import trace
-from ...models import WORKLOADS
 from ...optim import LambdaLR
 from ..errors import UserError
+from .networks import recipe, restore, source_digest
 from .settings import Settings
 from .task import Task
 from .tuning import tuning_state
@@ -30,10 +30,13 @@ class Trainer:
         self.total_steps = settings.epochs * len(task.batches)
         self.history: list[dict[str, float]] = []  # the metrics of each finished epoch
         self.model = task.network()
+        self._source = source_digest(settings.model)
+        if not any(p.requires_grad for p in self.model.parameters()):
+            raise UserError(f"{settings.model} has no parameters to train")
         parameters = self.model.parameters()
         self._gm = GradManager().attach(parameters)
         self._share = self._join_ranks() if dist.get_world_size() > 1 else None
-        self._optimizer = WORKLOADS[settings.model].optimizer(parameters, lr=settings.lr)
+        self._optimizer = recipe(settings.model).optimizer(parameters, lr=settings.lr)
         self._schedule = LambdaLR(self._optimizer, self._share_of_peak_rate)
         self._precision = autocast(bool(settings.amp), settings.amp or "float16")
         # bfloat16 has float32's range, and so needs no scaling.
@@ -109,8 +112,12 @@ class Trainer:
         self.history.append(record)
         self._loss_sum.set_value(0.0)
 
+    def report(self) -> dict[str, bytes]:
+        with self._precision:
+            return self.task.report(self.model.eval())
+
     def _parts(self) -> dict[str, Any]:
-        parts = {"model": self.model, "optimizer": self._optimizer, "schedule": self._schedule}
+        parts = {"optimizer": self._optimizer, "schedule": self._schedule}
         return (
             parts
             | {"batches": self.task.batches}
@@ -122,7 +129,9 @@ class Trainer:
         if self._tune:
             state["tuning"] = tuning_state(self._tune)
         return state | {
+            "model": self.model.state_dict(),
             "settings": asdict(self.settings),
+            "source": self._source,
             "fingerprint": self.task.fingerprint,
             "preprocessing": self.task.preprocessing(),
             "history": self.history,
@@ -138,6 +147,7 @@ class Trainer:
         if state["step"] > self.total_steps:
             begun = -(-state["step"] // len(self.task.batches))
             raise UserError(f"--epochs must be {begun} or more, as the run has come that far")
+        restore(self.model, state, self.settings.model)
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
         self.history = state["history"]

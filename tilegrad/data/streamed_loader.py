@@ -1,0 +1,54 @@
+"""`StreamedLoader`, for arrays that stay on the host."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..engine.device import get_device
+from ..engine.dispatch import apply
+from ..engine.ops.random import Permute
+from ..engine.tensor import Tensor
+from ..kernels.dtypes import int64
+from .device_loader import DeviceLoader
+from .loader import seeded
+from .position import Position
+from .transform import Transform
+from .workers import prefetched
+
+
+class StreamedLoader(DeviceLoader):
+    """Gives the whole batches that a `DeviceLoader` would, but uploads them one at a time.
+
+    `augment` changes each image of the first array, which is (N, channels, height, width).
+    """
+
+    def __init__(
+        self, *arrays: np.ndarray, batch_size: int, augment: Transform | None, workers: int
+    ) -> None:
+        self._arrays, self._augment, self._workers = arrays, augment, workers
+        self._length, self._batch_size, self._drop_last = len(arrays[0]), batch_size, True
+        self._device, self._position = get_device(), Position()
+
+    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
+        this_pass, first = self._position.begin()
+        key = [Tensor(number, int64, self._device) for number in (self._position.seed, this_pass)]
+        order, size = apply(Permute(self._length), *key, 0, self._length).numpy(), self._batch_size
+        seed = [*divmod(self._position.seed % 2**64, 2**32), this_pass]
+        tasks = (([*seed, i], order[i * size : (i + 1) * size]) for i in range(first, len(self)))
+        gathered: Iterator[list[np.ndarray]] = (
+            prefetched(self._gathered, tasks, self._workers, 0)
+            if self._workers
+            else map(self._gathered, tasks)
+        )
+        batches = (tuple(Tensor(x, device=self._device) for x in batch) for batch in gathered)
+        return self._position.follow(this_pass, batches)
+
+    def _gathered(self, task: Any) -> list[np.ndarray]:
+        seed, rows = task
+        batch = [np.asarray(array[rows]) for array in self._arrays]
+        if self._augment:
+            with seeded(seed):
+                for image in batch[0].transpose(0, 2, 3, 1):
+                    image[...] = self._augment.apply(image)
+        return batch

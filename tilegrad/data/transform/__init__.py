@@ -1,0 +1,33 @@
+"""Transforms of samples. Images are NumPy arrays of (height, width, channels) or (height, width).
+
+`order` names the fields of a sample, and is ("image",) by default. A "mask" and xyxy "boxes" or xy
+"coords" move with the image. Other fields, and those past the end of `order`, pass through.
+"""
+
+from .base import Compose, Transform
+from .color import ColorJitter, Normalize
+from .geometry import (
+    CenterCrop,
+    Pad,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomVerticalFlip,
+    Resize,
+    ToMode,
+)
+
+__all__ = [
+    "CenterCrop",
+    "ColorJitter",
+    "Compose",
+    "Normalize",
+    "Pad",
+    "RandomCrop",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "RandomVerticalFlip",
+    "Resize",
+    "ToMode",
+    "Transform",
+]
