@@ -35,7 +35,7 @@ def mlp(shape: Shape = (784,), classes: int = 10) -> nn.Module:
     return _perceptron(math.prod(shape), 256, 128, 100, classes)
 
 
-class _Tabular(nn.Module):
+class Tabular(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.linear, self.deep = nn.Linear(inputs, outputs), _perceptron(inputs, 128, 128, outputs)
@@ -50,13 +50,13 @@ class _Tabular(nn.Module):
         return 0.5 * F.square(self.linear.weight).sum() + self._strength * deep
 
 
-def tabular(shape: Shape, classes: int) -> nn.Module:
+def tabular(shape: Shape, classes: int) -> Tabular:
     """A linear layer beside two hidden ones of width 128. One class means a value to predict.
 
     Add its `penalty()`, divided by the number of training samples, to the loss. That holds the
     hidden layers back far more, so the model stays linear until the data shows that it is not.
     """
-    return _Tabular(math.prod(shape), classes)
+    return Tabular(math.prod(shape), classes)
 
 
 def _check_images(model: str, shape: Shape, least: int) -> None:

@@ -33,7 +33,8 @@ def build(shape, outputs):
 """
 THEIRS = """from torch import nn
 def build(shape, outputs):
-    return nn.Sequential(nn.Linear(*shape, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, outputs))
+    first = nn.Linear(*shape, 16, bias=False)
+    return nn.Sequential(first, nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, outputs))
 """
 
 

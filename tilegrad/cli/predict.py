@@ -14,12 +14,12 @@ import numpy as np
 from .. import functional as F
 from ..amp import autocast
 from ..atomic import replacing
-from ..data.files import channels_first, read_samples, reading
+from ..data.files import ARRAYS, channels_first, read_samples, reading
 from ..data.labels import Labels, some
 from ..data.pictures import is_picture, read_pictures, walk
 from ..nn import Module
 from .errors import UserError, blaming_the_input
-from .text import as_csv, printable, show, shown_measures
+from .text import as_csv, printable, show, shown_measures, warn
 from .train import options
 from .train.folder import reporting
 from .train.language import SAMPLE_BYTES, continued
@@ -60,20 +60,16 @@ def _read_table(path: Path, preparation: Preparation, args: argparse.Namespace) 
     x = np.stack([column.read(table) for column in columns], 1)
     for column, values in zip(columns, x.T, strict=True):
         if column.categories and (unknown := np.flatnonzero(values == -1)).size:
-            names = some(table.labels(column.name).take(unknown).by_key(), 3)
-            show(
-                f"tilegrad: warning: {column.name} has rare or new categories: {names}", sys.stderr
-            )
+            strangers = some(table.labels(column.name).take(unknown).by_key(), 3)
+            warn(f"{column.name} has rare or new categories: {strangers}")
     names = [c.name for c in preparation.columns if c.kind == "an identifier" and c.name in table]
-    keys = {name: table.labels(name).texts() for name in names} or {
-        "row": table.row_numbers.tolist()
-    }
-    if target not in table:
-        return _Samples(x, keys)
-    classes = preparation.classes
-    return _Samples(
-        x, keys, table.labels(target).numbered(classes) if classes else table.numbers(target)[0]
-    )
+    samples = _Samples(x, {name: table.labels(name).texts() for name in names})
+    samples.keys = samples.keys or {"row": table.row_numbers.tolist()}
+    if target in table and preparation.classes:
+        samples.true = table.labels(target).numbered(preparation.classes)
+    elif target in table:
+        samples.true = table.numbers(target)[0]
+    return samples
 
 
 def _read_pictures(path: Path, preparation: Preparation) -> _Samples:
@@ -83,10 +79,7 @@ def _read_pictures(path: Path, preparation: Preparation) -> _Samples:
     if not paths:
         raise ValueError(f"{path} holds no pictures")
     if float(preparation.mean + 1 / preparation.scale) < 20:
-        show(
-            "tilegrad: warning: the run's pixels did not go from 0 to 255, as a picture's do",
-            sys.stderr,
-        )
+        warn("the run's pixels did not go from 0 to 255, as a picture's do")
     samples = _Samples(read_pictures(paths, preparation.shape), {"file": paths})
     if path.is_dir() and preparation.classes:
         folders = np.array([Path(x).relative_to(path).parts[0] for x in paths])
@@ -111,7 +104,7 @@ def _read(preparation: Preparation, args: argparse.Namespace) -> _Samples:
     with reading(path := Path(os.path.expanduser(args.input))):
         if args.out and args.out.exists() and args.out.samefile(path):
             raise ValueError(f"--out would overwrite {path}: name another file")
-        if path.suffix.lower() in (".npy", ".npz"):
+        if path.suffix.lower() in ARRAYS:
             return _read_array(path, preparation)
         if path.is_dir() or is_picture(path):
             return _read_pictures(path, preparation)

@@ -21,17 +21,15 @@ def show(text: str, file: TextIO | None = None) -> None:
     print(printable(text).encode(encoding, "replace").decode(encoding), file=file, flush=True)
 
 
+def warn(text: str) -> None:
+    show(f"tilegrad: warning: {text}", sys.stderr)
+
+
 def shown_measures(measures: dict[str, float]) -> str:
     def shown(name: str, value: float) -> str:
         if name.endswith("accuracy"):
             return f"{value:.2%}"
-        return (
-            f"{value:,.0f}"
-            if abs(value) >= 1e4
-            else f"{value:.4g}"
-            if abs(value) < 0.01
-            else f"{value:.4f}"
-        )
+        return format(value, ",.0f" if abs(value) >= 1e4 else ".4f" if abs(value) > 0.01 else ".3g")
 
     return ", ".join(f"{title(name)} {shown(name, value)}" for name, value in measures.items())
 

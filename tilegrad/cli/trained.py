@@ -2,16 +2,17 @@
 
 import argparse
 import math
-import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..data.files import ARRAYS, channels_first, read_samples
 from ..engine.device import set_default_device
 from ..engine.tensor import Tensor
 from ..nn import Module
-from .text import show
+from .text import warn
 from .train import options
 from .train.folder import RunFolder
 from .train.language import text_network
@@ -27,15 +28,17 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, gpu0, ... (default: a GPU if there is one)")
 
 
-def _recovered(settings: Settings, run: dict[str, Any]) -> Preparation:
+def _recovered(settings: Settings, run: dict[str, Any], input: Path) -> Preparation:
     """Version 0.1 saved only the scaling. Its data tells the rest, or else its weights do."""
     with suppress(ValueError):
         if (data := read_data(settings, run)).fingerprint() == run["fingerprint"]:
             return data.preparation
-    show(f"tilegrad: warning: without {settings.data}, the classes have only numbers", sys.stderr)
+    warn(f"without {settings.data}, the classes have only numbers")
     first, *_, last = matrices = [x for x in run["model"].values() if x.ndim > 1]
     shape, channels = first.shape[1:], first.shape[1]
-    if first.ndim == 4:
+    if input.suffix.lower() in ARRAYS and (x := read_samples(input)).ndim > 2:
+        shape = channels_first(x).shape[1:]  # the weights leave the images' sides open
+    elif first.ndim == 4:
         features = next(x for x in matrices if x.ndim == 2).shape[1]
         side = 4 * math.isqrt(features // 64) if settings.model == "cnn" else 32
         shape = channels, side, side
@@ -54,13 +57,15 @@ def open_run(args: argparse.Namespace, purpose: str) -> tuple[Settings, Module, 
     settings = saved_settings(run["settings"], argparse.Namespace(model=args.model))
     if len(run["history"]) < settings.epochs:
         done = f"{len(run['history'])} of its {settings.epochs} epochs"
-        show(f"tilegrad: warning: the run has made only {done}", sys.stderr)
+        warn(f"the run has made only {done}")
     if settings.has_text:
         network, preparation = text_network(settings), None
     else:
         saved = run["preprocessing"]
         preparation = (
-            Preparation.from_state_dict(saved) if "shape" in saved else _recovered(settings, run)
+            Preparation.from_state_dict(saved)
+            if "shape" in saved
+            else _recovered(settings, run, Path(getattr(args, "input", "")))
         )
         example = Features(preparation)(Tensor(np.zeros((2, *preparation.shape))))
         network = build_network(settings.model, example, preparation.outputs, settings.seed)

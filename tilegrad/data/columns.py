@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 MOST_CATEGORIES = 100  # of one column. The rarer ones count as unknown
 FEW = 20  # so many different values can always be categories or classes
 
-_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|key|index|no|nr|number|level_0)[\W_]*$)|[a-z]I[dD]$")
+# Such as Key, row_no, StoreID or userid, but not paid, bid or acid.
+_IDENTIFIER = re.compile(
+    r"((?i:(^|[\W_])(key|index|no|nr|number)|(?<![abcp])id)|[a-z]I[dD])[\W_]*$"
+)
 _QUANTITY = r"^[-+($€£¥ ]*\d[\d.,' ]*( ?[-)%$€£¥]| \pL{1,3}\d?|k?[gm]|[cm]m)?$"  # as (5) or 12 kg
 _LOCAL_DATE = r"^\d{1,4}[-/. ](\d\d?|[a-z]{3,9})[-/. ]\d{1,4}( .*)?$"
 

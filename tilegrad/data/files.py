@@ -15,6 +15,7 @@ from .cifar import CIFAR10_FOLDER, CIFAR10_TEST, CIFAR10_TRAIN, read_cifar
 from .idx import read_idx
 from .limits import check_fits
 
+ARRAYS = (".npy", ".npz")
 _CIFAR10_PICKLED = ("data_batch_1", "cifar-10-batches-py")
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
 IDX_NAMES = (
@@ -51,7 +52,7 @@ def read_splits(path: Path, classes: bool = True) -> tuple[Split, Split]:
     path = path.expanduser()
     with reading(path):
         named = _read_folder(path) if path.is_dir() else _read_npz(path, _KEYS)
-    train, test = _checked(*named[:2], classes), _checked(*named[2:], classes)
+    train, test = (_checked(named[i], named[i + 1], classes) for i in (0, 2))
     if train.x.shape[1:] != test.x.shape[1:]:
         raise ValueError(
             f"the samples in {named[0][0]} have the shape {named[0][1].shape[1:]}, "

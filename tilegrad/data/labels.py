@@ -63,12 +63,16 @@ class Labels(NamedTuple):
     def numbered(self, names: Sequence[str]) -> np.ndarray:
         """Each sample's place among `names`: -1 if it is not there, and NaN for a gap."""
         known = dict.fromkeys(GAPS, np.nan) | {key_of(name): i for i, name in enumerate(names)}
-        return np.array([known.get(key_of(x), -1) for x in self.spellings], float)[self.places]
+        exact = {name: i for i, name in enumerate(names)}
+        found = [exact.get(tidy(x), known.get(key_of(x), -1)) for x in self.spellings]
+        return np.array(found, float)[self.places]
 
 
-def find_classes(where: str, labels: Labels, notes: list[str]) -> list[str]:
-    """The classes in sorted order, each under its commonest spelling."""
-    groups = labels.by_key().values()
+def find_classes(where: str, labels: Labels, exact: bool, notes: list[str]) -> list[str]:
+    """The classes in sorted order, each under its commonest spelling, unless all are `exact`."""
+    groups = list(labels.by_key().values())
+    if exact:
+        groups = [Counter({name: n}) for group in groups for name, n in group.items()]
     if len(groups) > MOST_CLASSES:
         raise ValueError(f"{where} has {len(groups):,} classes, and the limit is {MOST_CLASSES:,}")
     counts = {max(sorted(group), key=group.__getitem__): group.total() for group in groups}
@@ -76,7 +80,7 @@ def find_classes(where: str, labels: Labels, notes: list[str]) -> list[str]:
         has = f"only the label {some(counts)}" if counts else "no labels"
         raise ValueError(f"{where} has {has}, so there is nothing to learn")
     if mixed := [" = ".join(sorted(group)) for group in groups if len(group) > 1]:
-        notes.append(f"spellings taken for one class: {some(mixed)}")
+        notes.append(f"taken for one class: {some(mixed)} (--exact-labels keeps them apart)")
     if lone := sorted(name for name, count in counts.items() if count == 1):
         notes.append(f"classes with only one sample, too few to learn and test: {some(lone)}")
     try:

@@ -80,7 +80,8 @@ def read_picture(path: str, channels: int = 3, size: Size | None = None) -> np.n
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
         image = image.convert("L" if channels == 1 else "RGB")
-        return np.atleast_3d(image.resize(size[::-1], Image.Resampling.BILINEAR) if size else image)
+        image = image.resize(size[::-1], Image.Resampling.BILINEAR) if size else image
+        return np.atleast_3d(np.asarray(image))
 
 
 def _each(action: Callable[[int], object], count: int, doing: str) -> None:

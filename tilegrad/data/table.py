@@ -22,6 +22,7 @@ with needing("pyarrow", "reading a table"):
     import pyarrow.parquet
 
 _LINES_ABOVE = 50  # the most that may come before the header
+_LARGEST = 3e38  # that float32 holds
 _NO_NUMBER = pa.array([*GAPS, "-", "none"])
 _DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)? ?(Z|[+-]\d\d:?\d\d)?$"
 
@@ -29,6 +30,10 @@ _DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?)? ?(Z|[+-]\d\d:?\d\d)?$
 def _number_pattern(mark: str) -> str:
     grouped = rf"[1-9]\d{{0,2}}([{',' if mark == '.' else '.'} ']\d{{3}})+"
     return rf"^[+-]?((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?$"
+
+
+def _is_word(cell: str) -> bool:
+    return any(map(str.isalpha, cell))
 
 
 def _where(mask: Any, values: Any) -> Any:
@@ -92,7 +97,7 @@ class Table:
             table = parquet.read()
 
         def plain(x: Any) -> Any:
-            if pa.types.is_floating(x.type):
+            if pa.types.is_floating(x.type) or pa.types.is_decimal(x.type):
                 return pc.cast(x, pa.float64())
             if pa.types.is_nested(x.type) or "binary" in str(x.type):
                 return pa.chunked_array([pa.nulls(len(x), pa.float64())])
@@ -116,10 +121,8 @@ class Table:
                 headers.append((len(wanted & {*map(key_of, cells)}), cells, mark, number))
         if not any(cell.strip() for header in headers for cell in header[1]):
             raise ValueError(f"{self.path} is empty")
-        # Among equals it is the first that has all the cells, as a title has few.
-        found, names, mark, above = max(
-            headers, key=lambda x: (x[0], x[2] == headers[-1][2], sum(map(bool, x[1])))
-        )
+        # A title has fewer words than the header, and so has a row of data.
+        found, names, mark, above = max(headers, key=lambda x: (x[0], sum(map(_is_word, x[1]))))
         if not found:
             self.names, self._columns = names, {}
             self.check_has(sought)
@@ -217,13 +220,13 @@ class Table:
         """The column in float64, with NaN for a gap, and which cells hold something else."""
         column = self._columns[key_of(name)]
         if column.type != pa.string():
-            return column.to_numpy(), np.isinf(column.to_numpy())
+            return column.to_numpy(), abs(column.to_numpy()) > _LARGEST
         texts = self._folded(name)
         digits = _where(pc.match_substring_regex(texts, _number_pattern(self.decimal)), texts)
         for old, new in ("," if self.decimal == "." else ".", ""), (" ", ""), ("'", ""), (",", "."):
             digits = pc.replace_substring(digits, old, new)
         values = pc.cast(digits, pa.float64()).to_numpy()
-        return values, ~np.isfinite(values) & ~pc.is_in(texts, _NO_NUMBER).to_numpy()
+        return values, ~(abs(values) <= _LARGEST) & ~pc.is_in(texts, _NO_NUMBER).to_numpy()
 
     def dates(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """As `numbers`, in days since 1970, for ISO 8601 dates. The time of day is passed over."""

@@ -105,7 +105,7 @@ class Graph:
         if given.keys() != inputs.keys() or len(args) + len(kwargs) != len(inputs):
             got = ", ".join([f"{len(args)} in order", *kwargs])
             raise TypeError(f"the graph takes {', '.join(inputs) or 'nothing'}, but got {got}")
-        first = given[self._batched[0]] if self._batched else None
+        first: Any = given[self._batched[0]] if self._batched else None
         listing, run = self._load(len(first) if hasattr(first, "__len__") else 2)
         with autocast(False):  # the casts that it was traced with are among its ops
             results = run(*(self._fitted(key, given[key], x) for key, x in listing.inputs.items()))

@@ -128,6 +128,23 @@ def test_a_failing_worker_is_reported(fail, options, error, message):
         list(failing(fail, **{"num_workers": 2} | options))
 
 
+def test_a_dead_worker_is_noticed_while_its_child_holds_the_pipe():
+    waits, releases = os.pipe()
+
+    def leave_a_child():
+        if not os.fork():
+            os.close(releases)
+            os.read(waits, 1)
+        os._exit(3)
+
+    try:
+        with pytest.raises(RuntimeError, match="ended with 3"):
+            list(failing(leave_a_child, num_workers=1, timeout=30))
+    finally:
+        os.close(releases)
+        os.close(waits)
+
+
 def test_the_collator_keeps_the_structure():
     Pair = namedtuple("Pair", "x y")
     samples = [

@@ -103,6 +103,8 @@ def test_faults_are_named(folder, command):  # noqa: F811
     for name in ("grey", "light"):
         shutil.rmtree(folder / "train" / name)
     command.refuses("only the label dark", *train)
+    write_pictures(flat := folder.parent / "flat", [GREY, GREY], [0, 1], ["train", "test"])
+    command.refuses("need a subfolder for each class", "train", "--data", flat)
 
 
 def test_image_folder_is_megengines(tmp_path):

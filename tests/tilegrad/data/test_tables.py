@@ -177,7 +177,9 @@ def test_lone_classes_spellings_and_gaps_in_the_target_are_named(tmp_path):
     notes = "\n".join(read(write_table(tmp_path / "t.csv", rows)).notes)
     assert "only one sample, too few to learn and test: palace" in notes
     assert "left out: 1 samples for which band is empty" in notes
-    assert f"one class: {ROWS[0][-1].upper()} = {ROWS[0][-1]}" in notes
+    assert f"one class: {ROWS[0][-1].upper()} = {ROWS[0][-1]} (--exact-labels" in notes
+    exact = read(tmp_path / "t.csv", exact_labels=True)
+    assert exact.preparation.classes[exact.train.y[0]] == ROWS[0][-1].upper()
 
 
 @pytest.mark.parametrize(

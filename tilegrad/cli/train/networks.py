@@ -17,13 +17,15 @@ from ... import nn, optim
 from ...checkpoint import load
 from ...data.labels import some
 from ...data.loader import seeded
+from ...engine.device.cpu.build import BuildError
 from ...engine.distributed.batch_norm import sync_batch_norm
 from ...engine.state import fitted
 from ...engine.tensor import Tensor
 from ...interop.pytorch import from_torch, register_torch_op
 from ...models import WORKLOADS, Workload, tabular
+from ...optional import MissingLibrary
 from ..errors import UserError
-from ..text import show
+from ..text import warn
 
 BUILT_IN = WORKLOADS | {"tabular": Workload(tabular, (1,), 1, 64, optim.Adam, 0.02)}
 
@@ -51,7 +53,7 @@ def blaming_the_model(model: str) -> Iterator[None]:
     """Reports what the user's own model raises in one line, with its place in their file."""
     try:
         yield
-    except (UserError, MemoryError, BrokenPipeError):
+    except (UserError, BuildError, MissingLibrary, MemoryError, BrokenPipeError):
         raise
     except Exception as error:
         if not (file := model.rpartition(":")[0]):
@@ -120,7 +122,7 @@ def restore(network: nn.Module, run: dict[str, Any], model: str) -> None:
     except (KeyError, ValueError) as error:
         raise UserError(f"{model} is not the model that the run trained: {error.args[0]}") from None
     if run.get("source") != source_digest(model):
-        show(f"tilegrad: warning: {model} has changed since the run was saved", sys.stderr)
+        warn(f"{model} has changed since the run was saved")
 
 
 def _weights_in(path: str) -> dict[str, Any]:

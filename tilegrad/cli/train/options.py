@@ -90,6 +90,7 @@ def _add_data_options(parser: argparse.ArgumentParser) -> None:
     )
     option("--test", type=path, help="a table or pictures to test on (default: a fifth of --data)")
     option("--task", choices=["classification", "regression"], help="default: the target decides")
+    option("--exact-labels", action="store_true", default=None, help="Cat is not cat, nor 1.0 1")
     option = parser.add_argument_group("tables").add_argument
     option("--target", metavar="COLUMN", help="the column to predict")
     columns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "COLUMN"}

@@ -16,11 +16,12 @@ _TESTING = ("test", "testing", "val", "valid", "validation")
 
 
 def _list_pictures(folder: Path, notes: list[str]) -> tuple[np.ndarray, Labels]:
-    paths, places, others, folders = [], [], [], subfolders(folder)
+    paths, places, others, folders = list[str](), list[int](), list[str](), subfolders(folder)
     for place, inner in enumerate(folders):
         files = list(walk(inner))
         pictures = [*filter(is_picture, files)]
-        paths, places = paths + pictures, places + [place] * len(pictures)
+        paths += pictures
+        places += [place] * len(pictures)
         others += [x for x in files if not is_picture(x)] if pictures else [f"{inner}/"]
     if not paths:
         files = sorted(x.name for x in folder.iterdir() if not x.name.startswith("."))
@@ -51,7 +52,11 @@ def read_folder(folder: Path, settings: Settings) -> Data:
         notes.append(f"not used: the folders {some(unused)}")
 
     paths, labels = _list_pictures(training, notes)
-    classes = find_classes(str(training), labels, notes)
+    classes = find_classes(str(training), labels, settings.exact_labels, notes)
+    if {*map(key_of, classes)} <= {*TRAINING, *_TESTING}:
+        raise ValueError(
+            f"the folders {some(classes)} of {training} need a subfolder for each class"
+        )
     y = numbered(str(training), labels, classes)
     rows = with_targets(f"the subfolder's name in {training}", y, notes)
     paths, y = paths[rows], y[rows].astype(np.int32)

@@ -1,7 +1,7 @@
 """How samples become a network's input, and its output an answer. A checkpoint keeps this."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -50,7 +50,7 @@ class Preparation:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Preparation":
-        return cls(**state | {"columns": [Column(**column) for column in state["columns"]]})
+        return replace(cls(**state), columns=[Column(**column) for column in state["columns"]])
 
     @property
     def used_columns(self) -> list[Column]:

@@ -33,6 +33,7 @@ class Settings:
     test: str | None = None
     weights: str | None = None
     task: str | None = None
+    exact_labels: bool = False
     target: str | None = None
     ignore: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
@@ -75,8 +76,8 @@ def _given(args: argparse.Namespace) -> dict[str, Any]:
 def new_settings(args: argparse.Namespace) -> Settings:
     settings = replace(Settings("mlp", None, 0, 0, 0, 0, None), **_given(args))
     model = args.model or ("tabular" if settings.has_table else "mlp")
-    usual = {"model": model, "batch_size": recipe(model).batch_size, "lr": recipe(model).lr}
-    return replace(settings, **usual | _given(args))
+    usual = replace(settings, model=model, batch_size=recipe(model).batch_size, lr=recipe(model).lr)
+    return replace(usual, **_given(args))
 
 
 def saved_settings(saved: dict[str, Any], args: argparse.Namespace) -> Settings:

@@ -67,9 +67,10 @@ def _read_arrays(path: Path | None, settings: Settings) -> Data:
     settings.refuse(str(path or "the digits"), *TABLE_OPTIONS, "test", "image_size")
     regression, notes = settings.task == "regression", list[str]()
     splits = read_splits(path, not regression) if path else read_digits()
-    classes = (
-        [] if regression else find_classes(f"y_train of {path}", Labels.of(splits[0].y), notes)
-    )
+    classes = []
+    if not regression:
+        labels = Labels.of(splits[0].y)
+        classes = find_classes(f"y_train of {path}", labels, settings.exact_labels, notes)
     kept = []
     for name, (x, y) in zip(("y_train", "y_test"), splits, strict=True):
         y = y if regression else numbered(f"{name} of {path}", Labels.of(y), classes)

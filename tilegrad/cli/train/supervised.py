@@ -14,6 +14,7 @@ from ...data.labels import some
 from ...data.streamed_loader import StreamedLoader
 from ...engine.device import get_default_device
 from ...engine.tensor import Tensor
+from ...models import Tabular
 from ...nn import Module
 from .data import Data
 from .networks import build_network, output_of
@@ -106,8 +107,7 @@ class Supervised:
         else:
             loss = F.square(y[:, 0].astype("float32") - true).mean()
         # A prior counts once for the whole data set, so more samples outweigh it.
-        is_tabular = self._settings.model == "tabular"
-        return loss + model.penalty() / self._samples if is_tabular else loss
+        return loss + model.penalty() / self._samples if isinstance(model, Tabular) else loss
 
     def _predicted(self, model: Module) -> np.ndarray:
         batches = outputs(model, self._preparation, self._test, self.batch_size)

@@ -73,7 +73,7 @@ def read_tables(path: Path, settings: Settings) -> Data:
     target = next(name for name in table.names if key_of(name) == key_of(settings.target))
     where, classes = f"the column {target} of {path}", []
     if not _is_regression(table, target, settings.task):
-        classes = find_classes(where, table.labels(target), notes)
+        classes = find_classes(where, table.labels(target), settings.exact_labels, notes)
         if not settings.task and len(classes) > max(FEW, len(table) / 2):
             raise ValueError(
                 f"{where} has {len(classes):,} different texts, such as {some(classes, 3)}: "

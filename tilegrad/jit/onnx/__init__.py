@@ -34,7 +34,7 @@ def to_onnx(listing: Listing, metadata: dict[str, str]) -> bytes:
 
     for node in listing.nodes:
         op, y = node.work, node.outputs[0]
-        common = op._dtype(node.inputs) if isinstance(op, Pointwise) else None
+        common = op._dtype([x for x in node.inputs if x]) if isinstance(op, Pointwise) else None
         w.shape, w.dtype, w.node = listing.shape(y), working_dtype(common or y.dtype), node
         w.shapes = [x and listing.shape(x) for x in node.inputs]
         inputs = (x and w.cast(value(x), working_dtype(common or x.dtype)) for x in node.inputs)
