@@ -79,6 +79,15 @@ def test_sizes_and_numbers_follow_the_batch(tmp_path):
     assert [d.dim_param or d.dim_value for d in x.type.tensor_type.shape.dim] == ["batch", 6]
 
 
+def test_work_that_only_one_call_does_leaves_the_batch_free(tmp_path):
+    def function(x):
+        if len(x) == 3:
+            x + 1
+        return x + 2
+
+    check(function, lambda n: normal(n, 6), tmp_path)
+
+
 def test_a_file_of_version_2_still_runs():
     x = normal(3, 6)
     results = load_graph(SAMPLES / "graph_v2.safetensors")(x)

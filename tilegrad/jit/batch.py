@@ -53,11 +53,12 @@ def _steps(probes: Probes) -> list[tuple[Node, ...]]:
     """Each node, as all the listings have it."""
 
     def outline(listing: Listing) -> Any:
-        nodes = [
-            (name_of(node.work), [x and x.slot for x in node.inputs + node.outputs])
-            for node in listing.nodes
-        ]
-        return nodes, [y.slot for y in listing.outputs.values()]
+        """Values go by their places, since slots differ where a model's first call makes more."""
+        made = (y for node in listing.nodes for y in node.outputs)
+        places: dict[Any, Any] = {x: i for i, x in enumerate([*listing.inputs.values(), *made])}
+        places |= dict.fromkeys(listing.constants, "constant")
+        nodes = [(name_of(node.work), [*map(places.get, node.inputs)]) for node in listing.nodes]
+        return nodes, [*map(places.get, listing.outputs.values())]
 
     first, *others = map(outline, probes.values())
     if any(other != first for other in others):
@@ -66,16 +67,17 @@ def _steps(probes: Probes) -> list[tuple[Node, ...]]:
 
 
 def varying(probes: Probes) -> set[int]:
-    """The first outputs' slots, of the nodes whose fields or numbers follow the batch size."""
+    """The ids of the nodes whose fields or numbers follow the batch size."""
 
     def settings(listing: Listing, node: Node) -> str:
         numbers = [listing.constants[x] for x in node.inputs if x and x.by_value]
         return repr((fields_of(node.work), numbers))
 
     return {
-        nodes[0].outputs[0].slot
+        id(node)
         for nodes in _steps(probes)
         if len(set(map(settings, probes.values(), nodes))) > 1
+        for node in nodes
     }
 
 

@@ -17,13 +17,13 @@ from .listing import Listing
 
 
 def fold_constants(listing: Listing, varying: Collection[int] = ()) -> Listing:
-    """The values in the slots `varying` depend on the batch size, and so stay ops."""
+    """The nodes whose ids are in `varying` depend on the batch size, and so stay ops."""
 
     def translate(new: Listing, node: Node, inputs: list[Any]) -> Sequence[Buffer]:
         given = [x for x in inputs if x]
         # A broadcast or a fill is smaller as an op than as its values.
         grows = sum(y.size for y in node.outputs) > max(sum(x.size for x in given), 64)
-        if grows or node.outputs[0].slot in varying or not all(x in new.constants for x in given):
+        if grows or id(node) in varying or not all(x in new.constants for x in given):
             return new.add(node.work, *inputs)
         results = new.compute(replace(node, inputs=tuple(inputs)), new.constants)
         return [new.constant(y) for y in results]
