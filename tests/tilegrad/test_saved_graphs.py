@@ -94,7 +94,7 @@ def test_a_network_runs_in_a_fresh_process(tmp_path):
     expected = f(IMAGES).numpy()
     f.dump(tmp_path / "graph.safetensors", optimize_for_inference=False)
     with safetensors.safe_open(tmp_path / "graph.safetensors", "numpy") as file:
-        assert json.loads(file.metadata()["tilegrad.tree"])["graph"] == format.VERSION
+        assert json.loads(file.metadata()["tilegrad.tree"])["graph"] == 1  # with no free batch
     call = f"load_graph({str(tmp_path / 'graph.safetensors')!r})({IMAGES.tolist()})"
     done = run_python("-c", f"from tilegrad.jit import load_graph; print({call}.tolist())")
     assert_array_equal(json.loads(done.stdout), expected, done.stderr)

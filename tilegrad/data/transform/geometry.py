@@ -199,7 +199,7 @@ class RandomResizedCrop(_Resizing):
 
     def _changes(self, height: int, width: int) -> Fields:
         areas = np.random.uniform(*self._scales, 10) * height * width
-        ratios = np.exp(np.random.uniform(*np.log(self._ratios), size=10))
+        ratios = np.exp(np.random.uniform(np.log(self._ratios[0]), np.log(self._ratios[1]), 10))
         for rows, columns in np.sqrt([areas / ratios, areas * ratios]).T.round().astype(int):
             if 0 < rows <= height and 0 < columns <= width:
                 top, left = np.random.randint([height - rows + 1, width - columns + 1])
