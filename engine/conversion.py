@@ -41,6 +41,8 @@ def on_host(data: Any) -> np.ndarray:
 def as_array(data: Any, dtype: Any = None) -> np.ndarray:
     """Row-major data in a supported dtype. A value that does not fit raises and never wraps."""
     array = on_host(data)
+    if array.dtype.type.__name__.startswith("float8"):  # weights may come so, and float32 is exact
+        array = array.astype(np.float32)
     if array.dtype.kind == "O" and all(type(x) is int for x in array.flat):
         raise OverflowError("the data holds an integer that does not fit in 64 bits")
     if array.dtype.kind not in "biuf" and array.dtype != bfloat16:

@@ -284,7 +284,8 @@ class Module:
             )
         own = self._state()
         given = {str(key): value for key, value in state_dict.items() if value is not None}
-        missing = [key for key in own if key not in given]
+        found = {id(x) for key, x in own.items() if key in given}  # files hold a tied tensor once
+        missing = [key for key, x in own.items() if id(x) not in found]
         unexpected = [
             key for key in given if key not in own and not key.endswith("num_batches_tracked")
         ]

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..engine.device.cpu.build import BuildError
-from . import bench, check, run, train
+from ..optional import MissingLibrary
+from . import bench, check, export, predict, run, train
 from .errors import UserError
+from .text import show
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"tilegrad {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, check, run, bench):
+    for command in (train, predict, export, check, run, bench):
         command.add_parser(commands)
     argv = sys.argv[1:] if argv is None else list(argv)
     try:
@@ -25,8 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return bench.run(argv[1:])
         args = parser.parse_args(argv)
         return int(args.run(args))
-    except (UserError, BuildError, MemoryError) as error:
-        print(f"tilegrad: error: {error}", file=sys.stderr)
+    except (UserError, BuildError, MemoryError, MissingLibrary) as error:
+        show(f"tilegrad: error: {error}", sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("tilegrad: interrupted", file=sys.stderr)
