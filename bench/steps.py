@@ -12,15 +12,15 @@ from tilegrad.engine.jit.graph import bytes_moved
 from tilegrad.models import WORKLOADS
 from tilegrad.testing.timer import side_by_side
 
-from . import rival
+from . import converted, rival
 from .contestants import computing_in, contestants, ours, theirs
 from .results import Results, Row, duration
 
 _FIRST_STEP = """
-import time, torch, tilegrad, bench.training
+import time, torch, tilegrad.bench.training
 tilegrad.get_default_device()
 start = time.perf_counter()
-training = bench.training.Training({!r})
+training = tilegrad.bench.training.Training({!r})
 tilegrad.jit.trace(training.step, static=True)(*training.batch(0)).item()
 print(time.perf_counter() - start)
 """
@@ -107,6 +107,9 @@ def run(results: Results, seconds: float, quick: bool, tune: float) -> None:
         results.add(f"{name} costs", partial(_costs, name, size), _show_costs)
     for precision in rival.PRECISIONS[1:]:
         time_all(precision, precision)
+    for name, size in sizes.items():
+        beside = partial(converted.beside_handwritten, name, size, seconds)
+        results.add(f"{name} from torch", beside, converted.show)
     if quick:
         return
     results.add("mlp first step", partial(_first_step, "mlp"), _show_first_step)

@@ -5,9 +5,11 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import triton
+import triton.language as tl
 
 import tilegrad.functional as F
-from tilegrad import Parameter, Tensor, nn, random
+from tilegrad import Out, Parameter, Tensor, launch, nn, random
 from tilegrad.amp import autocast
 from tilegrad.autodiff import GradManager, checkpoint, grad
 from tilegrad.jit import load_graph, trace
@@ -41,6 +43,16 @@ def test_each_op_runs_in_its_precision(f, given, result):
         y = f(Tensor(values, given))
     assert y.dtype == result
     np.testing.assert_allclose(y.numpy(), f(Tensor(values, "float32")).numpy(), rtol=1e-6)
+
+
+@triton.jit
+def softplus(x, bits):
+    tl.store(bits, x.dtype.element_ty.primitive_bitwidth)
+
+
+def test_a_users_kernel_is_not_taken_for_an_op_of_its_name():
+    with autocast():
+        assert launch(softplus, 1, F.ones(1, "float16"), Out((), "int32"))[0].item() == 16
 
 
 def test_regions_nest_and_end():
@@ -109,7 +121,8 @@ PRODUCTS = {
     "linear": (F.linear, [(3, 5, 24), (7, 24), (7,)]),
     "split linear": (F.linear, [(1100, 5), (7, 5), (7,)]),
     "matmul": (F.matmul, [(2, 5, 9), (2, 9, 3)]),
-    "conv2d": (F.conv2d, [(2, 3, 6, 5), (4, 3, 3, 3)]),
+    "conv2d": (F.conv2d, [(2, 3, 6, 5), (4, 3, 3, 3), (4,)]),
+    "transposed": (F.conv_transpose2d, [(2, 3, 6, 5), (3, 4, 3, 3)]),
     "depthwise": (lambda x, w: F.conv2d(x, w, groups=4), [(2, 4, 6, 5), (4, 1, 3, 3)]),
 }
 

@@ -120,14 +120,14 @@ def test_threads_launch_side_by_side():
 
 
 @triton.jit
-def histogram(out):
-    tl.store(out + tl.arange(0, 32), tl.histogram(tl.arange(0, 32), 32))
+def clock(out):
+    tl.store(out, tl.extra.cuda.globaltimer())
 
 
 def test_an_op_that_cannot_be_lowered_is_named():
-    message = r"histogram: the CPU device cannot lower the TTIR op tt\.histogram .*test_cpu\.py"
+    message = r"clock: the CPU device cannot lower inline assembly .*test_cpu\.py"
     with pytest.raises(NotImplementedError, match=message):
-        launch(histogram, 1, Out(32, "int32"))
+        launch(clock, 1, Out((), "int64"))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
@@ -179,3 +179,12 @@ def test_scans_sorts_joins_and_a_division_by_zero():
     assert_array_equal(out.numpy()[:4], expected)
     assert_array_equal(out.numpy()[4, 4:], x[4:] // np.arange(1, 13))
     assert best.item() == x.argmax()
+
+
+@triton.jit
+def through_float8(x, out):
+    tl.store(out, tl.load(x).to(tl.float8e4nv).to(tl.float32))
+
+
+def test_launch_has_float8():
+    assert launch(through_float8, 1, Tensor(1.3, device="cpu"), Out(()))[0].item() == 1.25

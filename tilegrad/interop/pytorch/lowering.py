@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from ...kernels.dtypes import DType
 from .aten import TABLE, layers
 from .decompose import decomposition, plain_form
 from .program import Origin, Slot, Step
-from .writes import Variable, written
+from .writes import Variable, with_gradient_of, written
 
 # Keywords that say where and how a result is stored, and not what it holds.
 _STORAGE = {"device", "generator", "layout", "memory_format", "pin_memory", "requires_grad"}
@@ -43,7 +44,8 @@ def names_of(op: Any) -> tuple[str, str]:
 
 def is_users(file: str) -> bool:
     """Whether a file holds a model's own code."""
-    return not file.startswith((f"{_TORCH}/", __file__.rpartition("/")[0], "<"))
+    in_stdlib = os.path.dirname(file) == os.path.dirname(os.__file__)
+    return not in_stdlib and not file.startswith((f"{_TORCH}/", __file__.rpartition("/")[0], "<"))
 
 
 def _memory(value: Any) -> Any:
@@ -123,7 +125,9 @@ class Lowering:
             return args[0][args[1]]
         if not isinstance(op, torch._ops.OpOverload):
             on_sizes = getattr(op, "__module__", "") in _ARITHMETIC or name.startswith("sym_")
-            return self._value(node, name, op if on_sizes else None, args, kwargs)
+            result = self._value(node, name, op if on_sizes else None, args, kwargs)
+            self.steps[-1].is_repeatable = True
+            return result
         if not op._schema.returns and not op._schema.is_mutable:
             return None  # an assertion
         plain = plain_form(op)
@@ -137,7 +141,9 @@ class Lowering:
             self._within.pop()
         else:
             result = self._value(node, names_of(plain)[0], function, args, passed)
-            self.steps[-1].has_effect = plain._schema.is_mutable or function in _TRACKING
+            step, is_random = self.steps[-1], torch.Tag.nondeterministic_seeded in plain.tags
+            step.has_effect = plain._schema.is_mutable or function in _TRACKING
+            step.is_repeatable = plain.namespace == "aten" and not (step.has_effect or is_random)
         return result if target is None else self._write(target, result)
 
     def _mapping(self, op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -159,7 +165,7 @@ class Lowering:
         example = node.meta.get("val")
         is_tensor = isinstance(example, torch.Tensor)
         if is_tensor and example.is_complex():
-            name, function = f"{name} on complex numbers", None
+            name, function = f"{name.removesuffix('.default')} on complex numbers", None
         step = self._emit(name, function, args, kwargs, is_tensor)
         step.dtype = our_dtype(example.dtype) if is_tensor and function else None
         if _is_view(node) and not _is_write(node.target):
@@ -202,19 +208,20 @@ class Lowering:
                 f"from_torch: {self._origin.line}\nwrites to a tensor that the module keeps as a "
                 "plain attribute: make it a buffer, with register_buffer"
             )
-        whole = (
-            slot
-            if root is target
-            else self._emit(name, written, [root, slot, target.path()], {}).result
-        )
-        if root.role == "result":
+        whole, path = slot, target.path()
+        if path:
+            step = self._emit(name, written, [root, slot, path], {})
+            whole, step.is_repeatable = step.result, True
+        is_seen = self._origin.recorded and all(view is not TABLE["detach"] for view, *_ in path)
+        if root.role != "result":
+            step = self._emit(name, assign, [root, whole], {}, False)
+            step.origin, step.has_effect = step.origin._replace(recorded=is_seen), True
+        elif is_seen:
             root.slot = whole
         else:
-            step = self._emit(name, assign, [root, whole], {}, False)
-            step.has_effect = True
-            step.origin = step.origin._replace(
-                recorded=step.origin.recorded and root.role == "input"
-            )
+            step = self._emit(name, with_gradient_of, [root, whole], {})
+            step.origin, step.is_repeatable = step.origin._replace(recorded=True), True
+            root.slot = step.result
         root.version += 1
         if root is not target:
             target.slot, target.version = slot, root.version

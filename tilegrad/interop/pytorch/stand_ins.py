@@ -78,6 +78,18 @@ class _NeverBelowZero(torch.overrides.TorchFunctionMode):
         return result
 
 
+class _DataAsDetach(torch.overrides.TorchFunctionMode):
+    """The tracer loses track of `x.data`, and not of `x.detach()`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__get__:
+            return args[0].detach()
+        if func == torch.Tensor.data.__set__ and args[0].shape == args[1].shape:
+            args[0].detach().copy_(args[1].detach())
+            return None
+        return func(*args, **(kwargs or {}))
+
+
 @contextmanager
 def standing_in(doubts: set[str]) -> Iterator[None]:
     """For a model's `forward`. What the graph will not repeat is added to `doubts`."""
@@ -95,6 +107,7 @@ def standing_in(doubts: set[str]) -> Iterator[None]:
         (torch.backends.mha, "get_fastpath_enabled", lambda: False),
         # It compares a mask's values with a causal one's, only to choose a faster way.
         (torch.nn.modules.transformer, "_detect_is_causal_mask", _trust_the_hint),
+        (torch.distributions.Distribution, "_validate_args", False),
         (torch.autograd.Function, "apply", classmethod(apply)),
     )
     before = _chance()
@@ -102,6 +115,7 @@ def standing_in(doubts: set[str]) -> Iterator[None]:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
         stack.enter_context(_NeverBelowZero())
+        stack.enter_context(_DataAsDetach())
         yield
     if _chance() != before:
         doubts.add(

@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 from .... import functional as F
+from ....engine.ops.join import unstack
 from ....engine.tensor import Tensor
 from ....kernels.layout import Ints
 from .shapes import along, part
-from .table import TABLE, maps
+from .table import TABLE, FirstOnly, maps
 
 
 def _each(values: Any, sides: int) -> list[Any]:
@@ -75,7 +76,7 @@ def conv(
     return _as_volumes(convolve(images, weight.flatten(1, 2), bias), len(x))
 
 
-@maps("conv_transpose1d", "conv_transpose2d")
+@maps("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
@@ -87,12 +88,30 @@ def conv_transpose(
     dilation: Any = 1,
 ) -> Tensor:
     sides = weight.ndim - 2
-    if sides > 2:
-        raise NotImplementedError("there is no transposed convolution in three dimensions")
-    kernel = weight if sides == 2 else F.expand_dims(weight, 2)
     settings = (stride, 1), (padding, 0), (output_padding, 0), (dilation, 1)
     window = [_planar(values, sides, filler) for values, filler in settings]
-    return _on_images(lambda x: F.conv_transpose2d(x, kernel, bias, *window, groups), x, sides)  # type: ignore[call-arg, arg-type]
+
+    def planes(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        step, margin, extra, gap = window
+        return F.conv_transpose2d(x, weight, bias, step, margin, extra, gap, groups)
+
+    if sides < 3:
+        weight = weight if sides == 2 else F.expand_dims(weight, 2)
+        return _on_images(partial(planes, weight=weight, bias=bias), x, sides)
+    # Each tap along the depth makes its own images, which are added into their layers.
+    step, margin, extra, gap = (_each(values, 3)[0] for values, _ in settings)
+    volumes = x if x.ndim == 5 else x[None]
+    count, depth, size = len(volumes), volumes.shape[2], weight.shape[2]
+    taps = [planes(volumes.swapaxes(1, 2).flatten(0, 1), tap) for tap in unstack(weight, 2)]
+    terms = F.concat([_as_volumes(tap, count) for tap in taps], 2)
+    layers = (
+        F.arange(size, device=x.device)[:, None] * gap + F.arange(depth, device=x.device) * step
+    )
+    total = (depth - 1) * step + (size - 1) * gap + extra + 1
+    y = F.zeros((*terms.shape[:2], total, *terms.shape[3:]), terms.dtype, x.device)
+    y = part(F.index_add(y, 2, layers.flatten(), terms), 2, margin, total - margin)
+    y = y if bias is None else y + bias.reshape(-1, 1, 1, 1)
+    return y if x.ndim == 5 else y[0]
 
 
 @maps("convolution")
@@ -209,9 +228,23 @@ def _adaptive(pool: Callable[..., Tensor], sides: int, x: Tensor, output_size: A
     return pool(planes.flatten(2)[:, None], (sizes[0], None)).reshape(*x.shape[:-3], *sizes)
 
 
-def _adaptive_max_pool(sides: int, x: Tensor, output_size: Any) -> tuple[Tensor]:
-    """ATen's second result, the indices, is not offered."""
-    return (_adaptive(F.adaptive_max_pool2d, sides, x, output_size),)
+def _adaptive_max_pool(sides: int, x: Tensor, output_size: Any) -> FirstOnly:
+    return FirstOnly(_adaptive(F.adaptive_max_pool2d, sides, x, output_size))
+
+
+@maps("max_pool2d_with_indices")
+def max_pool_with_indices(
+    x: Tensor, size: Any, stride: Any = (), padding: Any = 0, *settings: Any
+) -> tuple[Tensor, Tensor]:
+    """A pixel's rank in its image stands for it, and of equal ones the first ranks highest."""
+    pixels = x.flatten(-2)
+    if pixels.shape[-1] > 2**24:
+        raise NotImplementedError(f"max_pool2d: cannot give indices into images of {x.shape[-2:]}")
+    order = F.argsort(pixels, descending=True)
+    ranks = -F.argsort(order).astype("float32").reshape(x.shape)
+    best = -max_pool(2, ranks, size, stride, padding, *settings).astype("int32")
+    indices = F.gather(order, -1, best.flatten(-2))
+    return F.gather(pixels, -1, indices).reshape(best.shape), indices.reshape(best.shape)
 
 
 for _sides in (1, 2, 3):
