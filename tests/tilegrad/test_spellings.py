@@ -38,6 +38,8 @@ def both(line):
 QUICK = """
 x.sum(dim=1, keepdim=True), x.mean(dim=0), x.flatten(start_dim=0), F.softmax(x, dim=1)
 x.max(dim=1).values, x.min(dim=0, keepdim=True), x.argmax(dim=1), x.var(dim=1), x.std()
+x.max(1, keepdim=True)[0], x.min(1, keepdim=True).indices, x.var(1, keepdim=True)
+F.binary_cross_entropy(x.sigmoid(), target=y.sigmoid()), F.elu(x, 1.0, False)
 x.view(7, -1), x.permute(1, 0).contiguous(), x.unsqueeze(1).squeeze(dim=0)
 x[None].transpose(-2, -1), x.t(), x[:1].expand(3, -1)
 x.chunk(3, dim=1), x.split(2), F.split(x, [3, 4], dim=1), x.unbind(0), F.cat([x, y], dim=1)
@@ -48,7 +50,8 @@ einops.reduce(x, "a b -> b", "max"), einops.pack([x, y], "a *")[0]
 einops.einsum(x, y, "a b, c b -> a c")
 """
 FURTHER = """
-x.topk(2, dim=0), x.sort(dim=1, descending=True), F.topk(x, 2, largest=False), x.argsort(dim=0)
+x.topk(2, dim=0), x.sort(dim=1, descending=True), x.argsort(dim=0)
+F.topk(x, 2, largest=False).values, F.std(x, 1, keepdim=True), F.mish(x * 1, inplace=True)
 x.exp(), x.abs().sqrt(), x.clamp(min=0), x.pow(2), x.round(), x.norm(p=1, dim=1), x.log_softmax(-1)
 x.repeat(2, 1), x.repeat_interleave(2, dim=0), x.flip(0), x.roll(1, dims=1), x.narrow(1, 2, 3)
 x.gather(1, labels[:, None]), x.index_select(1, labels), x.cumsum(dim=1)

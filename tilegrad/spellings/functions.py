@@ -28,20 +28,27 @@ class Extremes(NamedTuple):
 
 
 def _extremes(name: str) -> Function:
-    return lambda x, dim, keepdim=False: Extremes(*TABLE[f"{name}.dim"](x, dim, keepdim))
+    return lambda *args, **kwargs: Extremes(*TABLE[name](*args, **kwargs))
 
 
-# Where `dim=` asks for another result than `axis=` does.
+# Where PyTorch's function gives another result than ours, with the keywords that ask for it.
 OTHERWISE: dict[str, tuple[Any, ...]] = {
-    "max": (_extremes("max"), "dim"),
-    "min": (_extremes("min"), "dim"),
-    "sort": (lambda *args, **kwargs: Extremes(*TABLE["sort"](*args, **kwargs)), "dim", "stable"),
-    "topk": (lambda *args, **kwargs: Extremes(*TABLE["topk"](*args, **kwargs)), "dim", "sorted"),
+    "max": (_extremes("max.dim"), "dim", "keepdim"),
+    "min": (_extremes("min.dim"), "dim", "keepdim"),
+    "sort": (_extremes("sort"), "dim", "stable"),
+    "topk": (_extremes("topk"), "dim", "largest", "sorted"),
     "split": (TABLE["split"], "dim"),
     "squeeze": (TABLE["squeeze"], "dim"),
-    "std": (TABLE["std"], "dim", "unbiased", "correction"),
-    "var": (TABLE["var"], "dim", "unbiased", "correction"),
+    "std": (TABLE["std"], "dim", "keepdim", "unbiased", "correction"),
+    "var": (TABLE["var"], "dim", "keepdim", "unbiased", "correction"),
 }
+
+
+def _of_probabilities(
+    input: Tensor, target: Tensor, weight: Any = None, *, reduction: str = "mean"
+) -> Tensor:
+    """PyTorch's `binary_cross_entropy`. Ours takes logits."""
+    return F.binary_cross_entropy(input, target, False, reduction, weight)
 
 
 def binary_cross_entropy_with_logits(
@@ -58,6 +65,13 @@ def binary_cross_entropy_with_logits(
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     x1, x2 = TABLE["broadcast_tensors"]([x1, x2])
     return F.sum(F.normalize(x1, 2, dim, eps) * F.normalize(x2, 2, dim, eps), dim)
+
+
+def activation(name: str) -> Function:
+    """A last True or False is `inplace`, and not the next argument of ATen's."""
+    return lambda *args, inplace=False, **kwargs: TABLE[name](
+        *(x for x in args if not isinstance(x, bool)), **kwargs
+    )
 
 
 def _size_by_size(make: Function) -> Function:
@@ -87,13 +101,14 @@ def install() -> None:
             wrap_function(name, with_keywords)
     for name, theirs in OTHERWISE.items():
         wrap_function(name, lambda ours, theirs=theirs: by_keyword(ours, *theirs))  # type: ignore[misc]
+    wrap_function("binary_cross_entropy", lambda f: by_keyword(f, _of_probabilities, "target"))
     wrap_function("zeros", _size_by_size)
     wrap_function("ones", _size_by_size)
     wrap_function("layer_norm", _affine_by_default)
     wrap_function("group_norm", _affine_by_default)
     names = {
         **SHARED,
-        **{name: TABLE[name] for name in _ACTIVATIONS},
+        **{name: activation(name) for name in _ACTIVATIONS},
         "binary_cross_entropy_with_logits": binary_cross_entropy_with_logits,
         "cat": F.concat,
         "cosine_similarity": cosine_similarity,

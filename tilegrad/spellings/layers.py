@@ -11,8 +11,8 @@ from .. import autodiff, data, nn, optim, random
 from .. import functional as F
 from ..engine.conversion import as_dtype
 from ..engine.tensor import Parameter, Tensor
-from ..interop.pytorch.aten import TABLE
 from ..optim.verdict import forget_verdicts
+from .functions import activation
 from .methods import with_dtypes
 from .tools import Function, add_methods, add_names, with_keywords
 
@@ -64,13 +64,12 @@ class _Activation(nn.Module):
 
     _entry: str
 
-    def __init__(self, *args: Any, inplace: bool = False, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
-        self._args = tuple(x for x in args if not isinstance(x, bool))  # which is `inplace`
-        self._kwargs = kwargs
+        self._args, self._kwargs = args, kwargs
 
     def forward(self, x: Tensor) -> Tensor:
-        return TABLE[self._entry](x, *self._args, **self._kwargs)
+        return activation(self._entry)(x, *self._args, **self._kwargs)
 
 
 def _with_default_rate(init: Function) -> Function:
@@ -129,8 +128,8 @@ def _install_modules() -> None:
     renamed = (nn.Dropout, nn.Flatten, nn.LayerNorm, nn.Softmax)
     for layer in (*renamed, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d):
         _wrap_init(layer, with_keywords)
-    for activation in (nn.Dropout, nn.LeakyReLU, nn.ReLU, nn.SiLU):
-        _wrap_init(activation, _never_in_place)
+    for kind in (nn.Dropout, nn.LeakyReLU, nn.ReLU, nn.SiLU):
+        _wrap_init(kind, _never_in_place)
     nn.Module.to = with_dtypes(nn.Module.to)  # type: ignore[method-assign]
     methods: dict[str, Function] = {
         "add_module": setattr,

@@ -21,7 +21,6 @@ KEYWORDS = {
     "input": ("inp", "x", "pred"),
     "target": ("label",),
     "p": ("drop_prob", "ord"),
-    "largest": ("descending",),
     "shifts": ("shift",),
     "label_smoothing": ("label_smooth",),
     "elementwise_affine": ("affine",),
