@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tilegrad
 import tilegrad.functional as F
@@ -82,6 +83,7 @@ def test_the_original_is_left_alone_until_the_state_is_loaded_back(x, tmp_path):
     check_outputs(model, original.eval(), x)
     tilegrad.save(model.state_dict(), tmp_path / "state")
     assert_all_close(tilegrad.load(tmp_path / "state"), original.state_dict(), "the saved value")
+    assert b"tilegrad" not in pickle.dumps(model.state_dict())
 
 
 def test_each_module_follows_its_own_mode(x):
@@ -100,10 +102,51 @@ def test_a_class_that_freezes_layers_in_train_still_does(x):
     class Frozen(nn.Sequential):
         def train(self, mode=True):
             super().train(mode)[1].eval()
+            self[0].weight.requires_grad = False
+            self[1].requires_grad_(False)
             return self
 
     model = tilegrad.from_torch(Frozen(*with_statistics()), x).train()
     assert [module.training for module in model.children()] == [True, False, True, True]
+    assert [p.requires_grad for p in model.parameters()] == [False, True, False, False, True, True]
+
+
+def test_a_class_that_merges_weights_in_eval_keeps_its_results(x):
+    class Adapted(nn.Linear):
+        def __init__(self):
+            super().__init__(7, 7)
+            self.change, self.is_merged = nn.Parameter(torch.randn(7, 7)), False
+
+        def train(self, mode=True):
+            if mode == self.is_merged:
+                self.weight.data += -self.change.data if mode else self.change.data
+                self.is_merged = not mode
+            return super().train(mode)
+
+        def forward(self, x):
+            return super().forward(x) + (0 if self.is_merged else x @ self.change.T)
+
+    original = Adapted()
+    model = tilegrad.from_torch(original, x)
+    with pytest.warns(UserWarning, match="only its modes are switched"):
+        assert not model.eval().training
+    check_outputs(model, original.eval(), x)
+
+
+@pytest.mark.filterwarnings("error:from_torch")
+def test_members_that_forward_finds_in_plain_containers_are_still_members(x):
+    original = Calling(
+        lambda self, x: x @ self.weights[0] + self.shifts["a"], layer=nn.Linear(7, 7)
+    )
+    original.register_buffer("shift", torch.randn(7))
+    original.weights, original.shifts = [original.layer.weight], {"a": original.shift}
+    check_training(original, x, steps=2)
+
+
+def test_containers_are_walked_as_in_pytorch(x):
+    layers = {"heads": nn.ModuleDict({"a": nn.ReLU()}), "body": nn.ModuleList([nn.ReLU()])}
+    model = tilegrad.from_torch(Calling(lambda self, x: x + 1, **layers), x)
+    assert list(model.heads) == ["a"] and "a" in model.heads and list(model.body) == [model.body[0]]
 
 
 def test_other_sizes_need_one_more_capture_unless_they_take_another_branch(exports):
@@ -233,6 +276,9 @@ def test_control_flow_on_data_names_its_line(x, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+OUTSIDE = nn.Linear(7, 7)
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -248,12 +294,103 @@ class Reversed(torch.autograd.Function):
     [
         (lambda self, x: Reversed.apply(x), "Reversed.backward is not captured"),
         (lambda self, x: setattr(self, "calls", self.calls + 1) or x, "changes Calling.calls"),
+        (lambda self, x: setattr(self, "is_ready", True) or x, "changes Calling.is_ready"),
+        (lambda self, x: self.past.append(1) or x, "changes Calling.past"),
+        (lambda self, x: setattr(self, "memory", x * 2) or x, "changes Calling.memory"),
+        (lambda self, x: self.gain.register_hook(torch.neg) and x, "hooks on gradients"),
+        (lambda self, x: OUTSIDE(x), "through a closure or a global"),
         (lambda self, x: x * np.random.rand(), "keeps this one draw"),
     ],
 )
 def test_what_a_graph_cannot_repeat_is_not_silent(x, forward, message):
+    original = Calling(forward, calls=0, is_ready=False, past=[], gain=nn.Parameter(torch.ones(7)))
+    original.register_buffer("memory", None)
     with pytest.warns(UserWarning, match=message):
-        tilegrad.from_torch(Calling(forward, calls=0), x)
+        tilegrad.from_torch(original, x)
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda layer: layer.weight.register_hook(torch.neg),
+        lambda layer: layer.register_full_backward_hook(lambda *args: None),
+    ],
+)
+def test_hooks_on_gradients_are_not_lost_in_silence(x, hook):
+    hook(original := nn.Linear(7, 7))
+    with pytest.warns(UserWarning, match="hooks on gradients"):
+        tilegrad.from_torch(original, x)
+
+
+@pytest.mark.filterwarnings("error:from_torch")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradients_flow_through_a_checkpoint(x, reentrant):
+    def forward(self, x):
+        return checkpoint(self.second, self.first(x), use_reentrant=reentrant)
+
+    check_training(Calling(forward, first=nn.Linear(7, 7), second=nn.Linear(7, 7)), x, steps=1)
+
+
+def test_a_change_that_the_graph_would_not_see_is_refused(x):
+    original = nn.Sequential(nn.Linear(7, 7), nn.Dropout(0.0), nn.Linear(7, 7, bias=False))
+    original[2].weight = original[0].weight
+    model, fresh = tilegrad.from_torch(original, x), tilegrad.Parameter(np.eye(7))
+    for part, name, value in ((1, "p", 0.5), (2, "bias", model[0].bias), (0, "bias", None)):
+        with pytest.raises(AttributeError, match=f"{name} is a part of a captured graph"):
+            setattr(model[part], name, value)
+    model[2].weight = fresh
+    with pytest.raises(ValueError, match=r"0.weight and 2.weight are tied"):
+        model(x)
+    model[0].weight = fresh
+    assert_close(model(x), x + original[0].bias)
+
+
+LOWEST = torch.finfo(torch.float32).min
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda y, mask: y.masked_fill(mask, LOWEST),
+        lambda y, mask: y.masked_fill(mask, torch.tensor(LOWEST)),
+        lambda y, mask: torch.where(mask, LOWEST, y),
+        lambda y, mask: torch.where(mask, torch.full_like(y, LOWEST), y),
+    ],
+)
+def test_a_mask_of_the_lowest_number_stays_finite_under_autocast(x, masked):
+    original = Calling(lambda self, x, mask: masked(self.layer(x), mask), layer=nn.Linear(7, 7))
+    mask = torch.ones(5, 7, dtype=torch.bool)
+    model = tilegrad.from_torch(original, (x, mask))
+    with tilegrad.amp.autocast():
+        assert (model(x, mask).numpy() == np.finfo(np.float16).min).all()
+
+
+def test_pytorchs_autocast_changes_no_dtype(x):
+    def forward(self, x):
+        with torch.autocast("cpu"):
+            return self.layer(self.layer(x))
+
+    layer = nn.Linear(7, 7)
+    inner = tilegrad.from_torch(Calling(forward, layer=layer), x)
+    with torch.autocast("cpu"):
+        outer = tilegrad.from_torch(nn.Sequential(layer, layer), x)
+    for model in (inner, outer):
+        assert_close(model(x), layer(layer(x)))
+
+
+def test_a_region_without_autocast_stays_in_float32(x):
+    def forward(self, x):
+        y = self.layer(x)
+        with torch.autocast("cpu", enabled=False):
+            exact, mixed = self.layer(x), self.layer(y.float())
+        return exact, mixed, self.layer(x)
+
+    original = Calling(forward, layer=nn.Linear(7, 7))
+    model = tilegrad.from_torch(original, x)
+    with tilegrad.amp.autocast():
+        found = model(x)
+    assert [y.dtype for y in found] == ["float32", "float32", "float16"]
+    assert_close(found[0], original.layer(x))
 
 
 def test_bad_arguments_are_named(x):

@@ -77,6 +77,10 @@ QUICK = {
     "stopped gradients": (stop_gradients, MATRIX),
     "integers": (integers, MATRIX),
     "halves and remainders": (lambda x: (x + (weights() / 2).round(), x % 0.75, x.trunc()), MATRIX),
+    "padding that cuts": (
+        lambda x: [T.pad(x, (-1, 2), how) for how in ("circular", "reflect")],
+        MATRIX,
+    ),
     "a decomposition": (lambda x: (T.softsign(x), T.softshrink(x), torch.hstack([x, x])), MATRIX),
 }
 FURTHER = {

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ...engine.caller import warn_user
 from ...engine.tensor import Parameter, Tensor
 from ...kernels.layout import Layout
 from ...nn import Module
@@ -23,13 +24,11 @@ def _mirror(module: Any, skeleton: Any, known: dict[int, Any]) -> Converted:
             known[id(x)]._claim()
             if name in module._parameters:
                 known[id(x)].requires_grad = x.requires_grad
-        setattr(ours, name, None if x is None else known[id(x)])
+        vars(ours)[name] = None if x is None else known[id(x)]
     if module._non_persistent_buffers_set:
         ours._transient = frozenset(module._non_persistent_buffers_set)
     for name, child in module._modules.items():
-        setattr(
-            ours, name, None if child is None else _mirror(child, skeleton._modules[name], known)
-        )
+        vars(ours)[name] = None if child is None else _mirror(child, skeleton._modules[name], known)
     return ours
 
 
@@ -66,9 +65,12 @@ def from_torch(
     import torch
 
     from .export import skeleton_of
+    from .omissions import GRADIENT_HOOKS, has_gradient_hooks
 
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch: needs a torch.nn.Module, got a {type(module).__name__}")
+    if has_gradient_hooks(module):
+        warn_user(f"from_torch: {GRADIENT_HOOKS}")
     args, kwargs = example_inputs, dict(example_kwargs or {})
     if isinstance(example_inputs, Mapping):
         args, kwargs = (), {**example_inputs, **kwargs}

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ...engine.tensor import Tensor
 from . import passes
 from .export import dressed, export, is_output, shapes_that_fit
 from .folding import fold_constants
-from .lowering import Lowering
+from .lowering import Lowering, memory_of
 from .patterns import fuse_formulas, share_heads
 from .program import Program, Slot, Step, slots_in
 from .writes import Variable
@@ -42,8 +43,11 @@ def capture(
     device: Device,
 ) -> Program:
     """The program for (args, kwargs). `varying` has each input's axes that may take other sizes."""
-    with torch.inference_mode(False), torch.enable_grad():
-        exported, result = export(dressed(skeleton, state, modes), arguments, varying)
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        module = dressed(skeleton, state, modes)
+        # torch takes a member for a constant if `forward` finds it in a plain list or dict.
+        members = {memory_of(attrgetter(key)(module)): x for key, x in state.items()}
+        exported, result = export(module, arguments, varying)
     lowering = Lowering(modes.keys() - {""}, len(state) + len(varying), device)
     by_tensor: dict[Tensor, Variable] = {}  # tied keys share one
     for index, x in enumerate(state.values()):
@@ -58,7 +62,9 @@ def capture(
         elif (key := spec.target.removeprefix("model.")) in state:
             operands.append(by_tensor[state[key]])
         else:
-            operands.append(lowering.constant(exported.constants[spec.target]))
+            value = exported.constants[spec.target]
+            member = members.get(memory_of(value))
+            operands.append(lowering.constant(value) if member is None else by_tensor[member])
     outputs = iter(lowering.graph(exported.graph_module, operands))
     values = [next(outputs) if is_output(y) else y for y in leaves(result)]
     result = with_leaves(

@@ -20,6 +20,7 @@ from ...engine.nested import leaves, map_leaves
 from ...engine.tensor import Tensor
 from ...kernels.layout import Ints
 from .lowering import is_users
+from .omissions import noting_omissions
 from .outputs import Fields
 from .stand_ins import standing_in
 
@@ -51,22 +52,10 @@ def dressed(skeleton: Any, state: Mapping[str, Tensor], modes: Mapping[str, bool
 
 
 @contextmanager
-def _state_kept(module: Any, doubts: set[str]) -> Iterator[None]:
+def _state_kept(module: Any, omissions: set[str]) -> Iterator[None]:
     """Turns `self.buffer = value` into a write to that buffer, which the graph then shows."""
     before = [(part, dict(part._buffers)) for part in module.modules()]
-    numbers = [
-        (part, name, x)
-        for part in module.modules()
-        for name, x in vars(part).items()
-        if type(x) in (int, float)
-    ]
     yield
-    for part, name, old in numbers:
-        if type(new := vars(part).get(name)) in (int, float) and repr(new) != repr(old):
-            doubts.add(
-                f"forward changes {type(part).__name__}.{name}, which the captured graph does not: "
-                "keep the number in a buffer"
-            )
     replaced = [
         (old, new.clone())
         for part, buffers in before
@@ -79,7 +68,7 @@ def _state_kept(module: Any, doubts: set[str]) -> Iterator[None]:
         if old.shape == new.shape:
             old.copy_(new.detach())
         else:
-            doubts.add(f"forward gives a buffer of {old.shape} another shape, which is not kept")
+            omissions.add(f"forward gives a buffer of {old.shape} another shape, which is not kept")
 
 
 def _plain_containers(result: Any) -> Any:
@@ -101,7 +90,7 @@ def is_output(x: Any) -> bool:
 
 def export(module: Any, arguments: Any, varying: Sequence[Collection[int]]) -> tuple[Any, Any]:
     """The exported program, which takes and gives flat tensors, and the result as it was nested."""
-    results, doubts = [], set[str]()
+    results, omissions, ids = [], set[str](), set(map(id, module.parameters()))
 
     class Flat(torch.nn.Module):
         def __init__(self) -> None:
@@ -113,7 +102,11 @@ def export(module: Any, arguments: Any, varying: Sequence[Collection[int]]) -> t
             args, kwargs = map_leaves(
                 lambda x: next(given) if isinstance(x, Tensor) else x, arguments
             )
-            with standing_in(doubts), _state_kept(self.model, doubts):
+            with (
+                standing_in(),
+                _state_kept(module, omissions),
+                noting_omissions(module, ids, omissions),
+            ):
                 result = self.model(*args, **kwargs)
             results.append(_plain_containers(result))
             if not (outputs := list(filter(is_output, leaves(results[-1])))):
@@ -143,8 +136,8 @@ def export(module: Any, arguments: Any, varying: Sequence[Collection[int]]) -> t
         ) from None
     for x in caught:
         warnings.warn_explicit(x.message, x.category, x.filename, x.lineno)
-    for doubt in sorted(doubts):
-        warn_user(f"from_torch: {doubt}")
+    for omission in sorted(omissions):
+        warn_user(f"from_torch: {omission}")
     return exported, results[-1]
 
 

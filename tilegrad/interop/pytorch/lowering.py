@@ -48,16 +48,16 @@ def is_users(file: str) -> bool:
     return not in_stdlib and not file.startswith((f"{_TORCH}/", __file__.rpartition("/")[0], "<"))
 
 
-def _memory(value: Any) -> Any:
+def memory_of(value: Any) -> Any:
     value = value[0] if isinstance(value, list | tuple) and value else value
     return value.untyped_storage()._cdata if isinstance(value, torch.Tensor) else None
 
 
 def _is_view(node: Any) -> bool:
     first: Any = node.args[0] if node.args else None
-    memory = _memory(node.meta.get("val"))
+    memory = memory_of(node.meta.get("val"))
     is_node = isinstance(first, torch.fx.Node)
-    return memory is not None and is_node and memory == _memory(first.meta.get("val"))
+    return memory is not None and is_node and memory == memory_of(first.meta.get("val"))
 
 
 def _is_write(op: Any) -> bool:
@@ -107,10 +107,9 @@ class Lowering:
         lines = [x for x in frames if is_users(x[0])] or [
             x for x in frames if x[0].startswith(_TORCH)
         ]
-        return Origin(
-            tuple(call for call in calls if call[1] in self._modules),
-            "{}:{}: {}".format(*lines[-1]) if lines else "the model's forward",
-            outer.recorded,
+        return outer._replace(
+            calls=tuple(call for call in calls if call[1] in self._modules),
+            line="{}:{}: {}".format(*lines[-1]) if lines else "the model's forward",
         )
 
     def _call(self, node: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -119,7 +118,8 @@ class Lowering:
         if name == "wrap_with_set_grad_enabled":
             self._origin = self._origin._replace(recorded=args[0])
             return self.graph(args[1], args[2:])
-        if name == "wrap_with_autocast":  # precision is for our own `autocast` to choose
+        if name == "wrap_with_autocast":  # it can keep our `autocast` out, but not start it
+            self._origin = self._origin._replace(follows_autocast=args[2])
             return self.graph(args[4], args[5:])
         if op is operator.getitem and not isinstance(args[0], Variable):
             return args[0][args[1]]

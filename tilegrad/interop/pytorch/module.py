@@ -1,10 +1,12 @@
 """The module that stands for one of PyTorch's."""
 
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
 
+from ...engine.caller import warn_user
 from ...engine.device import get_device
 from ...engine.nested import leaves, map_leaves
 from ...engine.tensor import Tensor
@@ -17,9 +19,11 @@ from .source import Source
 class Converted(Module):
     """Has a PyTorch module's members under their names, and runs its `forward` on our kernels."""
 
+    _source: Source
+
     def __init__(self, skeleton: Any) -> None:
         super().__init__()
-        self.training, self._source = skeleton.training, Source(skeleton)
+        vars(self).update(training=skeleton.training, _source=Source(skeleton))
 
     def _prepare(self, args: Any, kwargs: Any) -> tuple[Program, list[Tensor], list[Tensor]]:
         """The program for a call, with the state and the inputs that it runs on."""
@@ -42,11 +46,23 @@ class Converted(Module):
         return program.run(self, state, inputs)
 
     def train(self, mode: bool = True) -> Self:
-        """Follows the PyTorch class's own `train`, which may keep some layers in evaluation."""
+        """Follows the PyTorch class's own `train`, which may freeze some layers."""
+        from .omissions import followed_train  # it imports torch
+
         skeleton = self._source.skeleton
-        skeleton.train(bool(mode))
+        flags = [(key, p, p.requires_grad) for key, p in skeleton.named_parameters()]
+        is_followed = followed_train(skeleton, bool(mode))
+        if not is_followed:
+            warn_user(
+                f"from_torch: a train() in {self._kind()} computes with the weights, which the "
+                "converted model does not: only its modes are switched"
+            )
         for key, part in skeleton.named_modules():
-            (attrgetter(key)(self) if key else self).training = part.training
+            ours = attrgetter(key)(self) if key else self
+            ours.training = part.training if is_followed else bool(mode)
+        for key, p, before in flags:
+            if p.requires_grad != before:
+                attrgetter(key)(self).requires_grad = p.requires_grad
         return self
 
     def state_dict(self, keep_var: bool = False) -> dict[str, Any]:
@@ -56,18 +72,26 @@ class Converted(Module):
         }
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(vars(self).get(name), Converted):
+        """The graph reads the mode and the tensors from here, and all else from the skeleton."""
+        is_read = name == "training" or (
+            isinstance(vars(self).get(name), Tensor) and isinstance(value, Tensor)
+        )
+        if not is_read and self._source.has(name):
             raise AttributeError(
                 f"{self._kind()}.{name} is a part of a captured graph, and cannot be replaced: "
                 "change the PyTorch module before from_torch, or build a Module around this one"
             )
         super().__setattr__(name, value)
 
-    def __getitem__(self, key: int | str) -> Any:
+    def __getitem__(self, key: int | slice | str) -> Any:
         """A member of what was a Sequential, a ModuleList or a ModuleDict."""
         skeleton = self._source.skeleton
         members = {name: getattr(self, name) for name in skeleton._modules or skeleton._parameters}
         return members[key] if isinstance(key, str) else list(members.values())[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        skeleton = self._source.skeleton
+        return iter(skeleton if hasattr(skeleton, "keys") else self[:])
 
     def __len__(self) -> int:
         return len(self._source.skeleton)

@@ -34,6 +34,10 @@ class StateArray(np.ndarray):
         args, kwargs = map_leaves(as_torch, (args, kwargs or {}))
         return func(*args, **kwargs)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickle holds a plain array, which needs no tilegrad to load."""
+        return np.asarray(self).__reduce_ex__(protocol)
+
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         """What is computed from it is a plain array."""
         return array[()] if return_scalar else np.asarray(array)

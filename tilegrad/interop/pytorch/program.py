@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from ...engine.autocast import autocast
 from ...engine.autodiff.tape import paused
 from ...engine.nested import leaves, map_leaves
 from ...engine.observers import observers
 from ...engine.tensor import Tensor
 from ...kernels.dtypes import FLOATS, DType
 from .aten.shapes import convert
+
+_AS_IT_IS = nullcontext()
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +35,7 @@ class Origin(NamedTuple):
     calls: tuple[tuple[str, str], ...] = ()  # for each module under way: its call's name, its key
     line: str = ""
     recorded: bool = True  # which it is not under `torch.no_grad()`
+    follows_autocast: bool = True  # which it does not under `torch.autocast(enabled=False)`
 
 
 def slots_in(nest: Any) -> list[Slot]:
@@ -70,11 +75,11 @@ class Step:
     def run(self, model: Any, values: list[Any]) -> None:
         args, kwargs = _filled(self.args, values), _filled(self.kwargs, values)
         try:
-            if self.origin.recorded:
+            with (
+                _AS_IT_IS if self.origin.recorded else paused(observers.tapes),
+                _AS_IT_IS if self.origin.follows_autocast else autocast(False),
+            ):
                 y = self.function(*args, **kwargs)
-            else:
-                with paused(observers.tapes):
-                    y = self.function(*args, **kwargs)
         except Exception as error:
             error.add_note(f"in PyTorch's {self.name}, from {self.origin.line}")
             raise

@@ -44,7 +44,7 @@ class Source:
     def __init__(self, skeleton: Any) -> None:
         self.skeleton = skeleton
         self._programs: dict[Any, dict[tuple[Ints, ...], Program]] = {}
-        self._keys: list[str] | None = None
+        self._is_indexed = False
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -55,18 +55,35 @@ class Source:
     def _add_guards(self, guards: Any, name: str) -> None:
         """A static trace depends on the model's members, and on nothing here."""
 
+    def has(self, name: str) -> bool:
+        """Whether the PyTorch module holds a member or a setting under this name."""
+        skeleton = self.skeleton
+        holders = vars(skeleton), skeleton._parameters, skeleton._buffers, skeleton._modules
+        return any(name in holder for holder in holders)
+
     def _find_members(self) -> None:
         skeleton, every = self.skeleton, {"remove_duplicate": False}
         tensors = *skeleton.named_parameters(**every), *skeleton.named_buffers(**every)
         self._modules = [key for key, _ in skeleton.named_modules(**every)]
         self._modes = [attrgetter(f"{key}.training".lstrip(".")) for key in self._modules]
         self._state = [attrgetter(key) for key, _ in tensors]
+        firsts: dict[int, int] = {}
+        places = [(firsts.setdefault(id(x), i), i) for i, (_, x) in enumerate(tensors)]
+        self._ties = [(first, other) for first, other in places if first != other]
         self._keys = [key for key, _ in tensors]
+        self._is_indexed = True
 
     def state_of(self, model: Any) -> list[Tensor]:
-        if self._keys is None:
+        if not self._is_indexed:
             self._find_members()
-        return [find(model) for find in self._state]
+        state = [find(model) for find in self._state]
+        for first, other in self._ties:
+            if state[first] is not state[other]:
+                raise ValueError(
+                    f"{self._keys[first]} and {self._keys[other]} are tied in the captured graph: "
+                    "replace both with one tensor, or untie them before from_torch"
+                )
+        return state
 
     def program(
         self, model: Any, state: Sequence[Tensor], arguments: Any, device: Device
@@ -99,7 +116,7 @@ class Source:
 
         given = (
             self.skeleton,
-            dict(zip(self._keys or (), state, strict=True)),
+            dict(zip(self._keys, state, strict=True)),
             dict(zip(self._modules, modes, strict=True)),
             arguments,
         )

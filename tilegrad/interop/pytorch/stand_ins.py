@@ -3,21 +3,17 @@
 Some of those parts read values that they do not need, or cut a fused op into pieces.
 """
 
-import inspect
 import math
-import pickle
-import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from torch.nn import functional as T
+from torch.utils.checkpoint import CheckpointFunction
 
 _multihead_attention = torch.nn.MultiheadAttention.forward
-_apply_function = inspect.getattr_static(torch.autograd.Function, "apply")
 
 
 def _additive(mask: Any, dtype: Any) -> Any:
@@ -91,41 +87,25 @@ class _DataAsDetach(torch.overrides.TorchFunctionMode):
 
 
 @contextmanager
-def standing_in(doubts: set[str]) -> Iterator[None]:
-    """For a model's `forward`. What the graph will not repeat is added to `doubts`."""
-
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if not function.__module__.startswith("torch."):
-            doubts.add(
-                f"{function.__name__}.backward is not captured, so the gradient is that of its "
-                "forward: if they differ, make it a torch.library op and see register_torch_op"
-            )
-        return _apply_function.__get__(None, function)(*args, **kwargs)
-
+def standing_in() -> Iterator[None]:
+    """For a call of a model's `forward`."""
     patches = (
         (torch.nn.MultiheadAttention, "forward", _attention),
         (torch.backends.mha, "get_fastpath_enabled", lambda: False),
         # It compares a mask's values with a causal one's, only to choose a faster way.
         (torch.nn.modules.transformer, "_detect_is_causal_mask", _trust_the_hint),
         (torch.distributions.Distribution, "_validate_args", False),
-        (torch.autograd.Function, "apply", classmethod(apply)),
+        # The graph still shows a region of autocast, and keeps the dtypes from outside it.
+        (torch, "set_autocast_enabled", lambda *args: None),
+        # It runs a part under no_grad, and again in a backward that the graph does not hold.
+        (CheckpointFunction, "apply", lambda part, preserve_rng_state, *args: part(*args)),
     )
-    before = _chance()
     with ExitStack() as stack:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
         stack.enter_context(_NeverBelowZero())
         stack.enter_context(_DataAsDetach())
         yield
-    if _chance() != before:
-        doubts.add(
-            "forward draws from Python's or NumPy's random numbers, and the captured graph keeps "
-            "this one draw: use torch's"
-        )
-
-
-def _chance() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _trust_the_hint(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:

@@ -10,7 +10,7 @@ from ....engine.ops.creation import as_number
 from ....engine.ops.elementary import bitwise_and, bitwise_or, bitwise_xor
 from ....engine.ops.pointwise import round_half_even
 from ....engine.tensor import Tensor
-from ....kernels.dtypes import FLOATS, bool_
+from ....kernels.dtypes import FLOATS, DType, bool_
 from .table import TABLE, maps
 
 _SAME_NAME = """
@@ -41,7 +41,6 @@ TABLE |= {
     "ne": F.not_equal,
     "sgn": F.sign,
     "true_divide": F.div,
-    "where": F.where,
 }
 
 
@@ -129,8 +128,32 @@ def nan_to_num(
     return F.where(x == -math.inf, -largest if neginf is None else neginf, y)
 
 
+def saturated(value: Any, dtype: DType) -> Any:
+    """A filler for a tensor of `dtype`, which stays finite if it is.
+
+    Models mask with `finfo(x.dtype).min`. That is captured for float32, and autocast may then
+    narrow `x`. As -inf it would turn the softmax of a row that is all masked into NaN.
+    """
+    if dtype not in FLOATS:
+        return value
+    largest = float(ml_dtypes.finfo(dtype).max)
+    if not isinstance(value, Tensor):
+        return math.copysign(largest, value) if largest < abs(value) < math.inf else value
+    if value.dtype == dtype or value.dtype not in FLOATS:
+        return value
+    return F.where(F.isinf(value), value, F.clip(value, -largest, largest))
+
+
+@maps("where")
+def where(mask: Tensor, x: Any, y: Any) -> Tensor:
+    if isinstance(x, Tensor) != isinstance(y, Tensor):
+        x, y = (x, saturated(y, x.dtype)) if isinstance(x, Tensor) else (saturated(x, y.dtype), y)
+    return F.where(mask, x, y)
+
+
 @maps("masked_fill")
 def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    value = saturated(value, x.dtype)
     if isinstance(value, Tensor):
         return F.where(mask, value.astype(x.dtype), x)
     return F.where(

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from .... import functional as F
+from ....engine.conversion import as_dtype
 from ....engine.device.base import Device
 from ....engine.ops.random import Draw, DrawIntegers, Permute, global_rng
 from ....engine.tensor import Tensor
 from ....kernels.layout import Ints
+from .arithmetic import saturated
 from .table import TABLE, maps
 
 
@@ -33,9 +35,7 @@ _family("rand", lambda shape, dtype, device: _uniform(shape, device).astype(dtyp
 _family("randn", lambda shape, dtype, device: _normal(shape, device).astype(dtype))
 TABLE |= {
     "eye": lambda n, m=None, *, device, dtype=None: F.eye(n, m, dtype or "float32", device),
-    "fill": lambda x, value: F.full(x.shape, value, x.dtype, x.device),
     "full": lambda size, value, *, device, dtype=None: F.full(size, value, dtype, device),
-    "full_like": lambda x, value, *, dtype=None: F.full(x.shape, value, dtype or x.dtype, x.device),
     "multinomial": global_rng.multinomial,
     "normal_functional": lambda x, mean=0, std=1: _normal(x.shape, x.device, mean, std),
     "randperm": lambda n, *, device, dtype=None: global_rng._draw(Permute(n), 0, n, device=device),
@@ -53,7 +53,13 @@ def arange(
 
 @maps("new_full")
 def new_full(x: Tensor, size: Ints, fill_value: Any, *, dtype: Any = None) -> Tensor:
-    return F.full(size, fill_value, dtype or x.dtype, x.device)
+    dtype = as_dtype(dtype or x.dtype)
+    return F.full(size, saturated(fill_value, dtype), dtype, x.device)
+
+
+@maps("fill", "full_like")
+def full_like(x: Tensor, value: Any, *, dtype: Any = None) -> Tensor:
+    return new_full(x, x.shape, value, dtype=dtype)
 
 
 @maps("scalar_tensor")
@@ -70,7 +76,7 @@ def linspace(start: float, end: float, steps: int, *, device: Device, dtype: Any
 def copy(x: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
     if isinstance(src, Tensor) and src.ndim > x.ndim:
         src = src.reshape(src.shape[src.ndim - x.ndim :])
-    return F.full(x.shape, src, x.dtype, x.device)
+    return full_like(x, src)
 
 
 @maps("bernoulli")

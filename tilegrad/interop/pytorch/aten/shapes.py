@@ -149,12 +149,18 @@ def pad(x: Tensor, pad: Ints, mode: str = "constant", value: float | None = None
     """The widths come in one list, last axis first. A negative one cuts."""
     pairs = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
     pairs = [(0, 0)] * (x.ndim - len(pairs)) + pairs
-    if any(n > 0 for n in pad):
-        widths = [(max(before, 0), max(after, 0)) for before, after in pairs]
-        x = F.pad(x, widths, "wrap" if mode == "circular" else mode, value or 0)
-    for axis, (before, after) in enumerate(pairs):
-        x = part(x, axis, max(-before, 0), after if after < 0 else None)
-    return x
+
+    def cut(x: Tensor) -> Tensor:
+        for axis, (before, after) in enumerate(pairs):
+            x = part(x, axis, max(-before, 0), after if after < 0 else None)
+        return x
+
+    widths = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    if all(n <= 0 for n in pad):
+        return cut(x)
+    if mode == "circular":  # which wraps what is left, where the others see all
+        return F.pad(cut(x), widths, "wrap")
+    return cut(F.pad(x, widths, mode, value or 0))
 
 
 @maps("constant_pad_nd")
