@@ -248,6 +248,9 @@ class Module:
         """The tensors stay the same objects, so they stay tied and attached."""
         for x in [*self.parameters(), *self.buffers()]:
             x._hold(convert(x))
+            if x._pinned and not x._storage.is_state:  # state must own its new memory too
+                x._pinned = False
+                x._claim()
             x.grad = None if x.grad is None else convert(x.grad)
         return self
 

@@ -10,7 +10,7 @@ import torch
 
 import tilegrad
 import tilegrad.functional as F
-from tilegrad import Out, Parameter, Tensor, launch, nn
+from tilegrad import Out, Parameter, Tensor, launch, nn, optim
 from tilegrad.autodiff import Function, GradManager, checkpoint
 from tilegrad.jit import TraceError, exclude_from_trace, trace
 from tilegrad.testing import KernelFault, checked
@@ -347,6 +347,25 @@ def test_torch_tensors_are_taken_as_arrays_are(static):
     for value in (1.0, 2.0, 3.0):
         y = f(torch.full((2,), value, requires_grad=True), {"by": torch.tensor([1, 2])})
         assert (type(y), y.tolist()) == (Tensor, [value, 2 * value])
+
+
+@each_mode
+def test_a_converted_model_trains(mode):
+    def scenario(traced):
+        layer = nn.Linear(7, 7).astype("float16")
+        gm, sgd = GradManager().attach(layer.parameters()), optim.SGD(layer.parameters(), 0.1)
+
+        @traced
+        def step(x):
+            with gm:
+                gm.backward(layer(x))
+            sgd.step().clear_grad()
+
+        for _ in range(3):
+            step(vector().astype("float16"))
+        return layer.weight
+
+    compare(scenario, mode)
 
 
 def test_a_call_of_many_segments_compiles_once(capsys):
