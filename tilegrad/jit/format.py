@@ -24,8 +24,10 @@ from ..engine.ops.converting import Converting
 from ..engine.ops.launch import UserKernel
 from ..engine.ops.pointwise import Pointwise
 from ..engine.tensor import Tensor
+from ..kernels.attention import Blocks
 from ..kernels.layout import Layout
 from ..kernels.plan import Buffer
+from ..kernels.tiling import Problem, Tiling
 from .listing import Listing, PerBatch, fields_of, name_of
 
 VERSION = 2  # adds the free batch axis. A graph without one is still written as version 1
@@ -45,7 +47,8 @@ def known() -> dict[str, dict[str, Any]]:
                 if x.writes == () and x.plan is not Op.plan:
                     table["op"][name_of(x)] = x
             elif own and issubclass(x, tuple) and hasattr(x, "_fields"):
-                table["record"][name_of(x)] = x
+                if x not in (Blocks, Problem, Tiling):  # which only planners hold
+                    table["record"][name_of(x)] = x
             elif isinstance(x, JITFunction) and x.fn.__module__ == module.__name__:
                 table["function"][f"{module.__name__.rpartition('.')[2]}.{name_of(x)}"] = x
     table["op"] |= {name_of(x): x for x in Pointwise.every}

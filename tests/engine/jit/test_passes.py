@@ -81,7 +81,7 @@ def test_a_split_product_keeps_its_epilogue_and_its_roundings():
     with default_device(planning_for("sm_90")), checked():
         args = matrix(5, 1100, dtype="float16"), matrix(1100, 7, dtype="float16")
         assert bits(trace(f)(*args)) == bits(f(*args))
-        assert kernels_of(trace(f), *args) == ["matmul", "reduce"]
+        assert kernels_of(trace(f), *args) == ["matmul", "add_parts"]
 
 
 def test_an_update_in_place_is_one_launch():
