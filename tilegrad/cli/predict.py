@@ -52,11 +52,11 @@ class _Samples:
 
 
 def _read_table(path: Path, preparation: Preparation, args: argparse.Namespace) -> _Samples:
-    from ..data.table import Table  # it imports pyarrow
+    from ..data.table import Format, Table  # it imports pyarrow
 
     columns, target = preparation.used_columns, preparation.target
-    format = args.separator, args.decimal, args.encoding, preparation.decimal
-    table = Table(path, [column.name for column in columns], *format)
+    format = Format(args.separator, args.decimal, args.encoding, args.header_row)
+    table = Table(path, [column.name for column in columns], format)
     x = np.stack([column.read(table) for column in columns], 1)
     for column, values in zip(columns, x.T, strict=True):
         if column.categories and (unknown := np.flatnonzero(values == -1)).size:
@@ -68,6 +68,7 @@ def _read_table(path: Path, preparation: Preparation, args: argparse.Namespace) 
     if target in table and preparation.classes:
         samples.true = table.labels(target).numbered(preparation.classes)
     elif target in table:
+        table.check_decimals(target)
         samples.true = table.numbers(target)[0]
     return samples
 

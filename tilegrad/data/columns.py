@@ -39,6 +39,7 @@ class Column:
         """A float64 for each row. A category is its place, or -1 if unknown. A gap is NaN."""
         if self.kind == "categories":
             return table.labels(self.name).numbered(self.categories)
+        table.check_decimals(self.name)
         values, strange = (table.dates if self.kind == "dates" else table.numbers)(self.name)
         if strange.any():
             form = "dates as YYYY-MM-DD" if self.kind == "dates" else "plain numbers"

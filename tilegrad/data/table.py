@@ -1,13 +1,14 @@
 """Reads a CSV, TSV or Parquet file with pyarrow, and gives its columns by name."""
 
 import csv
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import reduce
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,39 +33,46 @@ def _number_pattern(mark: str) -> str:
     return rf"^[+-]?((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?$"
 
 
-def _is_word(cell: str) -> bool:
-    return any(map(str.isalpha, cell))
-
-
 def _where(mask: Any, values: Any) -> Any:
     return pc.if_else(mask, values, pa.scalar(None, values.type))
 
 
+class Format(NamedTuple):
+    """What the user has said of a file."""
+
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    header_row: int | None = None  # from 1
+
+
+class _Line(NamedTuple):
+    """A line that may be the header. A cell with line breaks takes it on to the line `last`."""
+
+    cells: list[str]
+    separator: str
+    number: int
+    last: int
+
+    @property
+    def width(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
 class Table:
-    """Every fault is a `ValueError`.
+    """The header is the first line with the names `sought`. Every fault is a `ValueError`."""
 
-    The header is the line that holds most of the names `sought`. `decimal` is the decimal mark.
-    With none, the cells must show it, or hold no other mark than `usual`.
-    """
-
-    def __init__(
-        self,
-        path: Path,
-        sought: Sequence[str],
-        separator: str | None = None,
-        decimal: str | None = None,
-        encoding: str | None = None,
-        usual: str | None = None,
-    ) -> None:
-        self.path, self._first_row = path, 1
+    def __init__(self, path: Path, sought: Sequence[str], format: Format) -> None:
+        self.path, self._format, self._first_row, self._separator = path, format, 1, ","
+        self._marks: dict[str, str | None] = {}
         try:
             if path.suffix.lower() in (".parquet", ".pq"):
                 names, columns = self._read_parquet()
             else:
-                names, columns = self._read_text(sought, separator, encoding or "utf-8")
+                names, columns = self._read_text(sought, format.encoding or "utf-8")
         except UnicodeError:
             raise ValueError(
-                f"{path} is not {encoding or 'UTF-8'} text: name its encoding, "
+                f"{path} is not {format.encoding or 'UTF-8'} text: name its encoding, "
                 "such as --encoding cp1252 or --encoding utf-16"
             ) from None
         except (pa.ArrowException, csv.Error) as error:
@@ -87,7 +95,6 @@ class Table:
         self.check_has(sought)
         if not len(self):
             raise ValueError(f"{path} has a header, but no rows")
-        self.decimal = decimal or self._decimal_mark(usual)
 
     def _read_parquet(self) -> tuple[list[str], list[Any]]:
         with self.path.open("rb") as file:
@@ -105,29 +112,56 @@ class Table:
 
         return table.column_names, [*map(plain, table.columns)]
 
-    def _read_text(
-        self, sought: Sequence[str], separator: str | None, encoding: str
-    ) -> tuple[list[str], list[Any]]:
-        check_fits(self.path, self.path.stat().st_size, 8)
-        wanted, headers = set(map(key_of, sought)), []
+    def _first_lines(self, encoding: str) -> list[_Line]:
+        separator, row, found = self._format.separator, self._format.header_row, []
         with self.path.open(encoding=encoding) as file:
-            for number, line in enumerate(
-                islice(iter(lambda: file.readline(1 << 22), ""), _LINES_ABOVE)
-            ):
-                line, mark = line.lstrip("\ufeff"), separator or "\x1f"  # which parts nothing
-                with suppress(csv.Error):
-                    mark = separator or csv.Sniffer().sniff(line, ",;\t|").delimiter
-                cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])
-                headers.append((len(wanted & {*map(key_of, cells)}), cells, mark, number))
-        if not any(cell.strip() for header in headers for cell in header[1]):
-            raise ValueError(f"{self.path} is empty")
-        # A title has fewer words than the header, and so has a row of data.
-        found, names, mark, above = max(headers, key=lambda x: (x[0], sum(map(_is_word, x[1]))))
-        if not found:
-            self.names, self._columns = names, {}
-            self.check_has(sought)
+            texts = islice(iter(lambda: file.readline(1 << 22), ""), (row or 0) + _LINES_ABOVE)
+            lines = [text.lstrip("\ufeff") for text in texts]
+        for above in [*range(len(lines))][slice(row - 1, row) if row else slice(None)]:
+            mark = separator or "\x1f"  # which parts nothing
+            with suppress(csv.Error):
+                mark = separator or csv.Sniffer().sniff(lines[above], ",;\t|").delimiter
+            reader = csv.reader(lines[above:], delimiter=mark, skipinitialspace=True)
+            found.append(_Line(next(reader), mark, above + 1, above + reader.line_num))
+        return [line for line in found if line.width]
 
-        self._first_row, places = above + 2, [str(i) for i in range(len(names))]
+    def _header(self, sought: Sequence[str], encoding: str) -> _Line:
+        if not (lines := self._first_lines(encoding)):
+            row = self._format.header_row
+            raise ValueError(f"{self.path} is empty" + f" in row {row}" * bool(row))
+        held = [len({*map(key_of, sought)} & {*map(key_of, line.cells)}) for line in lines]
+        lines = [line for line, count in zip(lines, held, strict=True) if count == max(held)]
+        first, widest = lines[0], max(lines, key=lambda line: line.width)
+        if not max(held):
+            self.names, self._columns = widest.cells, {}
+            self.check_has(sought)
+            return widest  # nothing was sought, and the names serve only for a message
+        if widest is not first:  # a title may hold a column's name, and so may a row of data
+            raise ValueError(
+                f"the header of {self.path} may be row {first.number} or row {widest.number}: "
+                "give --header-row"
+            )
+        return first
+
+    def _check_quotes(self, header: _Line, encoding: str) -> None:
+        """pyarrow takes all the rows after a stray quotation mark for one cell."""
+        row = header.number
+        with self.path.open(encoding=encoding) as file:
+            try:
+                lines = islice(file, header.last, None)
+                for _ in csv.reader(lines, delimiter=header.separator, strict=True):
+                    row += 1
+            except csv.Error:
+                raise ValueError(
+                    f"{self.path} has a stray quotation mark in row {row + 1}: close or delete it"
+                ) from None
+
+    def _read_text(self, sought: Sequence[str], encoding: str) -> tuple[list[str], list[Any]]:
+        check_fits(self.path, self.path.stat().st_size, 8)
+        csv.field_size_limit(sys.maxsize)
+        header = self._header(sought, encoding)
+        self._first_row, self._separator = header.number + 1, header.separator
+        places = [str(i) for i in range(len(header.cells))]
         try:
             with self.path.open("rb") as raw:
                 table = pyarrow.csv.read_csv(
@@ -135,12 +169,12 @@ class Table:
                     pyarrow.csv.ReadOptions(
                         use_threads=False,  # an error then has the number of its row
                         block_size=1 << 24,
-                        skip_rows=above + 1,
+                        skip_rows=header.last,
                         column_names=places,
                         encoding=encoding,
                     ),
                     pyarrow.csv.ParseOptions(
-                        delimiter=mark,
+                        delimiter=header.separator,
                         newlines_in_values=True,
                         ignore_empty_lines=False,
                         invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
@@ -151,7 +185,9 @@ class Table:
             if "invalid UTF8" in str(error):
                 raise UnicodeError from None
             raise
-        return names, [pc.utf8_trim_whitespace(column) for column in table.columns]
+        if any(pc.any(pc.match_substring_regex(x, r"[\r\n]")).as_py() for x in table.columns):
+            self._check_quotes(header, encoding)
+        return header.cells, [pc.utf8_trim_whitespace(column) for column in table.columns]
 
     def __len__(self) -> int:
         return len(self.row_numbers)
@@ -183,31 +219,31 @@ class Table:
             texts = pc.replace_substring(pc.utf8_normalize(texts, "NFKC"), "−", "-")
         return pc.utf8_lower(texts)
 
-    def _decimal_mark(self, usual: str | None) -> str:
-        """12,5 and 1.234,5 show a comma. 1,234 can be read in both ways."""
-        votes, unclear = Counter[str](), {}
-        for name in self.names:
-            if self._columns[key_of(name)].type != pa.string():
-                continue
-            texts = self._folded(name)
-            point, comma = (
-                pc.match_substring_regex(texts, _number_pattern(mark)).to_numpy() for mark in ".,"
-            )
-            votes.update({".": (point & ~comma).sum(), ",": (comma & ~point).sum()})
-            for mark in ".,":
-                marked = point & comma & pc.match_substring(texts, mark).to_numpy()
-                # A column in which every number has three decimals is the work of a program.
-                regular = mark == "." and usual is None and marked.sum() == point.sum()
-                if marked.any() and mark != usual and not regular:
-                    unclear[mark] = self.cell(name, int(marked.argmax()))
-        if votes.total():
-            return max(".,", key=votes.__getitem__)
-        if unclear:
+    def _shown_mark(self, name: str) -> str | None:
+        """The column's decimal mark, if a cell shows it as 12,5 and 1.234,5 do."""
+        if self._columns[key := key_of(name)].type == pa.string() and key not in self._marks:
+            point, comma = (self.matches(name, _number_pattern(mark)).sum() for mark in ".,")
+            self._marks[key] = "." if point > comma else "," if comma > point else None
+        return self._marks.get(key)
+
+    @property
+    def _usual_mark(self) -> str:
+        return "," if self._separator == ";" else "."
+
+    def check_decimals(self, name: str) -> None:
+        """Raises for a column of numbers like 1,234, unless the rest of the file settles them."""
+        is_text = self._columns[key_of(name)].type == pa.string()
+        if self._format.decimal or not is_text or self._shown_mark(name):
+            return
+        if not (unclear := self.matches(name, r"^[+-]?[1-9]\d{0,2}[.,]\d{3}(e|$)")).any():
+            return
+        shown = {*map(self._shown_mark, self.names)} - {None}
+        is_plain = not shown and self._separator == "," and not self.matches(name, ",").any()
+        if shown != {self._usual_mark} and not is_plain:
             raise ValueError(
-                f"{unclear.popitem()[1]}, which may have decimals or thousands: "
+                f"{self.cell(name, int(unclear.argmax()))}, which may have decimals or thousands: "
                 "give --decimal . or --decimal ,"
             )
-        return usual or "."
 
     def labels(self, name: str) -> Labels:
         encoded = pc.dictionary_encode(self._texts(name).combine_chunks())
@@ -222,8 +258,9 @@ class Table:
         if column.type != pa.string():
             return column.to_numpy(), abs(column.to_numpy()) > _LARGEST
         texts = self._folded(name)
-        digits = _where(pc.match_substring_regex(texts, _number_pattern(self.decimal)), texts)
-        for old, new in ("," if self.decimal == "." else ".", ""), (" ", ""), ("'", ""), (",", "."):
+        mark = self._format.decimal or self._shown_mark(name) or self._usual_mark
+        digits = _where(pc.match_substring_regex(texts, _number_pattern(mark)), texts)
+        for old, new in ("," if mark == "." else ".", ""), (" ", ""), ("'", ""), (",", "."):
             digits = pc.replace_substring(digits, old, new)
         values = pc.cast(digits, pa.float64()).to_numpy()
         return values, ~(abs(values) <= _LARGEST) & ~pc.is_in(texts, _NO_NUMBER).to_numpy()

@@ -46,7 +46,9 @@ SAME = {
     "tabs": (HOUSES, {"delimiter": "\t"}),
     "a byte order mark and quotes": (HOUSES, {"encoding": "utf-8-sig", "quoting": csv.QUOTE_ALL}),
     "old line ends": (HOUSES, {"lineterminator": "\r"}),
-    "a title": ([["Houses by band, 2024"], [], ["band", "all"], *HOUSES], {"delimiter": ";"}),
+    "a title": ([["Houses by band, 2024"], [], ["rows", "all"], *HOUSES], {"delimiter": ";"}),
+    "a line break in a name": ([[*HEADER[:2], "all\nrooms", *HEADER[3:]], *ROWS], {}),
+    "line breaks in cells": (changed("city", lambda x: x.replace(" ", "\n")), {}),
     "empty rows": ([HEADER, [], *ROWS[:9], [""] * 7, ["  "], *ROWS[9:], [], [""] * 7], {}),
     "an empty last column": ([[*row, ""] for row in HOUSES], {}),
     "spaces": ([[f" {x} " for x in row] for row in HOUSES], {}),
@@ -101,6 +103,43 @@ def test_a_comma_that_may_be_either_is_asked_about(tmp_path):
     with pytest.raises(ValueError, match=r"row 2 of the column price.*--decimal"):
         read(path := write_table(tmp_path / "t.csv", rows))
     assert_allclose(read(path, decimal=".").train.x, 1000 * read(path, decimal=",").train.x)
+
+
+def test_no_decimal_mark_is_guessed(tmp_path):
+    def written(header, row):
+        (path := tmp_path / "t.csv").write_text(header + "".join(map(row.format, range(1, 30))))
+        return path
+
+    thousands = written("rooms;price\n", "{0}0;{0}.125\n")
+    with pytest.raises(ValueError, match=r"'1.125' in row 2 of the column price.*--decimal"):
+        read(thousands, "price")
+    assert read(thousands, "price", decimal=",").train.y.min() > 1000
+    lists = written("floors,price\n", '"1,{0}",{0}.125\n')  # which look like decimal commas
+    with pytest.raises(ValueError, match="--decimal"):
+        read(lists, "price")
+    assert set(read(written("rooms,price\n", "{0}0,{0}.125\n"), "price").train.y % 1) == {0.125}
+
+
+def test_no_header_is_guessed(tmp_path):
+    rows = [["", "kind", "fraud"], *([f"A{i}", "abc"[i % 3], "ok"] for i in range(20))]
+    rows[9][2] = rows[15][2] = "fraud"
+    path = write_table(tmp_path / "t.csv", rows)
+    with pytest.raises(ValueError, match="may be row 1 or row 10: give --header-row"):
+        read(path, "fraud")
+    data = read(path, "fraud", header_row=1)
+    assert len(data.train.y) + len(data.test.y) == 20
+    titled = read(write_table(path, [["band", "all"], *HOUSES]), header_row=2)
+    assert_same(titled, read(write_table(path, HOUSES)))
+    with pytest.raises(ValueError, match="is empty in row 99"):
+        read(path, header_row=99)
+
+
+@pytest.mark.parametrize("rows", [[5], [5, 9]])
+def test_a_stray_quotation_mark_swallows_no_rows(tmp_path, rows):
+    lines = map(",".join, changed("band", '"{}'.format, rows))
+    (path := tmp_path / "t.csv").write_text("\n".join(lines), "utf-8")
+    with pytest.raises(ValueError, match="stray quotation mark in row 7"):
+        read(path, "price")
 
 
 def test_what_each_column_is_taken_for(tmp_path):

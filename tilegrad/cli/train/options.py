@@ -78,6 +78,7 @@ def add_format_options(option: Callable[..., Any]) -> None:
         "--decimal", choices=[".", ","], metavar="MARK", help=". or , (default: the cells show it)"
     )
     option("--encoding", type=_encoding, help="such as cp1252 or utf-16 (default: utf-8)")
+    option("--header-row", type=at_least(1, int), metavar="N", help="default: the names show it")
 
 
 def _add_data_options(parser: argparse.ArgumentParser) -> None:

@@ -43,7 +43,6 @@ class Preparation:
     target_mean: float = 0.0
     target_scale: float = 1.0
     columns: list[Column] = field(default_factory=list)  # of a table, also those left out
-    decimal: str = "."  # the training table's mark
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -10,7 +10,8 @@ from ..errors import UserError
 from .networks import is_known, recipe
 
 TABLES = (".csv", ".tsv", ".tab", ".parquet", ".pq")
-TABLE_OPTIONS = "target", "ignore", "categories", "numbers", "separator", "decimal", "encoding"
+_FORMAT_OPTIONS = "separator", "decimal", "encoding", "header_row"
+TABLE_OPTIONS = "target", "ignore", "categories", "numbers", *_FORMAT_OPTIONS
 
 _MAY_CHANGE = "data", "test", "weights", "epochs"  # files move, and runs are made longer
 
@@ -41,6 +42,7 @@ class Settings:
     separator: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    header_row: int | None = None
     image_size: tuple[int, int] | None = None
     augment: bool = False
 

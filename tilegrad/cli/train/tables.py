@@ -8,7 +8,7 @@ from ...data.columns import FEW, Column, holds_numbers, learn_column
 from ...data.files import Split
 from ...data.labels import find_classes, hold_out, key_of, some
 from ...data.limits import MOST_FEATURES
-from ...data.table import Table
+from ...data.table import Format, Table
 from .data import Data, assembled, numbered, with_targets
 from .settings import Settings
 
@@ -64,8 +64,8 @@ def _samples(table: Table, columns: list[Column]) -> np.ndarray:
 
 
 def read_tables(path: Path, settings: Settings) -> Data:
-    options = settings.separator, settings.decimal, settings.encoding
-    table, notes = Table(path, [settings.target] if settings.target else [], *options), list[str]()
+    format = Format(settings.separator, settings.decimal, settings.encoding, settings.header_row)
+    table, notes = Table(path, [settings.target] if settings.target else [], format), list[str]()
     if not settings.target:
         raise ValueError(f"name the column to predict with --target: {some(table.names, 40)}")
     table.check_has([*settings.ignore, *settings.categories, *settings.numbers])
@@ -90,9 +90,7 @@ def read_tables(path: Path, settings: Settings) -> Data:
     x = test_x = _samples(table, used)
     other, test_y = table, y
     if settings.test:
-        other = Table(
-            Path(settings.test), [target, *(c.name for c in used)], *options, table.decimal
-        )
+        other = Table(Path(settings.test), [target, *(c.name for c in used)], format)
         _check_no_totals(other)
         test_x, test_y = _samples(other, used), _targets(other, target, classes)
         test_rows = np.flatnonzero(with_targets(f"{target} of {other.path}", test_y, notes))
@@ -103,7 +101,7 @@ def read_tables(path: Path, settings: Settings) -> Data:
     train, test = Split(x[rows], y[rows]), Split(test_x[test_rows], test_y[test_rows])
     data = assembled(train, test, classes, lines + notes)
     data.test_rows, preparation = other.row_numbers[test_rows], data.preparation
-    preparation.columns, preparation.target, preparation.decimal = columns, target, table.decimal
+    preparation.columns, preparation.target = columns, target
     for place in (place for place, column in enumerate(used) if column.categories):
         preparation.mean[place], preparation.scale[place] = 0, 1
     if (features := preparation.input_shape[0]) > MOST_FEATURES:
