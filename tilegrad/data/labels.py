@@ -52,11 +52,11 @@ class Labels(NamedTuple):
     def texts(self) -> list[str]:
         return [self.spellings[place] for place in self.places.tolist()]
 
-    def by_key(self) -> dict[str, Counter[str]]:
+    def by_key(self, gaps: Sequence[str] = GAPS) -> dict[str, Counter[str]]:
         """How often each name is there, in each of its spellings. Gaps are left out."""
         found: dict[str, Counter[str]] = defaultdict(Counter)
         for spelling, count in zip(self.spellings, np.bincount(self.places).tolist(), strict=False):
-            if count and (key := key_of(spelling)) not in GAPS:
+            if count and (key := key_of(spelling)) not in gaps:
                 found[key][tidy(spelling)] += count
         return found
 
@@ -70,7 +70,7 @@ class Labels(NamedTuple):
 
 def find_classes(where: str, labels: Labels, exact: bool, notes: list[str]) -> list[str]:
     """The classes in sorted order, each under its commonest spelling, unless all are `exact`."""
-    groups = list(labels.by_key().values())
+    groups = list(labels.by_key(("", "nan") if exact else GAPS).values())
     if exact:
         groups = [Counter({name: n}) for group in groups for name, n in group.items()]
     if len(groups) > MOST_CLASSES:
@@ -81,6 +81,9 @@ def find_classes(where: str, labels: Labels, exact: bool, notes: list[str]) -> l
         raise ValueError(f"{where} has {has}, so there is nothing to learn")
     if mixed := [" = ".join(sorted(group)) for group in groups if len(group) > 1]:
         notes.append(f"taken for one class: {some(mixed)} (--exact-labels keeps them apart)")
+    kept = {*map(key_of, counts), "", "nan"}
+    if lost := sorted({tidy(x) for x in labels.spellings if key_of(x) not in kept}):
+        notes.append(f"taken for empty labels: {some(lost)} (--exact-labels makes them classes)")
     if lone := sorted(name for name, count in counts.items() if count == 1):
         notes.append(f"classes with only one sample, too few to learn and test: {some(lone)}")
     try:

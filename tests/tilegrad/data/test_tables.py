@@ -221,6 +221,14 @@ def test_lone_classes_spellings_and_gaps_in_the_target_are_named(tmp_path):
     assert exact.preparation.classes[exact.train.y[0]] == ROWS[0][-1].upper()
 
 
+def test_a_label_that_looks_like_a_gap_can_be_a_class(tmp_path):
+    path = write_table(tmp_path / "t.csv", changed("band", lambda x: x.replace("cheap", "NA")))
+    assert "empty labels: NA (--exact-labels" in "".join(read(path).notes)
+    data = read(path, exact_labels=True)
+    assert data.preparation.classes == ["=fair", "NA", "steep"]
+    assert len(data.train.y) + len(data.test.y) == len(ROWS)
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
