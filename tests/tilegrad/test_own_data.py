@@ -102,6 +102,16 @@ def test_a_table_from_training_to_onnx(command):
     assert_allclose(run_onnx("model.onnx", x)[0][:, 0], predicted, 1e-5)
 
 
+def test_no_command_overwrites_what_a_run_was_made_from(command, pets):
+    table = write_table(Path("predictions.csv"), houses())
+    command.refuses("would overwrite", "train", "--data", table, "--target", "price", "--out", ".")
+    save({"1.bias": np.ones(3, np.float32)}, "model.safetensors")
+    command.train(*pets, "--epochs", 1, "--weights", "model.safetensors", "--out", "run")
+    command.refuses("would overwrite", "export", "run", "model.safetensors")
+    command.refuses("would overwrite", "predict", "run", "pets", "--out", "net.py")
+    command.refuses("a picture", "predict", "run", "pets", "--out", next(Path().rglob("0*.png")))
+
+
 def test_text_stays_text_in_a_spreadsheet():
     cells = ["=1+1", "+a", "-2+3", "@x", "\t=1", "-1.5", 'a "b", c', -3]
     assert next(csv.reader([as_csv([cells]).decode()])) == [

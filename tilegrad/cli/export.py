@@ -14,7 +14,7 @@ from ..nn import Module
 from .errors import UserError, blaming_the_input
 from .text import show
 from .train import options
-from .train.folder import reporting
+from .train.folder import check_spares, reporting
 from .train.language import CONTEXT, text_logits
 from .train.networks import blaming_the_model, output_of
 from .train.preparation import Features, Preparation
@@ -57,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"cannot export to {args.file}: name it model.onnx or model.safetensors")
     with blaming_the_input():
         settings, network, preparation = open_run(args, "export")
+    check_spares(args.file, settings.files)
     if preparation:
         function: Any = _whole(network, preparation)
         x, names = F.zeros((2, *preparation.shape)), ["logits", "probabilities"]

@@ -21,7 +21,7 @@ from ..nn import Module
 from .errors import UserError, blaming_the_input
 from .text import as_csv, printable, show, shown_measures, warn
 from .train import options
-from .train.folder import reporting
+from .train.folder import check_spares, reporting
 from .train.language import SAMPLE_BYTES, continued
 from .train.networks import blaming_the_model
 from .train.preparation import Preparation
@@ -103,8 +103,8 @@ def _read_array(path: Path, preparation: Preparation) -> _Samples:
 
 def _read(preparation: Preparation, args: argparse.Namespace) -> _Samples:
     with reading(path := Path(os.path.expanduser(args.input))):
-        if args.out and args.out.exists() and args.out.samefile(path):
-            raise ValueError(f"--out would overwrite {path}: name another file")
+        if args.out:
+            check_spares(args.out, [path])
         if path.suffix.lower() in ARRAYS:
             return _read_array(path, preparation)
         if path.is_dir() or is_picture(path):
@@ -133,10 +133,12 @@ def _lines(
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.out and args.out.suffix == ".safetensors":
-        raise UserError(f"--out writes text, and {args.out} names weights")
+    if args.out and (args.out.suffix == ".safetensors" or is_picture(args.out)):
+        raise UserError(f"--out writes text, and {args.out} names weights or a picture")
     with blaming_the_input():
         settings, network, preparation = open_run(args, "predict with")
+        if args.out:
+            check_spares(args.out, settings.files)
         samples = preparation and _read(preparation, args)
     with blaming_the_input(), blaming_the_model(settings.model):
         if preparation and samples:

@@ -82,6 +82,8 @@ def _train_on_device(args: argparse.Namespace) -> int:
     with blaming_the_input():
         folder, saved = _open_folder(args)
         settings = saved_settings(saved["settings"], args) if saved else new_settings(args)
+        if folder:
+            folder.check_spares(settings.files)
         random.seed(settings.seed)
         task = _task(settings, saved)
         show(f"device: {device}\ndata: " + "\n  ".join(task.summary))

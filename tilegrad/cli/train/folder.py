@@ -3,7 +3,7 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from ...atomic import replacing
 from ...checkpoint import load, save
 from ..errors import UserError
-from .reports import draw_curves
+from .reports import REPORTS, draw_curves
 from .trainer import Trainer
 
 
@@ -22,6 +22,14 @@ def reporting(action: str, path: Path) -> Iterator[None]:
     except OSError as error:
         where = error.filename or path
         raise UserError(f"cannot {action} {where}: {error.strerror or error}") from None
+
+
+def check_spares(out: Path, inputs: Iterable[Path]) -> None:
+    """Raises if writing `out` would destroy one of the `inputs`."""
+    for path in inputs:
+        with suppress(OSError):  # one of the two is not there
+            if out.samefile(path):
+                raise UserError(f"the output would overwrite {path}, an input: name another")
 
 
 class RunFolder:
@@ -68,6 +76,10 @@ class RunFolder:
                 f"{self.path} already holds a run: add --resume to go on with it, "
                 "or name another folder"
             )
+
+    def check_spares(self, inputs: list[Path]) -> None:
+        for name in ("metrics.jsonl", "curves.png", *REPORTS):
+            check_spares(self.path / name, inputs)
 
     def save(self, trainer: Trainer) -> None:
         trainer.mean_loss()  # weights that have blown up must not replace good ones

@@ -8,6 +8,8 @@ import numpy as np
 
 from ..text import as_csv, printable, title
 
+REPORTS = "confusion.csv", "confusion.png", "predictions.csv", "predictions.png"
+
 _MOST_NAMED, _MOST_SHOWN = 30, 1000  # classes
 _MOST_POINTS = 5000
 

@@ -61,6 +61,12 @@ class Settings:
             return WORKLOADS[self.model].tokens
         return self._suffix in (".txt", ".md") and not self.target
 
+    @property
+    def files(self) -> list[Path]:
+        """What the run was made from."""
+        named = self.data, self.test, self.weights, self.model.rpartition(":")[0]
+        return [Path(x) for x in named if x]
+
     def refuse(self, data: str, *names: str) -> None:
         """Raises if one of these options, which mean nothing for this data, was given."""
         if given := [name for name in names if getattr(self, name)]:
