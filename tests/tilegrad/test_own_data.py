@@ -117,6 +117,7 @@ def test_text_stays_text_in_a_spreadsheet():
     assert next(csv.reader([as_csv([cells]).decode()])) == [
         *("'=1+1", "'+a", "'-2+3", "'@x", "'\t=1", "-1.5", 'a "b", c', "-3")
     ]
+    assert as_csv([["a\r=1", "b"]]) == b'"a\r=1",b\n'
     assert as_csv([["Köln"]]) == "Köln\n".encode("utf-8-sig")
 
 

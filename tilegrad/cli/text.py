@@ -1,10 +1,10 @@
 """Shows and writes users' text so that it stays text."""
 
 import csv
-import io
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any, TextIO
 
 _NUMBER = re.compile(r"[+-]?\d+\.?\d*(e[+-]?\d+)?", re.IGNORECASE)
@@ -48,8 +48,8 @@ def _cell(x: Any) -> Any:
 
 def as_csv(rows: Iterable[Sequence[Any]], for_file: bool = True) -> bytes:
     """In UTF-8. Where that matters, a file starts with the mark by which Excel knows it."""
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
-        map(_cell, row) for row in rows
-    )
-    content = text.getvalue()
+    # A writer quotes only the line breaks that it writes itself, and a bare \r would start a row.
+    lines: list[str] = []
+    csv.writer(SimpleNamespace(write=lines.append)).writerows(map(_cell, row) for row in rows)
+    content = "".join(line.removesuffix("\r\n") + "\n" for line in lines)
     return content.encode("utf-8-sig" if for_file and not content.isascii() else "utf-8", "replace")
