@@ -148,6 +148,19 @@ def test_pictures_and_a_users_model_from_training_to_onnx(command, pets):
     assert "has changed since" in command.err
 
 
+def test_test_pictures_are_not_taken_for_a_class(command, pets):
+    Path("pets/test").rename("pets/train/val")
+    command.refuses("val holds test pictures", "train", "--data", "pets/train")
+    test = Path("pets/train/val").rename("pets/train/later")
+    command.refuses("later holds test pictures", "train", "--data", "pets/train", "--test", test)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_pixels_of_no_known_range_are_refused(command, pets, dtype):
+    Image.fromarray(np.ones((8, 8), dtype)).save("pets/train/dark/scan.tif")
+    command.refuses("scan.tif has float or signed pixels", "train", *pets)
+
+
 def test_streamed_data_gives_the_same_bits(command, pets, monkeypatch):
     command.train(*pets, "--epochs", 3, "--out", "resident")
     monkeypatch.setattr(supervised, "_MOST_RESIDENT", 0)

@@ -29,6 +29,10 @@ _USUAL_SIDE = 64
 Size = tuple[int, int]  # height and width
 
 
+class _NoWhite(Exception):
+    """Pixels of no known range, which a conversion to bytes would turn black."""
+
+
 def is_picture(path: str | Path) -> bool:
     return os.path.splitext(path)[1].lower() in _SUFFIXES
 
@@ -63,6 +67,10 @@ def _opened(path: str) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError as error:
         raise ValueError(f"{path} is too large: {error}") from None
+    except _NoWhite:
+        raise ValueError(
+            f"{path} has float or signed pixels, which set no white: save it with 8 or 16 bits"
+        ) from None
     except Exception as error:  # a damaged file can raise nearly anything
         reason = getattr(error, "strerror", None) or f"it is damaged or no picture ({error})"
         raise ValueError(f"cannot read {path}: {reason}") from None
@@ -71,6 +79,8 @@ def _opened(path: str) -> Iterator[Image.Image]:
 def read_picture(path: str, channels: int = 3, size: Size | None = None) -> np.ndarray:
     """Upright, in uint8, as (height, width, channels): grey, or red, green and blue."""
     with _opened(path) as image:
+        if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+            raise _NoWhite
         if size:  # a large JPEG decodes much faster to a fraction of its size
             image.draft(None, (2 * max(size), 2 * max(size)))
         ImageOps.exif_transpose(image, in_place=True)

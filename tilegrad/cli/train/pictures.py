@@ -37,6 +37,16 @@ def _list_pictures(folder: Path, notes: list[str]) -> tuple[np.ndarray, Labels]:
     return np.array(paths, object), Labels([x.name for x in folders], np.array(places))
 
 
+def _check_no_test_set(training: Path, testing: Path | None) -> None:
+    """Among the classes' folders, it would be trained on as one more class."""
+    folders = subfolders(training)
+    names = {key_of(x.name) for x in folders}
+    for x in folders:
+        has_classes = key_of(x.name) in _TESTING and names & {key_of(y.name) for y in subfolders(x)}
+        if has_classes or (testing and testing.resolve().is_relative_to(x.resolve())):
+            raise ValueError(f"{x} holds test pictures: move the classes beside it into train/")
+
+
 def read_folder(folder: Path, settings: Settings) -> Data:
     settings.refuse("a folder of pictures", *TABLE_OPTIONS)
     if settings.task == "regression":
@@ -51,6 +61,7 @@ def read_folder(folder: Path, settings: Settings) -> Data:
     if unused := [x.name for x in parts.values() if training not in (x, folder) and x != testing]:
         notes.append(f"not used: the folders {some(unused)}")
 
+    _check_no_test_set(training, testing)
     paths, labels = _list_pictures(training, notes)
     classes = find_classes(str(training), labels, settings.exact_labels, notes)
     if {*map(key_of, classes)} <= {*TRAINING, *_TESTING}:
