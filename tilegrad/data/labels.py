@@ -11,6 +11,7 @@ import numpy as np
 from .limits import MOST_CLASSES
 
 GAPS = ("", "?", "na", "n/a", "#n/a", "nan", "null")  # what stands for a value that is missing
+_BLANKS = ("", "nan")  # those of them that are never a class
 
 HELD_OUT = 0.2
 
@@ -70,7 +71,8 @@ class Labels(NamedTuple):
 
 def find_classes(where: str, labels: Labels, exact: bool, notes: list[str]) -> list[str]:
     """The classes in sorted order, each under its commonest spelling, unless all are `exact`."""
-    groups = list(labels.by_key(("", "nan") if exact else GAPS).values())
+    present = labels.by_key(_BLANKS)
+    groups = [group for key, group in present.items() if exact or key not in GAPS]
     if exact:
         groups = [Counter({name: n}) for group in groups for name, n in group.items()]
     if len(groups) > MOST_CLASSES:
@@ -81,8 +83,7 @@ def find_classes(where: str, labels: Labels, exact: bool, notes: list[str]) -> l
         raise ValueError(f"{where} has {has}, so there is nothing to learn")
     if mixed := [" = ".join(sorted(group)) for group in groups if len(group) > 1]:
         notes.append(f"taken for one class: {some(mixed)} (--exact-labels keeps them apart)")
-    kept = {*map(key_of, counts), "", "nan"}
-    if lost := sorted({tidy(x) for x in labels.spellings if key_of(x) not in kept}):
+    if not exact and (lost := sorted(x for key in GAPS for x in present.get(key, ()))):
         notes.append(f"taken for empty labels: {some(lost)} (--exact-labels makes them classes)")
     if lone := sorted(name for name, count in counts.items() if count == 1):
         notes.append(f"classes with only one sample, too few to learn and test: {some(lone)}")
