@@ -248,6 +248,9 @@ class Module:
         """The tensors stay the same objects, so they stay tied and attached."""
         for x in [*self.parameters(), *self.buffers()]:
             x._hold(convert(x))
+            if x._pinned and not x._storage.is_state:  # state must own its new memory too
+                x._pinned = False
+                x._claim()
             x.grad = None if x.grad is None else convert(x.grad)
         return self
 
@@ -284,7 +287,8 @@ class Module:
             )
         own = self._state()
         given = {str(key): value for key, value in state_dict.items() if value is not None}
-        missing = [key for key in own if key not in given]
+        found = {id(x) for key, x in own.items() if key in given}  # files hold a tied tensor once
+        missing = [key for key, x in own.items() if id(x) not in found]
         unexpected = [
             key for key in given if key not in own and not key.endswith("num_batches_tracked")
         ]

@@ -94,7 +94,7 @@ def test_a_network_runs_in_a_fresh_process(tmp_path):
     expected = f(IMAGES).numpy()
     f.dump(tmp_path / "graph.safetensors", optimize_for_inference=False)
     with safetensors.safe_open(tmp_path / "graph.safetensors", "numpy") as file:
-        assert json.loads(file.metadata()["tilegrad.tree"])["graph"] == format.VERSION
+        assert json.loads(file.metadata()["tilegrad.tree"])["graph"] == 1  # with no free batch
     call = f"load_graph({str(tmp_path / 'graph.safetensors')!r})({IMAGES.tolist()})"
     done = run_python("-c", f"from tilegrad.jit import load_graph; print({call}.tolist())")
     assert_array_equal(json.loads(done.stdout), expected, done.stderr)
@@ -189,7 +189,7 @@ DAMAGE = {
     "truncated, or not a saved graph": lambda data: data[:3],
     "checksum does not match": lambda data: data[:-1] + bytes([data[-1] ^ 1]),
     "it is damaged": lambda data: data.replace(b"Softmax", b"Softmin"),
-    "graph version 2.*upgrade": edited(lambda tree: tree.update(graph=2)),
+    "graph version 3.*upgrade": edited(lambda tree: tree.update(graph=3)),
     "the op os.system": edited(lambda tree: tree["ops"][0].update(op="os.system")),
     "listed wrongly": edited(lambda tree: tree["ops"].pop(0)),
     "reaches outside": edited(lambda tree: tree["inputs"][0].update(shape=[2, 3, 6, 5])),
