@@ -133,6 +133,9 @@ class Device(ABC):
         """Makes it torch's current device."""
         return nullcontext()
 
+    def hold(self, thing: Any) -> None:  # noqa: B027
+        """Keeps another library's array, which it could reuse, until the work so far has ended."""
+
     def allocate(self, nbytes: int) -> Storage:
         if self._side_stream and self._side_stream():  # reuse is safe only on the same stream
             block = self._new_block(nbytes, kept=False)

@@ -107,7 +107,6 @@ class CudaDevice(Device):
             return self.api.empty(nbytes, dtype=torch.uint8, device=self._place)
 
     def hold(self, thing: Any) -> None:
-        """Keeps another library's array, which it could reuse, until the work so far has ended."""
         self._release()
         event = self.api.cuda.Event()
         event.record(self.api.cuda.current_stream(self.index))

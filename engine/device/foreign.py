@@ -7,7 +7,7 @@ import torch
 
 from ...kernels.dtypes import TRITON_TYPES, bfloat16, int64
 from ...kernels.layout import Layout
-from .base import Storage
+from .base import Device, Storage
 
 HOST, CUDA = 1, 2  # DLPack's device types
 
@@ -32,8 +32,8 @@ def to_host(array: Any) -> np.ndarray:
     return np.asarray(tensor.numpy(force=True))
 
 
-def copy_in(tensor: Any, device: Any) -> tuple[Storage, Layout] | None:
-    """A copy of a torch tensor that is on the GPU `device`, or None if its dtype has to change."""
+def copy_in(tensor: Any, device: Device) -> tuple[Storage, Layout] | None:
+    """A copy of a torch tensor that is on `device`, or None if its dtype has to change."""
     dtype = _DTYPES.get(tensor.dtype)
     if dtype is None or dtype == int64:
         return None

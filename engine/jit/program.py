@@ -100,7 +100,7 @@ class Program:
         plan.fault_slot = slots[interface.faults[0]] if interface.faults else None
         self.ops = [x.op for x in self.launches]
 
-        self._suits = graph.target
+        self.has_run, self._suits = False, graph.target
         self._result_sizes = [x.layout.nbytes for x in interface.results]
         self._base: int | None = None
         self._temporaries: list[int] = []
@@ -146,6 +146,7 @@ class Program:
                 self._run(values)
         if self.interface.faults:
             device.may_have_faulted = True
+        self.has_run = True
         return results
 
 

@@ -55,15 +55,13 @@ class Programs:
         self._known: dict[Any, Program] = {}  # by structure, with the latest used last
         self._latest: tuple[Structure, Program] | None = None
 
-    def get(self, structure: Structure, device: Device) -> tuple[Program, bool]:
-        """The program, and whether it is new."""
+    def get(self, structure: Structure, device: Device) -> Program:
         if self._latest and self._latest[0] == structure:  # which costs less than hashing it
-            return self._latest[1], False
+            return self._latest[1]
         key = tuple(map(tuple, structure))
-        program = known = self._known.pop(key, None)
-        program = program or self._build(structure, device)
+        program = self._known.pop(key, None) or self._build(structure, device)
         self._known[key], self._latest = program, (structure, program)
-        return program, known is None
+        return program
 
     def _build(self, structure: Structure, device: Device) -> Program:
         if device not in self.arenas:
@@ -81,7 +79,7 @@ class Programs:
         if program.is_outdated():
             del self._known[tuple(map(tuple, structure))]
             self._latest = None
-        return self.get(structure, program.device)[0]
+        return self.get(structure, program.device)
 
     def trim(self, just_used: int) -> None:
         """A call that is cut into many segments keeps them all, or it would compile every time."""
@@ -125,7 +123,8 @@ class Tracer:
         if segment is None:
             return
         structure, windows, fixed, results = segment.close()
-        program, is_new = self.programs.get(structure, segment.device)
+        program = self.programs.get(structure, segment.device)
+        is_new = not program.has_run
         try:
             if is_new and self.programs.tuner and program.plan.choices:
                 program = self.programs.tuned(structure, program)
