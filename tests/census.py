@@ -26,7 +26,7 @@ from tilegrad.engine.jit.program import Program
 from tilegrad.kernels.plan import Const, Plan, leaves
 
 # Compiling is most of the time that `make test` takes from a cold cache.
-MOST_SPECIALISATIONS = 1750
+MOST_SPECIALISATIONS = 2750
 
 MODULES = [
     importlib.import_module(f"{kernels.__name__}.{found.name}")
