@@ -81,6 +81,9 @@ def test_a_table_from_training_to_onnx(command):
     assert [(row["id"], float(row["prediction"])) for row in rows] == [
         (row[0], y) for row, y in zip(new, predicted, strict=True)
     ]
+    gappy = [header, ["1", "", "", *new[0][3:]], ["2", "", *new[0][2:]]]
+    command("predict", "run", write_table(Path("other.csv"), gappy))
+    assert "area is empty in 2 of 2" in command.err and "rooms is empty in 1 of 2" in command.err
     write_table(Path("other.csv"), [row[:2] + row[3:] for row in [header, *new]])
     command.refuses("other.csv has no column rooms", "predict", "run", "other.csv")
     command.refuses("would overwrite", "predict", "run", "new.csv", "--out", "./new.csv")

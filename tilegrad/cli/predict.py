@@ -59,6 +59,8 @@ def _read_table(path: Path, preparation: Preparation, args: argparse.Namespace) 
     table = Table(path, [column.name for column in columns], format)
     x = np.stack([column.read(table) for column in columns], 1)
     for column, values in zip(columns, x.T, strict=True):
+        if (gaps := np.isnan(values).sum()) == len(values) or (gaps and not column.gaps):
+            warn(f"{column.name} is empty in {gaps:,} of {len(values):,} rows")
         if column.categories and (unknown := np.flatnonzero(values == -1)).size:
             strangers = some(table.labels(column.name).take(unknown).by_key(), 3)
             warn(f"{column.name} has rare or new categories: {strangers}")
