@@ -275,6 +275,15 @@ def test_a_run_of_version_0_1_predicts_exports_and_resumes(command):
     assert "without gone.npz" in command.err
 
 
+def test_a_saved_run_on_a_table_predicts_and_resumes(command):
+    """The sample is `--target band --ignore price --model xor --epochs 3 --tune` on `houses()`."""
+    shutil.copytree(OLD_RUN.with_name("run_v2"), "run")
+    write_table(Path("houses.csv"), houses())
+    rows = command.predict("run", "houses.csv")
+    assert_allclose(column(rows[:3], "p(steep)"), [0.37947, 0.297431, 0.340049], atol=1e-5)
+    assert command.train("--resume", "run")["test_accuracy"] == 0.4875
+
+
 def best_of_scikit_learn(train, test, regression):
     from sklearn import linear_model, neural_network, pipeline, preprocessing
 
