@@ -102,7 +102,7 @@ class RNG:
     def get_state(self) -> dict[str, Any]:
         """The seed and the counts of draws, as plain values that `tilegrad.save` takes."""
         counts = {device.name: counter.item() for device, (_, counter) in self._states.items()}
-        return {"seed": self._seed, "draws": self._draws | counts}
+        return {"seed": self._seed, "draws": dict(sorted((self._draws | counts).items()))}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes back to where the stream was at `get_state`."""

@@ -32,7 +32,9 @@ def _may_be_undefined(op: Op | None) -> bool:
 
 def _may_be_blamed(value: Value) -> bool:
     found = flow.origins([value], lambda x: not (x.op and x.op.name in flow.ACCESSES))
-    return any(_may_be_undefined(op) for x in found if x.op for op in (x.op, *flow.ops_in(x.op)))
+    makers = [x.op for x in found if x.op]
+    mapped = (y for op in makers if op.name == "tt.map_elementwise" for y in flow.ops_in(op))
+    return any(map(_may_be_undefined, (*makers, *mapped)))
 
 
 class Blame:
