@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,6 +43,16 @@ class Op:
 
     # The inputs that the op overwrites. Only `assign` and its fused forms have any.
     writes: ClassVar[Sequence[int]] = ()
+    # What `backward` needs: inputs by their names in `plan`, and outputs by those in `outputs`.
+    saved: ClassVar[tuple[str, ...]] = ()
+    outputs: ClassVar[tuple[str, ...]] = ("out",)
+    _saved_places: ClassVar[list[int]] = []
+
+    def __init_subclass__(cls) -> None:
+        inputs = list(inspect.signature(cls.plan).parameters)[2:]
+        places = {name: i for i, name in enumerate(inputs)}
+        places |= {name: i for i, name in enumerate(cls.outputs, -len(cls.outputs))}
+        cls._saved_places = [places[name] for name in cls.saved]
 
     @property
     def name(self) -> str:
@@ -52,8 +63,8 @@ class Op:
         raise NotImplementedError
 
     def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        """The values that `backward` needs, as places among the inputs and then the outputs."""
-        return ()
+        """`saved`, as places among the inputs and then the outputs. It may depend on `wanted`."""
+        return self._saved_places
 
     def backward(self, call: Call, /, *grads: Any) -> Gradients:
         """A gradient for each input, given one for each output. Trailing Nones may be left out."""

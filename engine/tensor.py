@@ -413,6 +413,10 @@ class Parameter(Tensor):
         self._claim()
 
 
+def layout_of(x: Tensor) -> Layout:
+    return x._layout
+
+
 def wrap(storage: Storage, offset: int, layout: Layout) -> Tensor:
     """A tensor over existing memory."""
     tensor = _new(Tensor)

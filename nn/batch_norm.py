@@ -3,6 +3,7 @@
 import warnings
 from typing import ClassVar
 
+from ..engine.mutation import make_state
 from ..engine.ops.batch_norm import batch_norm
 from ..engine.ops.creation import ones, zeros
 from ..engine.tensor import Parameter, Tensor
@@ -39,7 +40,7 @@ class _BatchNorm(Module):
         self.running_mean = zeros(num_features) if track_running_stats else None
         self.running_var = ones(num_features) if track_running_stats else None
         for buffer in self.buffers():
-            buffer._claim()  # they are state from the start, so a static trace records once
+            make_state(buffer)  # they are state from the start, so a static trace records once
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim not in self._shapes:

@@ -13,7 +13,7 @@ from ..dispatch import Call, Gradients, Op, is_recorded, observers
 from ..nested import leaves, map_leaves
 from ..tensor import Tensor
 from .function import check_output, snapshots
-from .tape import Crossing, Tape, is_recording, no_grad
+from .tape import External, Tape, is_recording, no_grad
 
 
 @dataclass
@@ -41,11 +41,9 @@ class _Reader(Tape):
                 read.written |= position in op.writes
         self._made.update(y._key for y in outputs)
 
-    def record_crossing(self, op: Op, inputs: Any, outputs: Any, crosses: Crossing) -> None:
-        if crosses == "message":
-            raise RuntimeError(
-                "checkpoint: f runs twice, so remote_send and remote_recv must stay outside it"
-            )
+    def record_external(self, op: External, inputs: Any, outputs: Any) -> None:
+        if op.once:
+            raise RuntimeError(f"checkpoint: f runs twice, so {op.once} must stay outside it")
 
 
 @contextmanager

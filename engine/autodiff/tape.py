@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial, wraps
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ..dispatch import Call, Gradients, Op, observers
 from ..ops import alias, astype
@@ -19,7 +19,13 @@ from ..ops.hooks import Handle, as_gradient, hooks_of
 from ..tensor import Tensor
 
 Deliver = Callable[[Tensor], None]
-Crossing = Literal["collective", "message"]
+
+
+class External(Op):
+    """Trades values with a party that no tape sees. That party waits for the VJP, so every
+    backward runs it, and the outputs are tracked whatever the inputs are."""
+
+    once: ClassVar[str] = ""  # what to call it in an error, if neither it nor its VJP can repeat
 
 
 @dataclass(slots=True)
@@ -29,7 +35,6 @@ class Node:
     input_keys: list[int | None]  # None where the input is not tracked
     output_keys: list[int]
     always: bool = False  # whether its rule runs even if no gradient reaches it
-    crosses: Crossing | None = None  # how its values come from, or go to, other ranks
 
 
 class Watch(NamedTuple):
@@ -131,19 +136,15 @@ class Tape:
             self.tracked.update(outputs)
             self._add(Node(op, Call([], [], [True] * len(keys)), keys, list(outputs)))
 
-    def record_crossing(
-        self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], crosses: Crossing
+    def record_external(
+        self, op: External, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
-        """Records an exchange with other ranks. They wait for its rule, so backward always runs it.
-
-        The outputs are tracked whatever the inputs are, since they may stem from another rank's.
-        """
-        if self.pauses or not (inputs or outputs or crosses == "collective"):
+        if self.pauses or (op.once and not inputs and not outputs):
             return
         keys = [x._key if self.tracks(x) else None for x in inputs]
         self.tracked.update(y._key for y in outputs)
         call = Call([x._layout for x in inputs], [], [key is not None for key in keys])
-        self._add(Node(op, call, keys, [y._key for y in outputs], True, crosses))
+        self._add(Node(op, call, keys, [y._key for y in outputs], True))
 
     def _add(self, node: Node) -> None:
         self._mark_first_uses(node.input_keys)
@@ -190,11 +191,12 @@ class Tape:
                 continue
             keys = [key if key in downstream else None for key in node.input_keys]
             wanted = [key is not None for key in keys]
-            if node.crosses == "message":  # the other rank answers only a backward
+            external = node.op if isinstance(node.op, External) else None
+            if external and external.once:  # the other party answers only a backward
                 sent |= True in wanted
-                node = Node(_AWAY, node.call, keys, node.output_keys)
-                wanted = [sent]
-            if True in wanted or node.crosses:
+                why = f"grad cannot follow a value through {external.once}: use backward"
+                node, wanted = Node(Refusal(why), node.call, keys, node.output_keys), [sent]
+            if True in wanted or external:
                 downstream.update(node.output_keys)
             if True in wanted or node.always:
                 call = replace(node.call, wanted=wanted)
@@ -220,7 +222,7 @@ class Tape:
                 if isinstance(entry, Node):
                     for key in entry.output_keys if hooks else ():
                         _run_hooks(hooks, grads, key)
-                    if entry.crosses:  # the attached tensors may be another rank's
+                    if isinstance(entry.op, External):  # the attached tensors may be its party's
                         reached = reached or any(key in grads for key in entry.output_keys)
                     _pull_back(entry, grads)
                 elif (key := entry.key) in grads:
@@ -232,14 +234,14 @@ class Tape:
             return reached
 
 
-class _Away(Op):
+@dataclass
+class Refusal(Op):
+    """Stands where no gradient can pass."""
+
+    why: str
+
     def backward(self, call: Call, *grads: Any) -> Gradients:
-        raise NotImplementedError(
-            "grad cannot follow a value to another rank and back: use backward on both ranks"
-        )
-
-
-_AWAY = _Away()
+        raise NotImplementedError(self.why)
 
 
 def _open_tapes() -> tuple[Tape, ...]:

@@ -4,6 +4,7 @@ import math
 
 from ...kernels.dtypes import float32
 from ..autodiff.tape import no_grad
+from ..mutation import make_state
 from ..ops.arguments import check_floats, tensor_argument
 from ..ops.batch_norm import batch_norm
 from ..ops.copies import assign, astype
@@ -26,10 +27,10 @@ def _moments(x: Tensor, ranks: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]
     count = math.prod(x.shape[axis] for axis in axes)
     x = astype(x, float32)
     mean = x.sum(axes, True) / max(count, 1)
-    mine = full((3, channels), count, float32, x.device)
-    mine[1], mine[2] = reshape(mean, channels), square(x - mean).sum(axes)
-    everyone = Exchange(_OP, f"{_OP}({channels} channels)", "all_gather", ranks, x.device)(mine)
-    counts, means, spreads = everyone[:, 0].detach(), everyone[:, 1], everyone[:, 2]
+    local = full((3, channels), count, float32, x.device)
+    local[1], local[2] = reshape(mean, channels), square(x - mean).sum(axes)
+    gathered = Exchange(_OP, f"{_OP}({channels} channels)", "all_gather", ranks, x.device)(local)
+    counts, means, spreads = gathered[:, 0].detach(), gathered[:, 1], gathered[:, 2]
     total = counts.sum(0)
     center = (means * (counts / maximum(total, 1))).sum(0)
     return total, center, (spreads + counts * square(means - center)).sum(0)
@@ -76,6 +77,6 @@ def sync_batch_norm(
     if training and running:
         with no_grad():
             for old, new in zip(running, (mean, spread / maximum(count - 1, 1)), strict=True):
-                old._claim()
+                make_state(old)
                 assign(old, old * momentum + reshape(new, old.shape) * (1 - momentum))
     return y

@@ -15,8 +15,9 @@ from ..autodiff.manager import Callback
 from ..autodiff.tape import Deliver
 from ..device.base import Device, Storage
 from ..dispatch import Op, apply, is_recorded, outside
+from ..mutation import is_state
 from ..ops.copies import astype
-from ..tensor import Tensor
+from ..tensor import Tensor, layout_of
 from .collectives import all_reduce_sum
 from .exchange import start, with_route
 from .groups import WORLD, Group, check_backend, check_same_call, get_backend, members, repeatable
@@ -70,11 +71,11 @@ class _Bucket:
         """Starts the exchange, and returns what waits for it and delivers the sums."""
         layouts, deliveries = tuple(self.layouts), self.deliveries
         packed = apply(Pack(layouts), factor, *self.grads)
-        note = {"call": with_route(self.describe(), packed.device)}
+        header = {"call": with_route(self.describe(), packed.device)}
         under_way: list[Callable[[], None]] = []
 
         def begin(storage: Storage) -> None:
-            check_same_call(_OP, ranks, note, _ADVICE)
+            check_same_call(_OP, ranks, header, _ADVICE)
             under_way.append(start(_OP, "all_reduce", ranks, float32, storage))
 
         def finish() -> None:
@@ -106,7 +107,7 @@ class _Pass:
         bucket = self._filling.setdefault(grad.device, _Bucket())
         bucket.places.append(self._places.get(id(tensor), -1))
         # The strides of a gradient may differ between ranks. Those of its weight do not.
-        order = tensor._layout.order if tensor._pinned else None
+        order = layout_of(tensor).order if is_state(tensor) else None
         bucket.layouts.append(Layout.dense(grad.shape, grad.dtype, order))
         bucket.grads.append(grad)
         bucket.deliveries.append(deliver)
@@ -120,8 +121,8 @@ class _Pass:
 
     def finish(self) -> bool:
         if self._silent:  # or the others would take this rank's next backward for the present one
-            self._silent, ranks, note = False, self._ranks, {"call": "a backward with no gradients"}
-            repeatable(_OP, lambda: check_same_call(_OP, ranks, note, _ADVICE))
+            self._silent, header = False, {"call": "a backward with no gradients"}
+            repeatable(_OP, lambda: check_same_call(_OP, self._ranks, header, _ADVICE))
         for device in list(self._filling):
             self._send(device)
         finishes, self._finishes = self._finishes, []

@@ -12,7 +12,7 @@ from ...kernels.dtypes import DType, working_dtype
 from ...kernels.layout import Ints, Layout
 from ...kernels.plan import Buffer, Plan
 from ...kernels.pointwise import plan_copy
-from ..autodiff.tape import is_recording, no_grad
+from ..autodiff.tape import External, is_recording, no_grad
 from ..device.base import Device, Storage
 from ..dispatch import Call, Gradients, Op, apply, is_recorded, observers, outside
 from ..ops.copies import astype
@@ -22,7 +22,7 @@ from ..tensor import Tensor, wrap
 from .groups import check_same_call, get_rank, repeatable, the_world
 
 if TYPE_CHECKING:
-    from .mail import Note
+    from .point_to_point import Header
     from .transport import Ranks
 
 
@@ -69,7 +69,7 @@ def empty(shape: Ints, dtype: DType, device: Device) -> Tensor:
     return wrap(device.allocate(layout.nbytes), 0, layout)
 
 
-def describe(x: Tensor | None) -> Note:
+def describe(x: Tensor | None) -> Header:
     """What another rank must know of a tensor before its bytes come."""
     if x is None:
         return {"shape": None, "tracked": False}
@@ -84,18 +84,18 @@ def with_route(call: str, device: Device) -> str:
 def start(op: str, name: str, ranks: Ranks, dtype: DType, *data: Storage) -> Callable[[], None]:
     """Starts an exchange on which the ranks have agreed, and returns what waits for its end."""
     world = the_world(op)
-    with world.mail.naming_the_lost(op, ranks):
+    with world.p2p.naming_the_lost(op, ranks):
         finish = world.transport.start(name, ranks, dtype, *data)
 
     def wait() -> None:
-        with world.mail.naming_the_lost(op, ranks):
+        with world.p2p.naming_the_lost(op, ranks):
             finish()
 
     return wait
 
 
 @dataclass(frozen=True)
-class Exchange(Op):
+class Exchange(External):
     """One collective. It has no plan, since no kernel takes part."""
 
     op: str  # the public function, for errors
@@ -109,11 +109,11 @@ class Exchange(Op):
         pattern, size = PATTERNS[self.pattern], len(self.ranks)
         if size == 1:
             return None if x is None else reshape(x, self._result_shape(x.shape))
-        note = describe(x) | {"call": with_route(self.call, self.device)}
-        note["recording"] = is_recording()
+        header = describe(x) | {"call": with_route(self.call, self.device)}
+        header["recording"] = is_recording()
         source = None if x is None else row_major(x, self._carried(x.dtype))
-        notes = repeatable(self.op, lambda: check_same_call(self.op, self.ranks, note))
-        given = next((note for note in notes if note["shape"] is not None), None)
+        headers = repeatable(self.op, lambda: check_same_call(self.op, self.ranks, header))
+        given = next((header for header in headers if header["shape"] is not None), None)
         if given is None:
             return None
         shape, dtype = tuple(given["shape"]), np.dtype(given["dtype"])
@@ -126,7 +126,7 @@ class Exchange(Op):
         if source.size:
             outside(lambda *xs: start(self.op, self.pattern, self.ranks, carried, *xs)(), *data)
         y = None if pattern.to_first and get_rank() != self.ranks[0] else astype(data[-1], dtype)
-        self._record(x, y, notes)
+        self._record(x, y, headers)
         return y
 
     def _carried(self, dtype: DType) -> DType:
@@ -136,17 +136,21 @@ class Exchange(Op):
         pattern = PATTERNS[self.pattern]
         return (len(self.ranks),) * pattern.stacks + shape[pattern.splits :]
 
-    def _record(self, x: Tensor | None, y: Tensor | None, notes: list[Note]) -> None:
+    def _record(self, x: Tensor | None, y: Tensor | None, headers: list[Header]) -> None:
         """If any rank's input is tracked, all must take part in backward, with a loss or not."""
-        if not any(note["tracked"] for note in notes):
+        if not any(header["tracked"] for header in headers):
             return
         inputs, outputs = ([] if t is None else [t] for t in (x, y))
-        idle = [rank for rank, note in zip(self.ranks, notes, strict=True) if not note["recording"]]
+        idle = [
+            rank
+            for rank, header in zip(self.ranks, headers, strict=True)
+            if not header["recording"]
+        ]
         for tape in observers.tapes:
             if idle:
                 tape.record(_Unanswered(self.op, idle[0]), inputs, outputs)
             else:
-                tape.record_crossing(self, inputs, outputs, "collective")
+                tape.record_external(self, inputs, outputs)
 
     def backward(self, call: Call, dy: Tensor | None = None) -> Gradients:
         pattern, words = PATTERNS[self.pattern].gradient, f"the gradient of {self.call}"

@@ -13,7 +13,7 @@ from ..dispatch import outside
 from .server import whole_number
 
 if TYPE_CHECKING:
-    from .mail import Note
+    from .point_to_point import Header
     from .transport import Ranks
     from .world import World
 
@@ -217,22 +217,22 @@ def repeatable(op: str, fetch: Callable[[], _T]) -> _T:
     return first[0]
 
 
-def check_same_call(op: str, ranks: Ranks, note: Note, advice: str = "") -> list[Note]:
-    """Waits for the notes of all the ranks, and raises on each of them if their "call" differs."""
-    notes = the_world(op).mail.exchange(op, ranks, note | {"order": hash(ranks)})
-    for rank, other in zip(ranks, notes, strict=True):
+def check_same_call(op: str, ranks: Ranks, header: Header, advice: str = "") -> list[Header]:
+    """Waits for all the ranks' headers, and raises on each of them if their "call" differs."""
+    headers = the_world(op).p2p.rendezvous(op, ranks, header | {"order": hash(ranks)})
+    for rank, other in zip(ranks, headers, strict=True):
         if other["order"] != hash(ranks):
             raise ValueError(
                 f"{op}: the ranks do not match: the group is {list(ranks)} on rank {get_rank()}, "
                 f"but rank {rank} lists its members in another order"
             )
-    for rank, other in zip(ranks, notes, strict=True):
-        if other["call"] != notes[0]["call"]:
+    for rank, other in zip(ranks, headers, strict=True):
+        if other["call"] != headers[0]["call"]:
             raise ValueError(
-                f"{op}: the ranks do not match: rank {ranks[0]} is in {notes[0]['call']}, "
+                f"{op}: the ranks do not match: rank {ranks[0]} is in {headers[0]['call']}, "
                 f"but rank {rank} is in {other['call']}{advice}"
             )
-    return notes
+    return headers
 
 
 def group_barrier(group: Group | None = WORLD) -> None:

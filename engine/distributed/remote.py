@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..autodiff.tape import is_recording
+from ..autodiff.tape import External, is_recording
 from ..conversion import as_dtype
 from ..device import DeviceLike, get_device
 from ..device.base import Device, Storage
-from ..dispatch import Call, Gradients, Op, observers, outside
+from ..dispatch import Call, Gradients, observers, outside
 from ..ops.arguments import as_shape, tensor_argument
 from ..ops.copies import as_tensor
 from ..ops.views import alias
@@ -26,13 +26,13 @@ from .groups import repeatable, the_world
 from .server import whole_number
 
 if TYPE_CHECKING:
-    from .mail import Note
+    from .point_to_point import Header
 
 _new_number = itertools.count().__next__
 
 
 @dataclass(eq=False)
-class _Message(Op):
+class _Message(External):
     """One end of a message. Each replay of a static trace gives it a new number."""
 
     op: str
@@ -40,6 +40,8 @@ class _Message(Op):
     device: Device
     answers: _Message | None = None
     number: int = -1
+
+    once = "a message to or from another rank"
 
     @property
     def topic(self) -> str:
@@ -49,15 +51,13 @@ class _Message(Op):
 class _Send(_Message):
     def __call__(self, x: Tensor | None) -> None:
         """None tells the sender of a tensor that no gradient has reached it."""
-        mail, note = the_world(self.op).mail, describe(x)
+        p2p, header = the_world(self.op).p2p, describe(x)
         for tape in observers.tapes:
-            tape.record_crossing(
-                self, [x] if x is not None and tape.tracks(x) else [], [], "message"
-            )
+            tape.record_external(self, [x] if x is not None and tape.tracks(x) else [], [])
 
         def action(*data: Storage) -> None:
             self.number = _new_number()
-            mail.post(self.op, self.peer, self.topic, note | {"number": self.number}, *data)
+            p2p.send(self.op, self.peer, self.topic, header | {"number": self.number}, *data)
 
         outside(action, *([] if x is None else [row_major(x, x.dtype)]))
 
@@ -70,23 +70,23 @@ class _Receive(_Message):
         world = the_world(self.op)
         fills: list[Any] = []
 
-        def fetch() -> Note:
-            note = world.mail.collect(self.op, self.peer, self.topic)
-            self.number, fills[:] = note.pop("number"), [note.pop("fill", None)]
-            return note
+        def fetch() -> Header:
+            header = world.p2p.recv(self.op, self.peer, self.topic)
+            self.number, fills[:] = header.pop("number"), [header.pop("fill", None)]
+            return header
 
-        note = repeatable(self.op, fetch)
-        if note["shape"] is None:
+        header = repeatable(self.op, fetch)
+        if header["shape"] is None:
             return None
-        arrival = world.transport.gpu if note.get("nccl") else self.device
-        y = empty(tuple(note["shape"]), np.dtype(note["dtype"]), arrival)
+        arrival = world.transport.gpu if header.get("nccl") else self.device
+        y = empty(tuple(header["shape"]), np.dtype(header["dtype"]), arrival)
         if y.size:
             outside(lambda storage: fills.pop()(storage), y)
         y = as_tensor(y, y.dtype, self.device)
-        if note["tracked"] and not is_recording():
+        if header["tracked"] and not is_recording():
             self._answer(None)
         for tape in observers.tapes:
-            tape.record_crossing(self, [], [y] if note["tracked"] else [], "message")
+            tape.record_external(self, [], [y] if header["tracked"] else [])
         return y
 
     def _answer(self, dy: Tensor | None) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.distributed import PrefixStore
 
-from .mail import Mail
+from .point_to_point import PointToPoint
 from .server import RankLost, Server, connect, in_background, own_address
 from .transport import Transport
 
@@ -50,7 +50,7 @@ class World:
         # Unlike atexit, this also runs at the end of a `multiprocessing.Process`.
         self._at_exit = Finalize(None, self._leave, exitpriority=0)
 
-    def _join(self, store: Any, timeout: float) -> Mail:
+    def _join(self, store: Any, timeout: float) -> PointToPoint:
         place = f"port {self.port} of {self.master_ip}"
         if store.add(f"rank {self.rank}", 1) > 1:
             raise OSError(
@@ -69,10 +69,10 @@ class World:
                     f"{place} within the timeout of {timeout:g} seconds"
                 )
             time.sleep(0.02)
-        return Mail(self.transport, self.size)
+        return PointToPoint(self.transport, self.size)
 
     @property
-    def mail(self) -> Mail:
+    def p2p(self) -> PointToPoint:
         return self._joining.result()
 
     def _leave(self) -> None:
@@ -80,7 +80,7 @@ class World:
         failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
         if failed and not self._joining.done():
             return
-        self.mail.close("".join(traceback.format_exception(error)) if failed else None)
+        self.p2p.close("".join(traceback.format_exception(error)) if failed else None)
         if not failed:  # or else it might wait for a collective that will never end
             self.transport.close()
 

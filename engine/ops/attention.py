@@ -59,7 +59,7 @@ class Attention(_Flash):
         return kernels.plan_attention(plan, qkv, mask, self.tf32, **self.settings(*inputs[:4]))
 
     def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return range(len(wanted) + 2)
+        return range(len(wanted) + 2)  # every input, and both outputs
 
     def backward(self, call: Call, dout: Tensor, _: None) -> Gradients:
         if call.wanted[0] or is_recorded(dout, *call.inputs):

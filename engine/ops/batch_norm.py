@@ -1,6 +1,5 @@
 """Batch normalisation."""
 
-from collections.abc import Collection, Sequence
 from typing import Any
 
 from ...kernels.batch_norm import plan_batch_norm, plan_batch_norm_backward
@@ -17,7 +16,10 @@ from .views import reshape
 
 
 class BatchNorm(Op):
-    """Normalises by the batch's own statistics, which are its second and third outputs."""
+    """Normalises by the batch's own statistics."""
+
+    outputs = "y", "mean", "rstd"
+    saved = "x", "weight", "mean", "rstd"
 
     def plan(
         self,
@@ -30,9 +32,6 @@ class BatchNorm(Op):
         *running: Buffer,
     ) -> tuple[Buffer, Buffer, Buffer]:
         return plan_batch_norm(plan, x, weight, bias, rate, eps, running)
-
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return 0, 1, -2, -1
 
     def backward(self, call: Call, dy: Tensor, *_: None) -> Gradients:
         x, weight, _bias, eps = call.inputs[:4]

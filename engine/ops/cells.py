@@ -1,7 +1,5 @@
 """The steps of an LSTM and a GRU, given the projections of the input and of the state."""
 
-from collections.abc import Collection, Sequence
-
 from ...kernels import cells
 from ...kernels.plan import Buffer, Plan
 from ..conversion import promote
@@ -15,12 +13,9 @@ def _like(plan: Plan, *buffers: Buffer) -> tuple[Buffer, ...]:
     return tuple(plan.empty(x.shape, x.dtype) for x in buffers)
 
 
-class _Cell(Op):
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return 0, 1, 2  # the gates cost less to compute again than to store
+class LstmCell(Op):
+    saved = "inputs", "states", "c"  # the gates cost less to compute again than to store
 
-
-class LstmCell(_Cell):
     def plan(self, plan: Plan, inputs: Buffer, states: Buffer, c: Buffer) -> tuple[Buffer, ...]:
         outputs = tuple(plan.empty(c.shape, promote(inputs.dtype, c.dtype)) for _ in range(2))
         cells.plan_cell(plan, cells.lstm, (inputs, states, c), outputs)
@@ -50,7 +45,9 @@ class LstmCellBackward(Op):
         return outputs
 
 
-class GruCell(_Cell):
+class GruCell(Op):
+    saved = "inputs", "states", "h"
+
     def plan(self, plan: Plan, inputs: Buffer, states: Buffer, h: Buffer) -> Buffer:
         out = plan.empty(h.shape, promote(inputs.dtype, h.dtype))
         cells.plan_cell(plan, cells.gru, (inputs, states, h), [out])

@@ -13,7 +13,7 @@ from ...kernels.pointwise import plan_copy, plan_count_up
 from ..conversion import as_dtype, check_fits
 from ..device import DeviceLike, get_device
 from ..dispatch import Op, apply
-from ..tensor import Tensor
+from ..tensor import Tensor, layout_of
 from .arguments import as_count, as_shape, tensor_argument
 from .copies import as_tensor, astype
 from .pointwise import where
@@ -66,7 +66,7 @@ def ones(shape: Any, dtype: Any = "float32", device: DeviceLike = None) -> Tenso
 def full_like(inp: Tensor, value: float) -> Tensor:
     """`value` everywhere, with the shape, dtype and device of `inp`."""
     inp = tensor_argument(inp)
-    fill = Fill(inp.shape, inp.dtype, inp._layout.order)
+    fill = Fill(inp.shape, inp.dtype, layout_of(inp).order)
     return apply(fill, as_number("full_like", value, inp.dtype), device=inp.device)
 
 

@@ -6,7 +6,7 @@ from ...kernels import dropout as kernels
 from ...kernels.layout import Ints
 from ...kernels.plan import Buffer, Plan
 from ..dispatch import Op
-from ..tensor import Tensor
+from ..tensor import Tensor, layout_of
 from .arguments import check_floats, check_probability, tensor_argument
 from .pointwise import Pointwise
 from .random import global_rng
@@ -41,5 +41,5 @@ def dropout(inp: Tensor, drop_prob: float, training: bool = True) -> Tensor:
         return alias(inp)
     check_floats("dropout", inp=inp)
     threshold, boost = threshold_and_boost(drop_prob)
-    keep = global_rng._draw(DrawMask(inp.shape, inp._layout.order), threshold, device=inp.device)
+    keep = global_rng._draw(DrawMask(inp.shape, layout_of(inp).order), threshold, device=inp.device)
     return drop(inp, keep, boost)

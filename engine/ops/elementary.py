@@ -8,10 +8,10 @@ from .arguments import check_integers, tensor_argument
 from .pointwise import Pointwise, Rule, Value, abs, equal, exp, rsqrt, sigmoid, sub, where
 
 
-def _share(grad: Tensor, mine: Value, other: Value) -> Tensor:
+def _share(grad: Tensor, x: Value, other: Value) -> Tensor:
     """The gradient of `logaddexp` for one operand."""
-    gap = sub(mine, other)
-    return grad * sigmoid(where(isnan(gap) & equal(mine, other), 0.0, gap))
+    gap = sub(x, other)
+    return grad * sigmoid(where(isnan(gap) & equal(x, other), 0.0, gap))
 
 
 def _float(function: object, **rules: Rule) -> Pointwise:

@@ -1,7 +1,6 @@
 """Layer, RMS, group and instance norm, in which each sample has its own statistics."""
 
 import math
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ from ...kernels.dtypes import float32
 from ...kernels.layer_norm import plan_layer_norm, plan_layer_norm_backward
 from ...kernels.layout import Ints
 from ...kernels.plan import Buffer, Plan
-from ..dispatch import OUTPUT, Call, Gradients, Op, apply, is_recorded
+from ..dispatch import Call, Gradients, Op, apply, is_recorded
 from ..tensor import Tensor
 from .arguments import as_count, as_shape, check_floats, tensor_argument
 from .copies import astype
@@ -20,18 +19,18 @@ from .views import reshape
 
 @dataclass(frozen=True)
 class LayerNorm(Op):
-    """Normalises over the last `axes` axes. The second output is the statistics, for backward."""
+    """Normalises over the last `axes` axes."""
 
     axes: int
     center: bool
+
+    outputs = "y", "statistics"
+    saved = "x", "weight", "statistics"
 
     def plan(
         self, plan: Plan, x: Buffer, weight: Buffer | None, bias: Buffer | None, eps: Buffer
     ) -> tuple[Buffer, Buffer]:
         return plan_layer_norm(plan, x, weight, bias, eps, self.axes, self.center)
-
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return 0, 1, OUTPUT
 
     def backward(self, call: Call, dy: Tensor, _: None) -> Gradients:
         x, weight, _bias, eps = call.inputs

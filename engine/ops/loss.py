@@ -1,6 +1,5 @@
 """Losses."""
 
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,17 +25,17 @@ from .views import expand_dims, transpose
 
 @dataclass(frozen=True)
 class CrossEntropy(Op):
-    """The classes lie along the last axis. The later outputs are statistics for backward."""
+    """The classes lie along the last axis."""
 
     reduction: str
+
+    outputs = "loss", "statistics", "row_weight"
+    saved = "logits", "labels", "statistics", "row_weight"
 
     def plan(
         self, plan: Plan, logits: Buffer, labels: Buffer, smoothing: Buffer | None, ignored: Buffer
     ) -> tuple[Buffer, Buffer, Buffer]:
         return plan_cross_entropy(plan, logits, labels, smoothing, ignored, self.reduction)
-
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return 0, 1, -2, -1
 
     def backward(self, call: Call, dloss: Tensor, *_: None) -> Gradients:
         logits, labels, smoothing, ignored = call.inputs

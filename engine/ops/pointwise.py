@@ -114,9 +114,9 @@ def _flat(grad: Tensor) -> Tensor:
     return ops.zeros_like(grad)
 
 
-def _if_winner(grad: Tensor, mine: Value, other: Value, out: Tensor) -> Tensor:
+def _if_winner(grad: Tensor, x: Value, other: Value, out: Tensor) -> Tensor:
     """The gradient of `maximum` or `minimum` for one operand. A tie splits it."""
-    return where(same(mine, out), where(same(other, out), grad * 0.5, grad), 0.0)
+    return where(same(x, out), where(same(other, out), grad * 0.5, grad), 0.0)
 
 
 def _pow_base(grad: Tensor, x: Tensor, y: Value) -> Tensor:

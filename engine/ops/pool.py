@@ -1,6 +1,5 @@
 """Pooling. Given where the maxima were, it is linear, and unpooling is its transpose."""
 
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ from ...kernels import pool
 from ...kernels.layout import Ints
 from ...kernels.plan import Buffer, Plan
 from ...kernels.window import Window
-from ..dispatch import OUTPUT, Call, Gradients, Op, apply
+from ..dispatch import Call, Gradients, Op, apply
 from ..tensor import Tensor
 from .arguments import as_pair, check_floats, check_images, tensor_argument
 
@@ -19,11 +18,11 @@ _AVERAGES = {"average_count_exclude_padding": pool.AVERAGE, "average": pool.AVER
 class MaxPool(Op):
     window: Window
 
+    outputs = "maxima", "winners"
+    saved = ("winners",)
+
     def plan(self, plan: Plan, x: Buffer) -> tuple[Buffer, Buffer]:
         return pool.plan_max_pool(plan, x, self.window)
-
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return (OUTPUT,)  # the winners, and not the maxima
 
     def backward(self, call: Call, dy: Tensor, _: None) -> Gradients:
         return (apply(Unpool(self.window, pool.PICK, call.inputs[0].shape), dy, call.outputs[1]),)
@@ -34,11 +33,10 @@ class Pool(Op):
     window: Window
     mode: Any
 
+    saved = ("winners",)
+
     def plan(self, plan: Plan, x: Buffer, winners: Buffer | None) -> Buffer:
         return pool.plan_pool(plan, self.mode, x, self.window, winners)
-
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return (1,)
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         x, winners = call.inputs
@@ -51,11 +49,10 @@ class Unpool(Op):
     mode: Any
     shape: Ints
 
+    saved = ("winners",)
+
     def plan(self, plan: Plan, dy: Buffer, winners: Buffer | None) -> Buffer:
         return pool.plan_unpool(plan, self.mode, dy, self.shape, self.window, winners)
-
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return (1,)
 
     def backward(self, call: Call, ddx: Tensor) -> Gradients:
         return (apply(Pool(self.window, self.mode), ddx, call.inputs[1]),)

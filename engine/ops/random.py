@@ -17,6 +17,7 @@ from ..conversion import as_dtype, check_fits
 from ..device import DeviceLike, get_device
 from ..device.base import Device
 from ..dispatch import Op, Operand, apply
+from ..mutation import make_state
 from ..state import check_keys
 from ..tensor import Tensor
 from .arguments import as_count, as_shape, tensor_argument
@@ -124,7 +125,7 @@ class RNG:
             count = self._draws.get(device.name, 0)
             self._states[device] = Tensor(self._seed, int64, device), Tensor(count, int64, device)
             for state in self._states[device]:
-                state._claim()
+                make_state(state)
         key, counter = self._states[device]
         values = apply(op, key, counter, *inputs)
         counter += 1

@@ -1,7 +1,6 @@
 """Reductions. `axis` is one axis, several, or None for all."""
 
 import math
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from ...kernels.layout import Ints
 from ...kernels.plan import Buffer, Plan
 from ...kernels.pointwise import NO_EPILOGUE, Epilogue, Step, plan_reshape
 from ...kernels.reduce import plan_reduce
-from ..dispatch import OUTPUT, Call, Gradients, Op, apply
+from ..dispatch import Call, Gradients, Op, apply
 from ..tensor import Axes, Tensor
 from .arguments import as_axes, as_axis, tensor_argument
 from .converting import Rounding
@@ -66,11 +65,10 @@ class Mean(Reduction):
 
 
 class Prod(Reduction):
+    saved = ("x",)
+
     def plan(self, plan: Plan, x: Buffer) -> Buffer:
         return self.reduce(plan, scalar.mul, x, _total_dtype(x.dtype))
-
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return (0,)
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         """The product of the others. Zeros are set apart, since they cannot be divided out."""
@@ -88,6 +86,8 @@ class Prod(Reduction):
 class Extreme(Reduction):
     largest: bool
 
+    saved = "x", "out"
+
     @property
     def name(self) -> str:
         return "max" if self.largest else "min"
@@ -98,9 +98,6 @@ class Extreme(Reduction):
                 f"{self.name}: an empty axis of the shape {x.shape} has no {self.name}"
             )
         return self.reduce(plan, scalar.maximum if self.largest else scalar.minimum, x, x.dtype)
-
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return 0, OUTPUT
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         (x,), (y,) = call.inputs, call.outputs

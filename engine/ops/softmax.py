@@ -1,11 +1,10 @@
 """Softmax and its logarithm."""
 
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ...kernels.plan import Buffer, Plan
 from ...kernels.softmax import plan_softmax, plan_softmax_backward
-from ..dispatch import OUTPUT, Call, Gradients, Op, apply, is_recorded
+from ..dispatch import Call, Gradients, Op, apply, is_recorded
 from ..tensor import Tensor
 from .arguments import as_axis, check_floats, tensor_argument
 from .pointwise import exp
@@ -17,12 +16,11 @@ class Softmax(Op):
     axis: int
     log: bool
 
+    saved = ("out",)
+
     def plan(self, plan: Plan, x: Buffer) -> Buffer:
         check_floats("logsoftmax" if self.log else "softmax", inp=x)
         return plan_softmax(plan, x, self.axis, self.log)
-
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return (OUTPUT,)
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         (y,) = call.outputs

@@ -3,7 +3,6 @@
 A tensor's leading axes count as one axis of rows. The row -1 reads zeros and writes nothing.
 """
 
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ...kernels.indexing import (
@@ -64,11 +63,10 @@ class Take(Op):
 
     axes: int
 
+    saved = "rows", "places"
+
     def plan(self, plan: Plan, x: Buffer, rows: Buffer, places: Buffer | None) -> Buffer:
         return plan_take(plan, x, rows, self.axes)
-
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return 1, 2
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         x, rows, places = call.inputs
@@ -88,11 +86,10 @@ class ScatterAdd(Op):
 
     shape: Ints
 
+    saved = ("rows",)
+
     def plan(self, plan: Plan, values: Buffer, rows: Buffer) -> Buffer:
         return plan_scatter_add(plan, values, rows, self.shape)
-
-    def saves(self, wanted: Sequence[bool]) -> Collection[int]:
-        return (1,)
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         return (take(dy, call.inputs[1], len(self.shape)),)

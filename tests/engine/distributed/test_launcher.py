@@ -131,7 +131,7 @@ def test_one_rank_fails_and_all_end(tmp_path, fault, words):
         if dist.get_rank() == 1:
             return fault()
         if fault is hangs:  # set this late, since a loaded machine is slow to start a rank
-            the_world("test").mail._timeout = 1
+            the_world("test").p2p._timeout = 1
         all_reduce_sum(Tensor(1.0))
 
     with pytest.raises(RuntimeError, match=re.compile(words, re.DOTALL)) as caught:

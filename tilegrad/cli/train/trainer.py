@@ -9,6 +9,7 @@ from ... import functional as F
 from ... import nn, random
 from ...amp import GradScaler, autocast
 from ...autodiff import GradManager
+from ...engine.mutation import make_state
 from ...engine.tensor import Tensor
 from ...jit import trace
 from ...optim import LambdaLR
@@ -42,7 +43,7 @@ class Trainer:
         # bfloat16 has float32's range, and so needs no scaling.
         self._scaler = GradScaler(2.0**12) if settings.amp == "float16" else None
         self._loss_sum = F.zeros(())  # over this epoch
-        self._loss_sum._claim()
+        make_state(self._loss_sum)
         self._run_update = trace(self._update, static=True, tune=tune)
         self._run_update.enabled = bool(tune) or not eager  # only a trace sees a step's products
 

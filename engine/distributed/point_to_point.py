@@ -1,7 +1,7 @@
-"""Notes between ranks: small dicts, which go ahead of every exchange of tensors.
+"""Point-to-point headers: small dicts, which go ahead of every exchange of tensors.
 
 gloo and NCCL check neither shapes nor dtypes, and cannot say who is missing. So ranks first tell
-each other what they are about to do. Notes go from host to host, and never wait for a GPU.
+each other what they are about to do. Headers go from host to host, and never wait for a GPU.
 """
 
 from __future__ import annotations
@@ -23,16 +23,16 @@ from ..device.base import Storage
 from .server import RankLost
 from .transport import Ranks, Transport
 
-Note = dict[str, Any]
+Header = dict[str, Any]
 
-_NOTE_BYTES = 4096  # the receiver must know the size beforehand
+_HEADER_BYTES = 4096  # the receiver must know the size beforehand
 _MOST_UNREAD = 256  # a rank that is this far ahead of its receiver waits
-_FAREWELL = "farewell"
-_FAREWELL_SECONDS = 3.0  # closing a connection may drop what its other end has yet to read
+_EXIT = "exit"
+_EXIT_SECONDS = 3.0  # closing a connection may drop what its other end has yet to read
 
 
-class _Outbox:
-    """A thread that sees one rank's mail off in order, since a send lasts until it is received."""
+class _SendQueue:
+    """A thread that completes the sends to one rank in order. Each lasts until it is received."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -59,69 +59,71 @@ class _Outbox:
             return self._changed.wait_for(lambda: self._unread <= most_unread, timeout)
 
 
-class Mail:
-    """Notes on one topic arrive in order. Posting does not wait for the receiver."""
+class PointToPoint:
+    """Headers on one topic arrive in order. Sending does not wait for the receiver."""
 
     def __init__(self, transport: Transport, size: int) -> None:
         self._transport, self._timeout = transport, transport.timeout
-        self._backend = transport.backend("notes", tuple(range(size)), nccl=False)
-        self._outboxes = {peer: _Outbox() for peer in range(size) if peer != transport.rank}
-        self._arrived: dict[tuple[int, str], deque[Note]] = {}
+        self._backend = transport.backend("headers", tuple(range(size)), nccl=False)
+        self._queues = {peer: _SendQueue() for peer in range(size) if peer != transport.rank}
+        self._arrived: dict[tuple[int, str], deque[Header]] = {}
 
-    def post(self, op: str, peer: int, topic: str, note: Note, data: Storage | None = None) -> None:
-        """Sends a note, and with it the bytes that `data` holds now."""
-        if not self._outboxes[peer].wait(_MOST_UNREAD, self._timeout):
+    def send(
+        self, op: str, peer: int, topic: str, header: Header, data: Storage | None = None
+    ) -> None:
+        """Sends a header, and with it the bytes that `data` holds now."""
+        if not self._queues[peer].wait(_MOST_UNREAD, self._timeout):
             raise self._late(op, peer)
-        note, send_data = note | {"topic": topic}, None
+        header, send_data = header | {"topic": topic}, None
         if data is not None and data.nbytes:
-            note |= {"nbytes": data.nbytes, "nccl": self._transport.uses_nccl(data.device)}
+            header |= {"nbytes": data.nbytes, "nccl": self._transport.uses_nccl(data.device)}
             send_data = self._transport.prepare_send(peer, data)
-        text = json.dumps(note).encode().ljust(_NOTE_BYTES)
-        assert len(text) == _NOTE_BYTES, f"{op}: a note is too long"
+        text = json.dumps(header).encode().ljust(_HEADER_BYTES)
+        assert len(text) == _HEADER_BYTES, f"{op}: a header is too long"
         with self._blaming(op, peer):
             work = self._backend.send(
                 [torch.frombuffer(bytearray(text), dtype=torch.uint8)], peer, 0
             )
 
-        def see_off() -> None:
+        def complete() -> None:
             try:
                 work.wait(timedelta(days=365))  # only a rank that is held up has cause to give up
             except RuntimeError:
-                return  # that rank has gone, as the next note to or from it will show
+                return  # that rank has gone, as the next header to or from it will show
             if send_data:
                 send_data()
 
-        self._outboxes[peer].put(see_off)
+        self._queues[peer].put(complete)
 
-    def collect(self, op: str, peer: int, topic: str, timeout: float | None = None) -> Note:
-        """The next note on a topic. If bytes came with it, `note["fill"](storage)` copies them."""
+    def recv(self, op: str, peer: int, topic: str, timeout: float | None = None) -> Header:
+        """The next header on a topic. Its `["fill"](storage)` copies any bytes that came too."""
         while (peer, topic) not in self._arrived:
-            if farewell := self._arrived.get((peer, _FAREWELL)):
-                raise RankLost(f"{op}: rank {peer} {farewell[0]['reason']}")
+            if exited := self._arrived.get((peer, _EXIT)):
+                raise RankLost(f"{op}: rank {peer} {exited[0]['reason']}")
             with self._blaming(op, peer):
-                note = self._next(peer, timeout or self._timeout)
-            self._arrived.setdefault((peer, note.pop("topic")), deque()).append(note)
-        notes = self._arrived[peer, topic]
-        if len(notes) == 1:
+                header = self._next(peer, timeout or self._timeout)
+            self._arrived.setdefault((peer, header.pop("topic")), deque()).append(header)
+        headers = self._arrived[peer, topic]
+        if len(headers) == 1:
             del self._arrived[peer, topic]
-        return notes.popleft()
+        return headers.popleft()
 
-    def _next(self, peer: int, timeout: float) -> Note:
-        text = bytearray(_NOTE_BYTES)
+    def _next(self, peer: int, timeout: float) -> Header:
+        text = bytearray(_HEADER_BYTES)
         work = self._backend.recv([torch.frombuffer(text, dtype=torch.uint8)], peer, 0)
         work.wait(timedelta(seconds=timeout))
-        note: Note = json.loads(text)
-        if "nbytes" in note:
-            note["fill"] = self._transport.receive(peer, note["nbytes"], note["nccl"])
-        return note
+        header: Header = json.loads(text)
+        if "nbytes" in header:
+            header["fill"] = self._transport.receive(peer, header["nbytes"], header["nccl"])
+        return header
 
-    def exchange(self, op: str, ranks: Ranks, note: Note) -> list[Note]:
-        """The notes of all these ranks, once each has given its own."""
-        peers = [rank for rank in ranks if rank in self._outboxes]
+    def rendezvous(self, op: str, ranks: Ranks, header: Header) -> list[Header]:
+        """The headers of all these ranks, once each has given its own."""
+        peers = [rank for rank in ranks if rank in self._queues]
         topic = str(hash(tuple(sorted(ranks))))  # those who disagree on the order must still meet
         for peer in peers:
-            self.post(op, peer, topic, note)
-        return [self.collect(op, rank, topic) if rank in peers else note for rank in ranks]
+            self.send(op, peer, topic, header)
+        return [self.recv(op, rank, topic) if rank in peers else header for rank in ranks]
 
     def _late(self, op: str, peer: int) -> RankLost:
         return RankLost(
@@ -144,25 +146,25 @@ class Mail:
         try:
             yield
         except RuntimeError:
-            time.sleep(0.2)  # for the notes' connection to break as well
-            for peer in self._outboxes.keys() & set(ranks):
-                self.post(op, peer, "probe", {})
+            time.sleep(0.2)  # for the headers' connection to break as well
+            for peer in self._queues.keys() & set(ranks):
+                self.send(op, peer, "probe", {})
             raise
 
     def close(self, failure: str | None) -> None:
         """Delivers what is unread, unless this rank has failed, and says why it is leaving."""
-        for peer, outbox in self._outboxes.items():
-            if not failure and not outbox.wait(0, self._timeout):
+        for peer, pending in self._queues.items():
+            if not failure and not pending.wait(0, self._timeout):
                 raise self._late("remote_send", peer)
         reason = "has finished without taking part"
         if failure:
             reason = f"has failed:\n{failure.encode('ascii', 'replace').decode()[-600:]}"
-        for peer in self._outboxes:
+        for peer in self._queues:
             with suppress(RankLost):
-                self.post("exit", peer, _FAREWELL, {"reason": reason})
-        for peer in self._outboxes:
+                self.send("exit", peer, _EXIT, {"reason": reason})
+        for peer in self._queues:
             with suppress(RankLost):
-                self.collect("exit", peer, _FAREWELL, _FAREWELL_SECONDS)
-        for outbox in self._outboxes.values():
-            outbox.wait(0, _FAREWELL_SECONDS)
+                self.recv("exit", peer, _EXIT, _EXIT_SECONDS)
+        for pending in self._queues.values():
+            pending.wait(0, _EXIT_SECONDS)
         del self._backend

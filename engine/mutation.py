@@ -1,0 +1,13 @@
+"""Who else holds a storage, and what happens before it is written."""
+
+from .tensor import Tensor
+
+
+def is_state(x: Tensor) -> bool:
+    return x._pinned
+
+
+def make_state(x: Tensor) -> Tensor:
+    """Makes `x` the only holder of its memory, which it then keeps for life."""
+    x._claim()
+    return x
