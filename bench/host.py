@@ -15,6 +15,7 @@ import triton.language as tl
 from tilegrad import Tensor
 from tilegrad.autodiff import GradManager
 from tilegrad.engine.device.sim import driver
+from tilegrad.engine.tensor import memory_of
 from tilegrad.jit import trace
 from tilegrad.models import WORKLOADS
 from tilegrad.testing.timer import side_by_side
@@ -33,7 +34,7 @@ def add(x: tl.tensor, y: tl.tensor, out: tl.tensor, size: tl.tensor, BLOCK: tl.c
 
 def _bare_launches(x: Tensor) -> Callable[[], None]:
     """With no allocation, and with a pointer that costs no more to ask than a torch tensor."""
-    pointer = SimpleNamespace(data_ptr=x._storage.address.__int__, dtype=tl.float32)
+    pointer = SimpleNamespace(data_ptr=memory_of(x)[0].address.__int__, dtype=tl.float32)
 
     def launch() -> None:
         for _ in range(_ADDS):

@@ -11,6 +11,7 @@ import torch
 import tilegrad
 from tilegrad import Parameter, Tensor, optim
 from tilegrad.autodiff import GradManager, no_grad
+from tilegrad.engine.tensor import layout_of
 from tilegrad.interop.values import roofline
 from tilegrad.jit import trace
 from tilegrad.testing.timer import side_by_side
@@ -80,7 +81,7 @@ def _drawn(shape: tuple[int, ...], dtype: str, channels_last: bool = False) -> T
 
 def _twin(x: Tensor) -> Any:
     """PyTorch's copy, with the same strides."""
-    order = x._layout.order
+    order = layout_of(x).order
     return torch.from_dlpack(x.transpose(*order) if order else x).permute(
         np.argsort(order).tolist()
     )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ..kernels.dtypes import DType
-from ..kernels.layout import Layout, Shape
+from ..kernels.layout import Ints, Layout, Shape
 from .conversion import as_array
 from .device import DeviceLike, get_device
 from .device.base import NOT_RUN, Device, Storage
@@ -415,6 +415,28 @@ class Parameter(Tensor):
 
 def layout_of(x: Tensor) -> Layout:
     return x._layout
+
+
+def key_of(x: Tensor) -> int:
+    """What tapes know its present value by."""
+    return x._key
+
+
+def memory_of(x: Tensor) -> tuple[Storage, int]:
+    """The storage, and the offset in bytes. To hold the storage is to be an alias of `x`."""
+    return x._storage, x._offset
+
+
+def readable(x: Tensor) -> tuple[Storage, int]:
+    """`memory_of`, once the host may read it. In a trace this is a graph break."""
+    return memory_of(x._settled())
+
+
+def laid_out(array: np.ndarray, order: Ints, device: DeviceLike = None) -> Tensor:
+    """A tensor whose axes lie in memory in this order, outermost first."""
+    x = Tensor(array.transpose(order), array.dtype, device)
+    x._layout = Layout.dense(array.shape, x.dtype, order)
+    return x
 
 
 def wrap(storage: Storage, offset: int, layout: Layout) -> Tensor:

@@ -13,6 +13,7 @@ from ..engine.autodiff.tape import no_grad
 from ..engine.caller import warn_user
 from ..engine.conversion import as_dtype
 from ..engine.device import DeviceLike, get_device
+from ..engine.mutation import relocate
 from ..engine.observers import observers
 from ..engine.ops.hooks import Handle, with_handle
 from ..engine.state import fitted
@@ -247,10 +248,8 @@ class Module:
     def _convert(self, convert: Callable[[Tensor], Tensor]) -> Self:
         """The tensors stay the same objects, so they stay tied and attached."""
         for x in [*self.parameters(), *self.buffers()]:
-            x._hold(convert(x))
-            if x._pinned and not x._storage.is_state:  # state must own its new memory too
-                x._pinned = False
-                x._claim()
+            if (converted := convert(x)) is not x:
+                relocate(x, converted)
             x.grad = None if x.grad is None else convert(x.grad)
         return self
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ..engine.device.base import Device
+from ..engine.mutation import make_state
 from ..engine.ops.copies import as_tensor
 from ..engine.ops.optimizer import update
 from ..engine.tensor import Tensor
@@ -70,7 +71,7 @@ class FusedOptimizer(Optimizer):
             sent, tensor = self._sent.get(first, (None, None))
             if tensor is None or tensor.device is not device:
                 tensor = Tensor(settings, "float32", device)
-                tensor._claim()
+                make_state(tensor)
             elif sent != settings:
                 tensor.set_value(settings)
             else:

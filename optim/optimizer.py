@@ -12,6 +12,7 @@ import numpy as np
 
 from ..engine.autodiff.tape import paused
 from ..engine.dispatch import observers
+from ..engine.mutation import make_state
 from ..engine.ops.copies import as_tensor, astype
 from ..engine.ops.creation import zeros_like
 from ..engine.ops.pointwise import where
@@ -95,7 +96,7 @@ class Optimizer:
             state = astype(zeros_like(param), "float32")
         else:
             state = Tensor(initializer, "float32", param.device)
-        state._claim()
+        make_state(state)
         self._state.setdefault(param, {})[name] = state
 
     def _add_guards(self, guards: Any, name: str) -> None:

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from ..engine.autodiff.manager import GradManager, Tensors, seeds
 from ..engine.dispatch import apply
+from ..engine.mutation import make_state
 from ..engine.observers import observers
 from ..engine.ops.copies import as_tensor
 from ..engine.ops.gradients import gradient_norm, map_gradients, with_gradients
@@ -54,7 +55,7 @@ class GradScaler:
         self._good_steps = Tensor(0)
         self._overflowed = Tensor(False)  # since the last update
         for state in (self._scale, self._good_steps, self._overflowed):
-            state._claim()
+            make_state(state)
         # One verdict for each set of tensors, by the id of its first: a GAN has two at a time.
         self._verdicts: dict[int, Tensor] = {}
 
@@ -125,7 +126,7 @@ class GradScaler:
         device = self._scale.device
         if (skip := self._verdicts.get(id(owners[0]))) is None:
             skip = self._verdicts[id(owners[0])] = Tensor(False, device=device)
-            skip._claim()
+            make_state(skip)
         # Verdicts on earlier shares of the same gradients still stand.
         earlier = [v for v in dict.fromkeys(map(verdict_on, owners)) if v is not None]
         if any(verdict is not skip for verdict in earlier):

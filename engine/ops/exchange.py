@@ -8,7 +8,7 @@ from ...kernels.plan import Buffer, Plan
 from ...kernels.pointwise import plan_dense
 from ..device import DeviceLike, get_device
 from ..dispatch import Op, apply
-from ..tensor import Tensor, wrap
+from ..tensor import Tensor, layout_of, memory_of, readable, wrap
 
 
 class RowMajor(Op):
@@ -29,16 +29,16 @@ def to_dlpack(tensor: Tensor, *, copy: bool | None = None, **kwargs: Any) -> Any
     from ..device import foreign  # it imports torch
 
     _refuse_sharing(copy)
-    dense = apply(_ROW_MAJOR, tensor.detach())._settled()
+    dense = apply(_ROW_MAJOR, tensor.detach())
     with dense.device.current():  # torch exports from no other
-        return foreign.copy_out(dense._storage, dense._offset, dense._layout).__dlpack__(**kwargs)
+        return foreign.copy_out(*readable(dense), layout_of(dense)).__dlpack__(**kwargs)
 
 
 def dlpack_device(tensor: Tensor) -> tuple[int, int]:
     """DLPack's device type and number."""
     from ..device import foreign
 
-    return foreign.dlpack_place(tensor._storage)
+    return foreign.dlpack_place(memory_of(tensor)[0])
 
 
 def from_dlpack(x: Any, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:

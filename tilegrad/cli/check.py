@@ -77,8 +77,8 @@ def run(args: argparse.Namespace) -> int:
     binaries = {x.key: x for x in (*(f.binary for f in driver.functions.values()), *dropped_in)}
     reports = sorted(map(report, binaries.values()), key=lambda x: x.name)
     print(f"\n{_table(reports)}")
-    verdict = "the script failed" if status else "no fault found"
-    print(f"{len(reports)} kernels compiled for {device.describe()}: {verdict}")
+    outcome = "the script failed" if status else "no fault found"
+    print(f"{len(reports)} kernels compiled for {device.describe()}: {outcome}")
     if args.json:
         print(json.dumps({"kernels": [{k: getattr(x, k) for k in _JSON_KEYS} for x in reports]}))
     return status

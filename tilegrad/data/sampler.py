@@ -75,9 +75,9 @@ class MapSampler(Sampler):
         self._passes += 1
         indices = np.asarray(self.sample())
         padded = np.resize(indices, len(indices) + -len(indices) % self.world_size)
-        mine, size = padded[self.rank :: self.world_size].tolist(), self.batch_size
-        end = len(mine) - len(mine) % size if self.drop_last else len(mine)
-        return (mine[start : start + size] for start in range(0, end, size))
+        local, size = padded[self.rank :: self.world_size].tolist(), self.batch_size
+        end = len(local) - len(local) % size if self.drop_last else len(local)
+        return (local[start : start + size] for start in range(0, end, size))
 
     def __len__(self) -> int:
         """The number of batches in a pass."""

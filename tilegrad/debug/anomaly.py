@@ -11,7 +11,7 @@ from ..engine.autodiff.onlooker import Onlooker
 from ..engine.autodiff.tape import Node, _pull_back
 from ..engine.caller import frames, is_ours
 from ..engine.dispatch import Gradients, Op, is_recorded
-from ..engine.tensor import Tensor
+from ..engine.tensor import Tensor, key_of, layout_of, memory_of
 from ..interop.pytorch.program import Step
 from ..nn import Module
 
@@ -51,9 +51,9 @@ def _here() -> _Place:
     return _Place(modules[::-1], lines, in_backward)
 
 
-def _flaws(x: Any) -> dict[str, int]:
+def _non_finite(x: Any) -> dict[str, int]:
     """How many values of each kind that is not finite a tensor or a number holds."""
-    if isinstance(x, Tensor) and x._layout.is_float:
+    if isinstance(x, Tensor) and layout_of(x).is_float:
         values = x.numpy().astype(np.float32)
     else:
         values = np.array(x if isinstance(x, float) else 0.0)
@@ -63,8 +63,8 @@ def _flaws(x: Any) -> dict[str, int]:
     return {kind: int(mask.sum()) for kind, mask in found.items() if mask.any()}
 
 
-def _counted(flaws: dict[str, int], x: Tensor) -> str:
-    return f"{' and '.join(f'{n} {kind}' for kind, n in flaws.items())} in the shape {x.shape}"
+def _counted(counts: dict[str, int], x: Tensor) -> str:
+    return f"{' and '.join(f'{n} {kind}' for kind, n in counts.items())} in the shape {x.shape}"
 
 
 def _name(op: Op) -> str:
@@ -93,14 +93,14 @@ class detect_anomaly(Onlooker):
             return
         place = _here()
         if outputs and is_recorded(*inputs):
-            self._places[outputs[0]._key] = place
+            self._places[key_of(outputs[0])] = place
             if len(self._places) > _MOST_PLACES:
                 self._places = dict(list(self._places.items())[_MOST_PLACES // 2 :])
         if place.in_backward:  # a rule may mask what its own ops give, so only its result counts
             return
-        shown = {id(x._storage) for x in inputs if isinstance(x, Tensor)}
+        shown = {memory_of(x)[0] for x in inputs if isinstance(x, Tensor)}
         # Later outputs are statistics for backward, and a view holds nothing new.
-        results = [y for y in outputs[:1] if id(y._storage) not in shown]
+        results = [y for y in outputs[:1] if memory_of(y)[0] not in shown]
         results += [inputs[position] for position in op.writes]
         self._busy = True
         try:
@@ -110,29 +110,29 @@ class detect_anomaly(Onlooker):
             self._busy = False
 
     def _check(self, op: Op, inputs: Sequence[Any], y: Tensor, place: _Place) -> None:
-        if not (flaws := _flaws(y)):
+        if not (counts := _non_finite(y)):
             return
-        given = [{} if i in op.writes else _flaws(x) for i, x in enumerate(inputs)]
+        given = [{} if i in op.writes else _non_finite(x) for i, x in enumerate(inputs)]
         is_written = any(isinstance(x, float) and math.isinf(x) for x in inputs)
-        is_mask = flaws.keys() == {"-inf"} and any("-inf" in kinds for kinds in given)
-        if "NaN" not in flaws and (is_written or is_mask):
+        is_mask = counts.keys() == {"-inf"} and any("-inf" in kinds for kinds in given)
+        if "NaN" not in counts and (is_written or is_mask):
             return
         causes = [
             f"\n  its input {i} already had {_counted(kinds, x)}"
             for i, (kinds, x) in enumerate(zip(given, inputs, strict=True))
             if kinds and isinstance(x, Tensor)
         ]
-        raise FloatingPointError(f"{_name(op)} gave {_counted(flaws, y)}{place}{''.join(causes)}")
+        raise FloatingPointError(f"{_name(op)} gave {_counted(counts, y)}{place}{''.join(causes)}")
 
     def note_gradients(self, node: Node, grads: Gradients) -> None:
         place = self._places.get(next(iter(node.output_keys), -1), "")
         self._busy = True
         try:
             for i, (key, grad) in enumerate(zip(node.input_keys, grads, strict=False)):
-                if key is not None and grad is not None and (flaws := _flaws(grad)):
+                if key is not None and grad is not None and (counts := _non_finite(grad)):
                     raise FloatingPointError(
                         f"the gradient of {_name(node.op)} for its input {i} has "
-                        f"{_counted(flaws, grad)}{place}"
+                        f"{_counted(counts, grad)}{place}"
                     )
         finally:
             self._busy = False

@@ -5,7 +5,7 @@ from typing import Any
 from einops._backends import AbstractBackend
 
 from .. import functional as F
-from ..engine.tensor import Tensor
+from ..engine.tensor import Tensor, layout_of
 
 
 class TilegradBackend(AbstractBackend):
@@ -15,7 +15,7 @@ class TilegradBackend(AbstractBackend):
         return isinstance(tensor, Tensor)
 
     def is_float_type(self, x: Tensor) -> bool:
-        return x._layout.is_float
+        return layout_of(x).is_float
 
     def transpose(self, x: Tensor, axes: Any) -> Tensor:
         return F.transpose(x, axes)

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import functional as F
 from ..engine.conversion import as_dtype
-from ..engine.tensor import Parameter, Tensor
+from ..engine.tensor import Parameter, Tensor, layout_of
 from ..interop.pytorch.aten import TABLE
 from .functions import OTHERWISE, SHARED
 from .tools import Function, add_methods, by_keyword, sizes, with_keywords
@@ -84,7 +84,7 @@ def _size(x: Tensor) -> int:
             "size is the number of elements, and not a method: write x.shape[0] for x.size(0), "
             "and x.shape for x.size()"
         )
-    return x._layout.size
+    return layout_of(x).size
 
 
 def names_a_dtype(x: Any) -> bool:
@@ -146,7 +146,7 @@ def install() -> None:
         "element_size": lambda x: x.dtype.itemsize,
         "expand": lambda x, *size: TABLE["expand"](x, sizes(size)),
         "flip": lambda x, *axes, dims=None: F.flip(x, dims or sizes(axes)),
-        "is_floating_point": lambda x: x._layout.is_float,
+        "is_floating_point": lambda x: layout_of(x).is_float,
         "new_ones": _new(F.ones),
         "new_zeros": _new(F.zeros),
         "numel": lambda x: x.size,

@@ -63,8 +63,8 @@ class Trainer:
         """This rank's part of the batch's mean loss."""
         if self._share is None:
             return self.task.loss(self.model, batch)
-        mine = tuple(x[self._share] for x in batch)
-        return self.task.loss(self.model, mine) * (len(mine[0]) / len(batch[0]))
+        local = tuple(x[self._share] for x in batch)
+        return self.task.loss(self.model, local) * (len(local[0]) / len(batch[0]))
 
     @property
     def steps(self) -> int:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...engine.caller import warn_user
-from ...engine.tensor import Parameter, Tensor
-from ...kernels.layout import Layout
+from ...engine.mutation import make_state, relocate
+from ...engine.tensor import Parameter, Tensor, laid_out
 from ...nn import Module
 from .aten import TABLE, arithmetic, images
 from .aten.table import Mapped, maps
@@ -21,7 +21,7 @@ def _mirror(module: Any, skeleton: Any, known: dict[int, Any]) -> Converted:
     for name, x in (*module._parameters.items(), *module._buffers.items()):
         if x is not None and id(x) not in known:
             known[id(x)] = (Parameter if name in module._parameters else Tensor)(x)
-            known[id(x)]._claim()
+            make_state(known[id(x)])
             if name in module._parameters:
                 known[id(x)].requires_grad = x.requires_grad
         vars(ours)[name] = None if x is None else known[id(x)]
@@ -44,9 +44,7 @@ def _lay_out(program: Program, state: list[Tensor]) -> None:
         x = state[weight.index]
         if x.ndim == 2 or not is_product:
             order = (1, 0) if is_product else (0, *range(2, x.ndim), 1)
-            moved = Parameter(x.numpy().transpose(order), device=x.device)
-            moved._layout = Layout.dense(x.shape, x.dtype, order)
-            x._hold(moved)
+            relocate(x, laid_out(x.numpy(), order, x.device))
 
 
 def from_torch(

@@ -6,7 +6,8 @@ import numpy as np
 
 from ... import functional as F
 from ...engine.autocast import autocast
-from ...engine.tensor import Tensor
+from ...engine.mutation import make_state
+from ...engine.tensor import Tensor, memory_of
 from .program import Slot, Step
 
 _MOST_ELEMENTS = 1 << 22  # of a result that is worth keeping
@@ -33,9 +34,9 @@ def fold_constants(steps: list[Step], constants: dict[int, Tensor]) -> list[Step
         if step.function and step.is_repeatable and all(x.index in known for x in step.reads):
             step.run(None, known)
             y = known[step.result.index]
-            if isinstance(y, Tensor) and not y._storage.is_state:
+            if isinstance(y, Tensor) and not memory_of(y)[0].is_state:
                 if y.size <= _MOST_ELEMENTS:
-                    y._claim()
+                    make_state(y)
                     constants[step.result.index] = y
                     continue
                 del known[step.result.index]

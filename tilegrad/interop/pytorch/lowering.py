@@ -13,6 +13,7 @@ import torch
 
 from ...engine.conversion import as_dtype
 from ...engine.device.base import Device
+from ...engine.mutation import make_state
 from ...engine.nested import leaves
 from ...engine.ops.copies import assign
 from ...engine.tensor import Tensor
@@ -80,7 +81,7 @@ class Lowering:
     def constant(self, value: Any) -> Variable:
         index = next(self.indices)
         self.constants[index] = Tensor(value, device=self._device)
-        self.constants[index]._claim()  # a captured CUDA graph then reads it where it is
+        make_state(self.constants[index])  # a captured CUDA graph then reads it where it is
         return Variable(Slot(index, False), role="constant")
 
     def graph(self, module: Any, operands: Sequence[Any]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from ... import functional as F
 from ...engine.ops.attention import attention
 from ...engine.ops.copies import assign
-from ...engine.tensor import Tensor
+from ...engine.tensor import Tensor, layout_of, memory_of
 from ...kernels.dtypes import int32
 from .aten import TABLE, arithmetic, layers
 from .program import Slot, Step
@@ -68,11 +68,12 @@ def pack_attention(steps: list[Step]) -> list[Step]:
 
 def _stacked(source: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
     """`source` as the stack of the three, if they are equal thirds of its memory."""
-    gap, layout = k._offset - q._offset, source._layout
+    storages, (start, q_at, k_at, v_at) = zip(*map(memory_of, (source, q, k, v)), strict=True)
+    gap, layout = k_at - q_at, layout_of(source)
     if not (
-        all(x._storage is source._storage for x in (q, k, v))
+        len(set(storages)) == 1
         and (q.shape, q.strides) == (k.shape, k.strides) == (v.shape, v.strides)
-        and (q._offset, v._offset) == (source._offset, k._offset + gap)
+        and (q_at, v_at) == (start, k_at + gap)
         and layout.is_dense
         and source.size == 3 * q.size > 0
     ):

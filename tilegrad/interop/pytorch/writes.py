@@ -13,7 +13,7 @@ from ...engine.observers import observers
 from ...engine.ops.indexing import with_item
 from ...engine.ops.take import put
 from ...engine.ops.views import Alias
-from ...engine.tensor import Tensor
+from ...engine.tensor import Tensor, layout_of, memory_of
 from .aten import TABLE, choosing, shapes
 from .program import Slot, Step
 
@@ -52,7 +52,8 @@ def written(base: Tensor, value: Tensor, path: list[list[Any]]) -> Tensor:
     piece = None if isinstance(view, Tensor) else rest.pop(0)[1][0]  # of a split
     view = view if piece is None else view[piece]
     value = written(view, value, rest)
-    if function in _RESHAPES or (view._storage is base._storage and view._layout is base._layout):
+    is_whole = memory_of(view) == memory_of(base) and layout_of(view) is layout_of(base)
+    if function in _RESHAPES or is_whole:
         return value.reshape(base.shape)
     if function is shapes.select:
         return with_item(base, shapes.along(base, *args), value)

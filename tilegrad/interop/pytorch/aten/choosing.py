@@ -6,7 +6,7 @@ from typing import Any
 from .... import functional as F
 from ....engine.ops.indexing import with_item
 from ....engine.ops.take import nonzero as set_rows
-from ....engine.tensor import Tensor
+from ....engine.tensor import Tensor, layout_of
 from .shapes import along, broadcast_tensors, movedim
 from .table import TABLE, FirstOnly, maps
 
@@ -87,7 +87,9 @@ def scatter_reduce(
     if reduce in ("sum", "mean"):
         sums = F.scatter_add(x if include_self else F.where(counts > 0, 0, x), dim, index, src)
         counts = F.maximum(counts + int(include_self), 1)
-        return sums if reduce == "sum" else sums / counts if x._layout.is_float else sums // counts
+        return (
+            sums if reduce == "sum" else sums / counts if layout_of(x).is_float else sums // counts
+        )
     if reduce == "prod":
         raise NotImplementedError('scatter_reduce: reduce="prod" is not supported')
     # Of the values for one place the last wins, so they come sorted.
