@@ -9,7 +9,8 @@ struct argument {
   int64_t first, low, high, itemsize;
   const uint8_t *member; /* null if every element from low to high belongs to it */
   uint8_t *written;      /* null if all are */
-  struct shadow *shadow; /* null if it is read-only */
+  struct shadow *shadow;
+  int64_t writable;
 };
 
 struct fault {
@@ -32,7 +33,7 @@ int tg_waived(enum check check) { return watch->waived >> check & 1; }
 struct program tg_enter(int64_t number, const char *written) {
   /* Memory that no program can write has no races. What is not a parameter counts as written. */
   for (int64_t i = 0; !watch->entered && i < watch->count; i++, written += *written != 0)
-    if (watch->arguments[i].shadow && *written != '0') watch->arguments[i].shadow->active = 1;
+    if (watch->arguments[i].writable && *written != '0') watch->arguments[i].shadow->active = 1;
   watch->entered = 1;
   return (struct program){number};
 }
@@ -63,7 +64,7 @@ static int is_plain_read(const struct watch *w, const int64_t *pointers, int cou
   }
   if (highest == MASKED) return 1;
   const struct argument *x = argument_of(w, lowest);
-  return x && !x->member && !x->written && !(x->shadow && x->shadow->active) && !(any & (bytes - 1)) &&
+  return x && !x->member && !x->written && !x->shadow->active && !(any & (bytes - 1)) &&
          lowest >> TAG_SHIFT == highest >> TAG_SHIFT && holds(x, element_at(x, UNTAGGED(lowest))) &&
          holds(x, element_at(x, UNTAGGED(highest) + bytes - 1));
 }
@@ -79,7 +80,7 @@ static int fails(struct watch *w, enum check check, const struct argument *x, in
 INLINE int access_lanes(struct watch *w, struct program *me, const char *source,
                         const enum access access, enum ordering ordering, int64_t *pointers,
                         char *values, int count, const int bytes) {
-  const int reads = access == READ || access == VOLATILE_READ, shift = __builtin_ctz(bytes);
+  const int reads = access == READ || access == POLL, shift = __builtin_ctz(bytes);
   struct history *h = &w->history;
   uint32_t moment = 0;
   int plain = access == READ && is_plain_read(w, pointers, count, bytes);
@@ -97,7 +98,7 @@ INLINE int access_lanes(struct watch *w, struct program *me, const char *source,
       if (!holds(x, i)) {
         if (fails(w, BOUNDS, x, i)) return 1;
         x = 0;
-      } else if (!x->shadow && !reads && fails(w, INPUT, x, i)) {
+      } else if (!x->writable && !reads && fails(w, INPUT, x, i)) {
         return 1;
       } else if (x->written && !x->written[i]) {
         if (access == WRITE) x->written[i] = 1;
@@ -112,7 +113,7 @@ INLINE int access_lanes(struct watch *w, struct program *me, const char *source,
       int same = access == WRITE && !memcmp((char *)address, value, bytes);
       moment = moment ?: moment_of(h, me, source, access, count);
       if (ordering & ACQUIRE) synchronise(h, me, s, cell, ACQUIRE);
-      for (int part = 0; access != VOLATILE_READ && part < bytes >> s->shift; part++) {
+      for (int part = 0; access != POLL && part < bytes >> s->shift; part++) {
         struct conflict found = visit(h, me, s, cell + part, moment, access, lane, same, w->waived);
         if (!found.with) continue;
         w->fault->other = found.with->program, w->fault->other_access = found.with->access;

@@ -7,7 +7,7 @@ enum check {
   BOUNDS, ALIGNMENT, INPUT, UNWRITTEN, RACE, LANE_RACE, READ_BACK, ASSUME, HINT, ASSERT, GATHER, DIVISION
 };
 
-enum access { READ, WRITE, ATOMIC_ACCESS, VOLATILE_READ };
+enum access { READ, WRITE, ATOMIC_ACCESS, POLL };
 
 /* What an atomic does for the order of other accesses. */
 enum ordering { ACQUIRE = 1, RELEASE = 2 };

@@ -1,8 +1,9 @@
 """Follows a kernel's values back to what they are computed from."""
 
 from collections.abc import Callable, Iterable, Iterator
+from graphlib import TopologicalSorter
 
-from .ttir import Op, Value
+from .ttir import Block, Op, Value
 
 ACCESSES = frozenset({"tt.load", "tt.store", "tt.atomic_rmw", "tt.atomic_cas"})
 
@@ -19,6 +20,12 @@ def ops_in(op: Op) -> Iterator[Op]:
 def last_ops(op: Op) -> list[Op]:
     """What ends each region of a loop or a branch."""
     return [region[0].ops[-1] for region in op.regions if region]
+
+
+def in_order(region: list[Block]) -> Iterable[Block]:
+    """The blocks, so that every jump goes forward."""
+    before = {x: [y for y in region if x.label in y.ops[-1].successors] for x in region}
+    return TopologicalSorter(before).static_order()
 
 
 def _inputs(value: Value) -> list[Value]:
@@ -78,6 +85,18 @@ def awaited(loop: Op) -> list[Value]:
         if op.name in ACCESSES - {"tt.store"} and op.results[0] in deciding
         if op.attribute("isVolatile") != "false" or not counts  # or it is a search, or a bound
     ]
+
+
+def is_polled(load: Op) -> bool:
+    """Whether a load is of a flag: it is volatile, and a loop or a branch depends on it."""
+    if load.attribute("isVolatile") != "true":
+        return False
+    function = load
+    while function.name != "tt.func":
+        assert function.block.op
+        function = function.block.op
+    deciders = ("scf.condition", "scf.if", "cf.cond_br")
+    return load.results[0] in origins(x.operands[0] for x in ops_in(function) if x.name in deciders)
 
 
 def written_parameters(function: Op) -> list[bool]:

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Callable
 
-from . import combine, flow
+from . import combine, flow, scratch
 from .elementwise import c_string, c_type, narrow, size_of
 from .memory import Memory, stored_type
 from .prints import device_print
@@ -106,10 +106,11 @@ class Lowering:
             self.bind(argument, narrow(argument.element, f"({kind}){cell}"))
         self.body(function)
         together = "if (!first && end) tg_take_turns(name, run, parameters, grid)"
+        fields, body = scratch.laid_out(self.w.lines, self.w.arrays)
         return _FUNCTION.format(
             name=c_string(function.text("sym_name")),
-            fields="\n  ".join(self.w.fields),
-            body="\n".join(self.w.lines),
+            fields=fields,
+            body=body,
             start=together if self.awaited else "run(parameters, grid, first, end)",
         )
 
@@ -124,7 +125,7 @@ class Lowering:
         w, blocks, outer = self.w, op.regions[0], self.blocks
         if len(blocks) == 1:
             return self.block(blocks[0])
-        self.blocks = {block.label: (w.name("block"), block) for block in blocks}
+        self.blocks = {block.label: (w.name("block"), block) for block in flow.in_order(blocks)}
         ends = [x.ops[-1] for x in blocks if x.ops[-1].name.endswith(_TERMINATORS)]
         results = [Value(x.shape, x.element) for end in ends[:1] for x in end.operands]
         arrays, done = self.storage(results), w.name("done")

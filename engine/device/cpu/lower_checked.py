@@ -75,10 +75,8 @@ class _WatchedMemory(Memory):
 
     def load(self, op: Op) -> None:
         w, (result,), kind = self.writer, op.results, stored_type(op)
-        volatile = op.attribute("isVolatile") == "true"
-        pointers, values = self._access(
-            op, *(("VOLATILE_READ", "ACQUIRE") if volatile else ["READ"])
-        )
+        access, ordering = ("POLL", "ACQUIRE") if flow.is_polled(op) else ("READ", "0")
+        pointers, values = self._access(op, access, ordering)
         out = w.kept[result] = w.array(result.shape, result.element)
         with w.loops(result.shape) as index:
             fill = w.element(op.operands[2], index) if op.operands[2:] else _poison(kind)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from . import flow
 from .elementwise import bits, c_type, narrow, unsupported
 from .runs import Runs
 from .tiles import REARRANGING, Array, Index, Writer, with_axis
@@ -78,7 +79,7 @@ class Memory:
     def load(self, op: Op) -> None:
         w, pointers, (result,) = self.writer, op.operands[0], op.results
         mask, other, kind = mask_of(op), next(iter(op.operands[2:]), None), stored_type(op)
-        volatile = "volatile " * (op.attribute("isVolatile") == "true")
+        volatile = "volatile " * flow.is_polled(op)
         runs = None if volatile else self._runs(pointers, mask, other)
         out = w.kept[result] = w.array(result.shape, result.element, runs and runs[0])
 

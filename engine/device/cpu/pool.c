@@ -1,7 +1,8 @@
 /* Runs launches on all cores.
  *
- * Threads take programs from a shared counter, the caller among them. The caller waits only for
- * programs that were taken, so a worker that is asleep or has no core delays nothing. */
+ * A grid is cut into ranges. Each thread, the caller among them, takes small shares from a range of
+ * its own, whose data its cache may hold from the last launch, and then from the others. The caller
+ * waits only for shares that were taken, so a worker that is asleep or has no core delays nothing. */
 
 #include <pthread.h>
 #include <sched.h>
@@ -15,20 +16,23 @@ typedef void kernel(const int64_t *parameters, const int32_t *grid, int64_t firs
 
 /* How long a worker looks for work before it sleeps. Waking it costs more than a small launch. */
 #define PATIENCE_NS 300000
+#define MOST_RANGES 8 /* every thread looks at each */
+/* Enough that a few long programs among many short ones fall into different shares. */
+#define SHARES_PER_THREAD 256
 
 static struct {
   pthread_mutex_t owner, bed;
   pthread_cond_t alarm;
-  int threads, started;
+  int threads, ranges, started;
   atomic_int sleepers;
   kernel *run;
   const int64_t *parameters;
   const int32_t *grid;
   struct stop *stop;
   int64_t programs, share;
-  /* The launch's number in the high half, so that a late thread cannot take from a later launch,
-   * and how many shares are left in the low half. */
-  _Alignas(64) _Atomic uint64_t ticket;
+  _Atomic uint64_t launches;
+  /* A range's next share is in the low half, and its end in the high half. */
+  struct { _Alignas(64) _Atomic uint64_t shares; } left[MOST_RANGES];
   _Alignas(64) _Atomic int64_t unfinished;
 } pool;
 
@@ -58,20 +62,21 @@ void *tg_scratch(uint64_t bytes) {
 
 int tg_poll(void);
 
-static int has_work(void) { return (uint32_t)atomic_load(&pool.ticket) > 0; }
-
-static void work(int is_worker) {
-  uint64_t ticket = atomic_load(&pool.ticket);
-  while ((uint32_t)ticket > 0) {
-    if (!atomic_compare_exchange_weak(&pool.ticket, &ticket, ticket - 1)) continue;
-    int64_t shares = (pool.programs + pool.share - 1) / pool.share;
-    int64_t first = (shares - (uint32_t)ticket) * pool.share, end = first + pool.share;
-    if (is_worker) workers_stop = pool.stop;
-    if (!pool.stop->stopped)
-      pool.run(pool.parameters, pool.grid, first, end < pool.programs ? end : pool.programs);
-    atomic_fetch_sub(&pool.unfinished, 1);
-    ticket = atomic_load(&pool.ticket);
+static void work(int thread) {
+  int64_t done = 0;
+  for (int i = 0; i < pool.ranges; i++) {
+    _Atomic uint64_t *range = &pool.left[(thread + i) % pool.ranges].shares;
+    for (uint64_t shares = *range; (uint32_t)shares < shares >> 32;) {
+      if (!atomic_compare_exchange_weak(range, &shares, shares + 1)) continue;
+      /* Only now is the launch known to last, so only now may it be read. */
+      int64_t first = (uint32_t)shares++ * pool.share, end = first + pool.share;
+      if (thread) workers_stop = pool.stop;
+      if (!pool.stop->stopped)
+        pool.run(pool.parameters, pool.grid, first, end < pool.programs ? end : pool.programs);
+      done++;
+    }
   }
+  if (done) pool.unfinished -= done;
 }
 
 static void relax(unsigned spins) {
@@ -81,19 +86,19 @@ static void relax(unsigned spins) {
 #endif
 }
 
-static void *worker(void *unused) {
+static void *worker(void *thread) {
   for (;;) {
-    work(1);
+    uint64_t seen = pool.launches;
+    work((intptr_t)thread);
     int64_t deadline = now_ns() + PATIENCE_NS;
-    for (unsigned spins = 0; !has_work() && now_ns() < deadline; spins++) relax(spins);
-    if (has_work()) continue;
+    for (unsigned spins = 0; pool.launches == seen && now_ns() < deadline; spins++) relax(spins);
+    if (pool.launches != seen) continue;
     pthread_mutex_lock(&pool.bed);
     pool.sleepers++;
-    if (!has_work()) pthread_cond_wait(&pool.alarm, &pool.bed);
+    if (pool.launches == seen) pthread_cond_wait(&pool.alarm, &pool.bed);
     pool.sleepers--;
     pthread_mutex_unlock(&pool.bed);
   }
-  return unused;
 }
 
 static void start_workers(void) {
@@ -101,7 +106,7 @@ static void start_workers(void) {
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   pthread_t thread;
-  for (int i = 1; i < pool.threads && !pthread_create(&thread, NULL, worker, NULL); i++)
+  for (intptr_t i = 1; i < pool.threads && !pthread_create(&thread, NULL, worker, (void *)i); i++)
     pthread_detach(thread);
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   pool.started = 1;
@@ -112,11 +117,12 @@ static void reset(void) {
   pthread_mutex_init(&pool.owner, NULL);
   pthread_mutex_init(&pool.bed, NULL);
   pthread_cond_init(&pool.alarm, NULL);
-  pool.started = pool.sleepers = pool.ticket = pool.unfinished = 0;
+  pool.started = pool.sleepers = pool.unfinished = 0;
+  for (int i = 0; i < MOST_RANGES; i++) pool.left[i].shares = 0;
 }
 
 void tg_start(int threads) {
-  pool.threads = threads;
+  pool.threads = threads, pool.ranges = threads < MOST_RANGES ? threads : MOST_RANGES;
   reset();
   pthread_key_create(&scratch_key, free);
   pthread_atfork(NULL, NULL, reset);
@@ -133,9 +139,11 @@ int tg_launch(kernel *run, const int64_t *parameters, const int32_t *grid) {
   if (!pool.started) start_workers();
   pool.run = run, pool.parameters = parameters, pool.grid = grid, pool.programs = programs;
   pool.stop = &own_stop, own_stop.looping = 0;
-  pool.share = 1 + programs / (16 * pool.threads);
+  pool.share = 1 + programs / (SHARES_PER_THREAD * pool.threads);
   int64_t shares = pool.unfinished = (programs + pool.share - 1) / pool.share;
-  pool.ticket = ((pool.ticket >> 32) + 1) << 32 | shares;
+  for (int i = 0; i < pool.ranges; i++)
+    pool.left[i].shares = shares * (i + 1) / pool.ranges << 32 | shares * i / pool.ranges;
+  pool.launches++;
   if (pool.sleepers) {
     pthread_mutex_lock(&pool.bed);
     pthread_cond_broadcast(&pool.alarm);

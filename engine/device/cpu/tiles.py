@@ -108,7 +108,7 @@ class Writer:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.fields: list[str] = []  # the members of `struct tiles`
+        self.arrays: dict[str, tuple[str, int]] = {}  # the C type and size of each
         self.kept: dict[Value, Array | Shifted] = {}
         self._scopes: list[dict[tuple[Value, Index], str]] = [{}]
         self._numbers = itertools.count()
@@ -163,8 +163,7 @@ class Writer:
         if not shape:
             self.line(f"{c_type(element)} {name};")
             return Array(name, ())
-        # The padding keeps arrays from falling on the same cache sets.
-        self.fields.append(f"_Alignas(64) {c_type(element)} {name}[{math.prod(shape)} + 16];")
+        self.arrays[name] = c_type(element), math.prod(shape)
         order = sorted(range(len(shape)), key=lambda axis: axis == fastest)
         strides = row_major(tuple(shape[axis] for axis in order))
         return Array(f"t->{name}", tuple(strides[order.index(a)] for a in range(len(shape))))
@@ -172,7 +171,7 @@ class Writer:
     def buffer(self, shape: Shape, kind: str) -> tuple[str, Array]:
         """The address of new row-major storage of a C type, and that storage as an array."""
         name = self.name("a")
-        self.fields.append(f"_Alignas(64) {kind} {name}[{math.prod(shape)}];")
+        self.arrays[name] = kind, math.prod(shape)
         return f"t->{name}", Array(f"t->{name}{'' if shape else '[0]'}", row_major(shape))
 
     def fill(self, array: Array, value: Value) -> Array:

@@ -118,9 +118,9 @@ def _members(layout: Layout) -> Flags:
 
 
 def _shadows(arguments: Sequence[Argument | None]) -> dict[int, np.ndarray]:
-    """A `struct shadow` for each writable argument. Those that overlap share one."""
+    """A `struct shadow` for each argument. Those that overlap share one."""
     shadows, shadow = {}, np.zeros(8, np.int64)
-    for (start, end), i in sorted((x.span, i) for i, x in enumerate(arguments) if x and x.writable):
+    for (start, end), i in sorted((x.span, i) for i, x in enumerate(arguments) if x):
         if start >= shadow[1]:
             shadow = np.array([start & -8, end, 0, 3, 0, 0, 0, 0], np.int64)
         shadow[1], shadows[i] = max(shadow[1], end), shadow
@@ -139,7 +139,7 @@ def run_watched(
     `arguments` has an item for each cell, and then any memory that a table of pointers may name.
     """
     shadows, members = _shadows(arguments), []
-    rows = np.zeros((len(arguments), 7), np.int64)  # a `struct argument` for each
+    rows = np.zeros((len(arguments), 8), np.int64)  # a `struct argument` for each
     for i, x in enumerate(arguments):
         if x is None:
             continue
@@ -147,8 +147,7 @@ def run_watched(
         if x.layout.size and not x.layout.is_dense:
             members.append(_members(x.layout))
             rows[i, 4] = members[-1].address()
-        if x.writable:
-            rows[i, 6] = shadows[i].ctypes.data
+        rows[i, 6:] = shadows[i].ctypes.data, x.writable
     fault = _Fault(check=-1)
     native.runtime().tg_check(
         ctypes.c_void_p(code),
