@@ -155,6 +155,11 @@ class Specialization:
         text = f"{triton.__version__} {_fingerprint(self.kernel)} {facts}{self._frozen or ''}"
         return hashlib.sha256(text.encode()).hexdigest()
 
+    @property
+    def _options(self) -> dict[str, Any]:
+        """Triton writes a test for overflow at each integer op, and drops it unless debugging."""
+        return {"sanitize_overflow": bool(self.options.get("debug")), **self.options}
+
     def _source(self) -> Any:
         source = ASTSource(self.kernel, self._signature, self._constants, self._hints)
         # Triton's own hash misses the bodies of functions inside a tuple, and serves stale code.
@@ -185,7 +190,7 @@ class Specialization:
         """The kernel's TTIR in MLIR's generic form."""
         target = GPUTarget("cuda", FRONT_END_ARCH, 32)
         backend, context = _backend(target)
-        options = backend.parse_options({**self.options, "num_ctas": 1})
+        options = backend.parse_options({**self._options, "num_ctas": 1})
         functions = backend.get_codegen_implementation(options)
         module = self._source().make_ir(
             target, options, functions, backend.get_module_map(), context
@@ -200,12 +205,12 @@ class Specialization:
 
     def _compile(self, arch: int) -> Any:
         build = partial(triton.compile, self._source(), GPUTarget("cuda", arch, 32))
-        compiled = build(dict(self.options))
+        compiled = build(self._options)
         # ptxas may spill a few bytes to reach an occupancy of its own choosing.
         if self._is_own:
             registers, stack = Binary(compiled.metadata_group).registers_and_stack()
             for most in (168, 255) if stack else ():
-                roomy = most > registers and build({**self.options, "maxnreg": most})
+                roomy = most > registers and build({**self._options, "maxnreg": most})
                 if roomy and not Binary(roomy.metadata_group).registers_and_stack()[1]:
                     return roomy
         return compiled

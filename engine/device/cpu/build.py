@@ -83,7 +83,7 @@ def _compile(name: str, source: str, flags: tuple[str, ...], out: Path) -> None:
 
 
 def _is_whole(path: Path) -> bool:
-    """A library ends with its own checksum. Loading a truncated one would crash the process."""
+    """An entry ends with its own checksum. Loading a truncated library would crash the process."""
     try:
         data = path.read_bytes()
     except OSError:
@@ -91,19 +91,30 @@ def _is_whole(path: Path) -> bool:
     return hashlib.sha256(data[:-_DIGEST_BYTES]).digest() == data[-_DIGEST_BYTES:]
 
 
-def build(name: str, key: str, source: Callable[[], str], flags: tuple[str, ...] = ()) -> Path:
-    """The library for `key`. `source` is called only if the cache does not have it."""
-    identity = f"{key} {flags} {processor_features()} {_own_digest()}"
-    path = cache_folder() / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.so"
+def _entry(name: str, suffix: str, key: str, make: Callable[[Path], object]) -> Path:
+    """A file of the cache, which `make` writes if it is not there."""
+    identity = hashlib.sha256(f"{key} {_own_digest()}".encode()).hexdigest()
+    path = cache_folder() / f"{name}-{identity[:32]}{suffix}"
     if not _is_whole(path):
-        # It is built aside and renamed, so other processes see all of it or nothing.
+        # It is made aside and renamed, so other processes see all of it or nothing.
         with tempfile.TemporaryDirectory(dir=path.parent, prefix="building-") as folder:
-            draft = Path(folder, path.name)
-            _compile(name, source(), flags, draft)
+            make(draft := Path(folder, path.name))
             data = draft.read_bytes()
             draft.write_bytes(data + hashlib.sha256(data).digest())
             draft.replace(path)
     return path
+
+
+def kept_source(name: str, key: str, source: Callable[[], str]) -> str:
+    """The C for `key`. `source` is called only if the cache does not have it."""
+    path = _entry(name, ".c", key, lambda draft: draft.write_bytes(source().encode()))
+    return path.read_bytes()[:-_DIGEST_BYTES].decode()
+
+
+def build(name: str, source: str, flags: tuple[str, ...] = ()) -> Path:
+    """The library of this C. Kernels that differ only on a GPU have the same C, and share one."""
+    key = f"{source} {flags} {processor_features()}"
+    return _entry(name, ".so", key, functools.partial(_compile, name, source, flags))
 
 
 def load(path: Path, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:

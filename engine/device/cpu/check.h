@@ -15,7 +15,7 @@ enum ordering { ACQUIRE = 1, RELEASE = 2 };
 /* A pointer carries its parameter's number from this bit up. */
 #define TAG_SHIFT 48
 #define UNTAGGED(pointer) ((pointer) & (((int64_t)1 << TAG_SHIFT) - 1))
-#define MASKED INT64_MIN /* in place of the pointer of a lane that is masked */
+#define MASKED (-__INT64_MAX__ - 1) /* in place of the pointer of a lane that is masked */
 
 /* Where a program stands. */
 struct program {

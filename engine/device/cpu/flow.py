@@ -99,6 +99,13 @@ def is_polled(load: Op) -> bool:
     return load.results[0] in origins(x.operands[0] for x in ops_in(function) if x.name in deciders)
 
 
+def is_only_assumed(op: Op) -> bool:
+    """Whether an op is a comparison that nothing but `tl.assume` reads."""
+    return op.name == "arith.cmpi" and all(
+        user.name == "llvm.intr.assume" for user in op.results[0].users
+    )
+
+
 def written_parameters(function: Op) -> list[bool]:
     """For each parameter of a kernel, whether it may write through it."""
     parameters = function.regions[0][0].arguments

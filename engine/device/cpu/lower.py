@@ -51,7 +51,8 @@ class Lowering:
     writer_type: type[Writer] = Writer
     memory_type: type[Memory] = Memory
     headers: tuple[str, ...] = ("prelude.h",)
-    flags: tuple[str, ...] = ("-lm",)
+    # Linking to the C library takes a fifth of a build, and the runtime has loaded it already.
+    flags: tuple[str, ...] = ("-nostdlib", "-lgcc")
 
     def __init__(self) -> None:
         self.w = w = self.writer_type()
@@ -89,7 +90,8 @@ class Lowering:
 
     def source(self, ttir: str) -> str:
         """The C for a kernel."""
-        return "".join(f'#include "{name}"\n' for name in self.headers) + self.function(parse(ttir))
+        headers = ("fenv.h", "math.h") * ("tt.extern_elementwise" in ttir) + self.headers
+        return "".join(f'#include "{name}"\n' for name in headers) + self.function(parse(ttir))
 
     def function(self, function: Op) -> str:
         entry = function.regions[0][0]
@@ -115,6 +117,9 @@ class Lowering:
         )
 
     def body(self, function: Op) -> None:
+        # Without its assumptions, a kernel that is frozen at any sizes has the general one's C.
+        entry = function.regions[0][0]
+        entry.ops = [op for op in entry.ops if not flow.is_only_assumed(op)]
         self.region(function)
 
     def region(self, op: Op) -> list[Value]:

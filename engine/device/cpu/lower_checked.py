@@ -110,7 +110,7 @@ class CheckedLowering(Lowering):
     writer_type, memory_type = _LooseWriter, _WatchedMemory
     headers = (*Lowering.headers, "check.h", "loose.h")
     # Most checked kernels take longer to compile than to run.
-    flags: tuple[str, ...] = (*Lowering.flags, "-O1", "-fno-tree-vectorize")
+    flags: tuple[str, ...] = (*Lowering.flags, "-Og", "-fno-tree-vectorize")
 
     def __init__(self) -> None:
         super().__init__()
@@ -125,7 +125,7 @@ class CheckedLowering(Lowering):
         for x in functions:
             self.blame.add_to(x)
         w.line("int32_t culprit = 0;")
-        super().body(function)
+        self.region(function)
         w.line("undefined:;")
         for number, op in enumerate(self.blame.culprits, 1):
             check, what = _UNDEFINED[op.name == "tt.gather"]

@@ -53,15 +53,13 @@ def _raise_if_stopped(stopped: int, *_: Any) -> None:
 
 
 def runtime() -> ctypes.CDLL:
-    """The thread pool, the dot and the checks. Kernels find them among the global symbols."""
+    """The thread pool, the dot and the checks. Kernels find them, and libm, as global symbols."""
     global _runtime
     with _lock:
         if _runtime is None:
             source = "".join(f'#include "{name}"\n' for name in _RUNTIME_FILES)
-            flags = ("-O3", "-ffp-contract=fast", "-pthread")
-            library = build.load(
-                build.build("runtime", "", lambda: source, flags), ctypes.RTLD_GLOBAL
-            )
+            flags = ("-O3", "-ffp-contract=fast", "-pthread", "-Wl,--no-as-needed", "-lm")
+            library = build.load(build.build("runtime", source, flags), ctypes.RTLD_GLOBAL)
             library.tg_start(thread_count())
             library.tg_stop_state.restype = ctypes.POINTER(_Stop)
             for launcher in (library.tg_run, library.tg_launch, library.tg_check):
@@ -78,10 +76,11 @@ def kernel_address(
     if key not in _kernels:
         runtime()
         try:
-            path = build.build(name, key, lambda: lowering().source(ttir()), lowering.flags)
+            source = build.kept_source(name, key, lambda: lowering().source(ttir()))
         except LoweringError as error:
             raise LoweringError(f"{name}: {error}") from None
-        _kernels[key] = ctypes.cast(build.load(path).kernel, ctypes.c_void_p).value or 0
+        library = build.load(build.build(name, source, lowering.flags))
+        _kernels[key] = ctypes.cast(library.kernel, ctypes.c_void_p).value or 0
     return _kernels[key]
 
 

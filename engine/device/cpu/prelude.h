@@ -1,8 +1,18 @@
-/* What every lowered kernel may use. All of it is free of branches, so that loops vectorise. */
+/* What every lowered kernel may use. All of it is free of branches, so that loops vectorise.
+ *
+ * It includes no header, since reading those takes as long as compiling a small kernel. */
 
-#include <fenv.h>
-#include <math.h>
-#include <stdint.h>
+#define INTEGERS(width)                        \
+  typedef __INT##width##_TYPE__ int##width##_t; \
+  typedef __UINT##width##_TYPE__ uint##width##_t;
+INTEGERS(8) INTEGERS(16) INTEGERS(32) INTEGERS(64)
+
+/* What TTIR's own ops need of the C library. A kernel that calls libdevice includes math.h. */
+#define LIBM(T, f)                                                                           \
+  T ceil##f(T), cos##f(T), erf##f(T), exp##f(T), exp2##f(T), fabs##f(T), floor##f(T),        \
+      log##f(T), log2##f(T), rint##f(T), sin##f(T), sqrt##f(T), fmax##f(T, T), fmin##f(T, T), \
+      fmod##f(T, T), fma##f(T, T, T);
+LIBM(float, f) LIBM(double, )
 
 typedef int64_t pointer; /* arithmetic on real pointers does not always vectorise */
 
@@ -101,7 +111,7 @@ INLINE uint32_t to_f8E4M3FN(float x) {
   return (x != x ? 0x7f : least(narrowed(x, 3, 7), 0x7e)) | to_f32(x) >> 31 << 7;
 }
 INLINE float from_f8E4M3FN(uint32_t b) {
-  float magnitude = (b & 0x7f) == 0x7f ? NAN : from_f16((b & 0x7f) << 7) * 256;
+  float magnitude = (b & 0x7f) == 0x7f ? __builtin_nanf("") : from_f16((b & 0x7f) << 7) * 256;
   return from_f32(to_f32(magnitude) | b >> 7 << 31);
 }
 

@@ -23,6 +23,7 @@ Index = tuple[str, ...]
 REARRANGING = frozenset({"tt.splat", "tt.broadcast", "tt.expand_dims", "tt.trans"})
 INDEXING = REARRANGING | {"tt.reshape", "tt.unsplat", "tt.join", "tt.split", "tt.cat", "tt.gather"}
 _SOURCES = frozenset({"arith.constant", "tt.make_range", "ub.poison"})
+_FREE = REARRANGING | {"tt.reshape", "arith.constant"}  # they need no variable of their own
 
 
 class _Bits(str):
@@ -209,7 +210,9 @@ class Writer:
         for scope in self._scopes if index else ():
             if (value, index) in scope:
                 return scope[value, index]
-        name = self.variable(c_type(value.element), self.compute(value, index))
+        name = self.compute(value, index)
+        if not (value.op and value.op.name in _FREE):
+            name = self.variable(c_type(value.element), name)
         self._scopes[-1][value, index] = name
         return name
 

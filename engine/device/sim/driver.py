@@ -113,7 +113,7 @@ def _on_launch(launch: Any, handle: int, parameters: Any, device: int) -> int:
 
 def _folder_with_library() -> Path:
     source = Path(__file__).with_name("libcuda.c").read_text()
-    built = build.build("libcuda", source, lambda: source, (f"-Wl,-soname,{_NAME}",))
+    built = build.build("libcuda", source, (f"-Wl,-soname,{_NAME}",))
     folder = built.with_suffix("")
     folder.mkdir(exist_ok=True)
     with contextlib.suppress(FileExistsError):

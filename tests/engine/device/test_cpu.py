@@ -3,6 +3,7 @@
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -11,10 +12,13 @@ import triton
 import triton.language as tl
 from numpy.testing import assert_array_equal
 
+import tilegrad.functional as F
 from tilegrad import Out, Tensor, launch
+from tilegrad.engine.device.compiler import Specialization
 from tilegrad.engine.device.cpu import build
+from tilegrad.engine.device.cpu.lower import Lowering
 
-from ...devices import default_device, run_python
+from ...devices import Planning, default_device, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -29,27 +33,41 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def seven():
-    return "int answer(void) { return 7; }"
+SEVEN = "int answer(void) { return 7; }"
 
 
-def test_a_library_is_built_once(cache):
-    path = build.build("answer", "key", seven)
-    assert build.build("answer", "key", lambda: pytest.fail("built again")) == path
+def test_a_library_is_built_once(cache, monkeypatch):
+    path = build.build("answer", SEVEN)
+    monkeypatch.setenv("CC", "/nowhere")
+    assert build.build("answer", SEVEN) == path
     assert list(cache.iterdir()) == [path]
     assert cache.stat().st_mode & 0o077 == 0
 
 
+def test_a_kernel_is_lowered_once(cache):
+    assert build.kept_source("answer", "key", lambda: SEVEN) == SEVEN
+    assert build.kept_source("answer", "key", lambda: pytest.fail("lowered again")) == SEVEN
+
+
+def test_a_frozen_kernel_has_the_c_of_the_general_one():
+    with default_device(Planning("sm_90")) as device:
+        F.softmax(F.zeros((5, 12)), 1)
+    kernels = [Specialization(replace(device.launches[-1][1], frozen=x)) for x in (False, True)]
+    general, frozen = (x.ttir() for x in kernels)
+    assert "assume" in frozen
+    assert Lowering().source(frozen) == Lowering().source(general)
+
+
 @pytest.mark.parametrize("kept", [0, 100, -1])
 def test_a_truncated_entry_is_rebuilt(cache, kept):
-    path = build.build("answer", "key", seven)
+    path = build.build("answer", SEVEN)
     path.write_bytes(path.read_bytes()[:kept])
-    assert build.load(build.build("answer", "key", seven)).answer() == 7
+    assert build.load(build.build("answer", SEVEN)).answer() == 7
 
 
 def test_concurrent_builds_leave_one_whole_entry(cache):
     with ThreadPoolExecutor(4) as pool:
-        paths = set(pool.map(lambda _: build.build("answer", "key", seven), range(4)))
+        paths = set(pool.map(lambda _: build.build("answer", SEVEN), range(4)))
     assert set(cache.iterdir()) == paths
     assert build.load(paths.pop()).answer() == 7
 
@@ -59,20 +77,20 @@ def test_an_interrupted_build_leaves_nothing(cache):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        build.build("answer", "key", interrupted)
+        build.kept_source("answer", "key", interrupted)
     assert not list(cache.iterdir())
 
 
 def test_another_processor_has_other_entries(cache, monkeypatch):
-    path = build.build("answer", "key", seven)
+    path = build.build("answer", SEVEN)
     monkeypatch.setattr(build, "processor_features", lambda: "an older one")
-    assert build.build("answer", "key", seven) != path
+    assert build.build("answer", SEVEN) != path
 
 
 def test_a_cache_that_cannot_be_written_is_only_a_warning(cache):
     cache.write_text("a file in the way")
     with pytest.warns(UserWarning, match="TILEGRAD_CACHE_DIR"):
-        assert build.load(build.build("answer", "key", seven)).answer() == 7
+        assert build.load(build.build("answer", SEVEN)).answer() == 7
 
 
 @pytest.mark.parametrize(
@@ -82,7 +100,7 @@ def test_a_missing_compiler_is_named(cache, monkeypatch, variable, message):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv(variable, "/nowhere")
     with pytest.raises(build.BuildError, match=f"needs a C compiler, but {message}"):
-        build.build("answer", "key", seven)
+        build.build("answer", SEVEN)
 
 
 def test_an_edited_function_inside_a_tuple_is_compiled_again(tmp_path):
