@@ -16,9 +16,9 @@ from . import scalar
 from .dropout import keeps_weight
 from .dtypes import float32
 from .layout import Ints, merge_axes
-from .plan import Buffer, Choice, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Choice, Multiple, Plan, hint_strides, vector_width, writes
 from .target import cdiv, fit
-from .tiles import at_least_one, block, offset, program, unravel
+from .tiles import at_least_one, block, offset, unravel
 from .tiling import dot_precision
 
 LARGEST_HEAD = 128
@@ -89,8 +89,10 @@ def exp_for(x: tl.tensor, like: tl.tensor) -> tl.tensor:
     return libdevice.exp(x) if like.dtype == tl.float32 else tl.exp(x)
 
 
+@writes("out", "statistics")
 @triton.jit
 def attend(
+    program: tl.tensor,
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
@@ -112,7 +114,7 @@ def attend(
     would round the total away.
     """
     queries, keys = q[1], k[1]
-    matrix, number = unravel(program(queries), (0, tl.cdiv(queries, OWN)))
+    matrix, number = unravel(program, (0, tl.cdiv(queries, OWN)))
     batch, query = unravel(matrix, batch_sizes), block(number, OWN)
     q_tile = load_heads(q, batch, query, HEAD)
     peak = tl.full((OWN,), -float("inf"), tl.float32)
@@ -123,10 +125,12 @@ def attend(
         scores = masked(scores, mask, batch, query[:, None], key[None, :], keys, CAUSAL)
         higher = tl.maximum(peak, tl.max(scores, 1))
         shift = tl.where(higher == -float("inf"), 0, higher)  # all so far may be masked
-        weights, fade = exp_for(scores - shift[:, None], q_tile), exp_for(peak - shift, q_tile)
-        peak, total = higher, total * fade + tl.sum(weights, 1)
+        weights, rescale = exp_for(scores - shift[:, None], q_tile), exp_for(peak - shift, q_tile)
+        peak, total = higher, total * rescale + tl.sum(weights, 1)
         weights = dropped(weights, dropout, matrix, query[:, None], key[None, :]).to(q_tile.dtype)
-        result = tl.dot(weights, load_heads(v, batch, key, HEAD), result * fade[:, None], PRECISION)
+        result = tl.dot(
+            weights, load_heads(v, batch, key, HEAD), result * rescale[:, None], PRECISION
+        )
     share = tl.where(total == 0, 0, scalar.div(1.0, total))  # a query that sees nothing gives 0
     store_heads(out, batch, query, result * share[:, None])
     statistics += 2 * matrix * queries + query
@@ -152,8 +156,10 @@ def load_queries(
     return load_heads(q, batch, query, HEAD), dout_tile, peak, share, tl.sum(products, 1)
 
 
+@writes("dq", "dk", "dv")
 @triton.jit
 def attend_backward(
+    program: tl.tensor,
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
@@ -179,7 +185,7 @@ def attend_backward(
     """
     queries, keys = q[1], k[1]
     key_blocks = tl.cdiv(keys, OWN)
-    matrix, number = unravel(program(queries), (0, key_blocks + tl.cdiv(queries, OWN)))
+    matrix, number = unravel(program, (0, key_blocks + tl.cdiv(queries, OWN)))
     batch = unravel(matrix, batch_sizes)
     statistics += 2 * matrix * queries
     if number < key_blocks:

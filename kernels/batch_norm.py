@@ -13,21 +13,25 @@ import triton.language as tl
 from . import scalar
 from .dtypes import float32
 from .layout import merge_axes
-from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .pointwise import Step, plan_pointwise
 from .reduce import plan_sum_parts
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, program, unravel
+from .tiles import block, offset, unravel
 
 
 @triton.jit
 def chunk_of_rows(
-    rows: tl.tensor, channels: tl.tensor, chunk: tl.tensor, CHANNELS: tl.constexpr
+    program: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    chunk: tl.tensor,
+    CHANNELS: tl.constexpr,
 ) -> tl.tuple:
     """This program's part, its channels, and the bounds of its rows."""
     across = tl.cdiv(channels, CHANNELS)
-    part = program(rows) // across
-    c = block(program(rows) % across, CHANNELS)[None, :]
+    part = program // across
+    c = block(program % across, CHANNELS)[None, :]
     return part, c, part * chunk, tl.minimum(part * chunk + chunk, rows)
 
 
@@ -43,8 +47,10 @@ def load_rows(
     return tl.load(x + offset(unravel(row, sizes) + (c,), strides), inside, other=0).to(tl.float32)
 
 
+@writes("partial")
 @triton.jit
 def batch_moments(
+    program: tl.tensor,
     x: tl.tensor,
     strides: tl.tuple,
     partial: tl.tensor,
@@ -60,7 +66,7 @@ def batch_moments(
     Sums are taken about the mean of the first tile. About zero, a large mean would cancel the
     variance away.
     """
-    part, c, first, end = chunk_of_rows(rows, channels, chunk, CHANNELS)
+    part, c, first, end = chunk_of_rows(program, rows, channels, chunk, CHANNELS)
     lanes = tl.arange(0, ROWS)[:, None]
     tile = load_rows(
         x, strides[0], row_sizes, first + lanes, c, (first + lanes < end) & (c < channels)
@@ -88,8 +94,10 @@ def blend(running: tl.tensor, value: tl.tensor, weight: tl.tensor, inside: tl.te
     tl.store(running, old * (1 - weight) + value * weight, inside)
 
 
+@writes("mean", "rstd", "running")
 @triton.jit
 def merge_moments(
+    program: tl.tensor,
     partial: tl.tensor,
     mean: tl.tensor,
     rstd: tl.tensor,
@@ -104,7 +112,7 @@ def merge_moments(
     CHANNELS: tl.constexpr,
 ) -> None:
     """Merges the chunks of a block of channels, and moves the running statistics."""
-    c = block(program(rows), CHANNELS)[None, :]
+    c = block(program, CHANNELS)[None, :]
     first_mean = tl.load(partial + c, c < channels, other=0)
     count = rows.to(tl.float32)
     center = first_mean
@@ -130,12 +138,14 @@ def merge_moments(
         blend(running[0] + c * running_strides[0], center, new_weight, c < channels)
         blend(running[1] + c * running_strides[1], unbiased, new_weight, c < channels)
     if len(running) > 2:  # noqa: SIM102, since only this test is made when the kernel is compiled
-        if program(rows) == 0:
+        if program == 0:
             tl.store(running[2], tl.load(running[2]) + 1)
 
 
+@writes("partial")
 @triton.jit
 def batch_gradient_sums(
+    program: tl.tensor,
     x: tl.tensor,
     dy: tl.tensor,
     strides: tl.tuple,
@@ -150,7 +160,7 @@ def batch_gradient_sums(
     CHANNELS: tl.constexpr,
 ) -> None:
     """A chunk's share of the gradients of the weight and the bias."""
-    part, c, first, end = chunk_of_rows(rows, channels, chunk, CHANNELS)
+    part, c, first, end = chunk_of_rows(program, rows, channels, chunk, CHANNELS)
     center = tl.load(mean + c, c < channels, other=0)
     weight_lanes = tl.zeros((ROWS, CHANNELS), tl.float32)
     bias_lanes = tl.zeros((ROWS, CHANNELS), tl.float32)

@@ -8,16 +8,18 @@ import triton.language as tl
 
 from .dtypes import float32
 from .layout import VECTOR_BYTES, Layout
-from .many import batches, is_whole, mine, my_block, plan_like
-from .plan import Buffer, Plan
+from .many import batches, is_whole, own_block, plan_like, select
+from .plan import Buffer, Plan, writes
 from .target import cdiv
 
 # Each tensor starts on a multiple of this many elements, so that loads from it stay wide.
 _ALIGNMENT = VECTOR_BYTES // float32.itemsize
 
 
+@writes("targets")
 @triton.jit
 def pack_blocks(
+    program: tl.tensor,
     sources: tl.tuple,
     targets: tl.tuple,
     sizes: tl.tuple,
@@ -27,9 +29,12 @@ def pack_blocks(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program scales one block into the bucket. A tensor's last clears the gap after it."""
-    index, size = my_block(sizes, firsts, BLOCK)
-    source, target = mine(sources, firsts) + index, mine(targets, firsts) + index
-    if is_whole(sizes, firsts, BLOCK):
+    index, size = own_block(program, sizes, firsts, BLOCK)
+    source, target = (
+        select(program, sources, firsts) + index,
+        select(program, targets, firsts) + index,
+    )
+    if is_whole(program, sizes, firsts, BLOCK):
         tl.store(target, tl.load(source).to(tl.float32) * factor)
     else:
         x = tl.load(source, index < size, other=0).to(tl.float32)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from .indexing import tile_of, tiling
-from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .scalar import sigmoid, tanh
 from .tiles import offset
 
@@ -61,8 +61,10 @@ def gru_backward(x: tl.tuple) -> tl.tuple:
     return dreset, dstay, dnew, dreset, dstay, dnew * reset, dh * stay
 
 
+@writes("outputs")
 @triton.jit
 def run_cell(
+    program: tl.tensor,
     inputs: tl.tuple,
     outputs: tl.tuple,
     rows: tl.tensor,
@@ -72,7 +74,7 @@ def run_cell(
     COLUMNS: tl.constexpr,
 ) -> None:
     """One program per tile. An input is (pointer, strides), or (number,)."""
-    place = tile_of(columns, ROWS, COLUMNS)
+    place = tile_of(program, columns, ROWS, COLUMNS)
     inside = (place[0] < rows) & (place[1] < columns)
     values: tl.tuple = ()
     for i in tl.static_range(len(inputs)):

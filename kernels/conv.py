@@ -14,7 +14,7 @@ import triton.language as tl
 from .depthwise import plan_depthwise, plan_depthwise_weight_gradient
 from .dtypes import TRITON_TYPES, DType, float32
 from .layout import Ints
-from .plan import Buffer, Choice, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Choice, Multiple, Plan, hint_strides, vector_width, writes
 from .pointwise import (
     NO_EPILOGUE,
     Epilogue,
@@ -25,7 +25,7 @@ from .pointwise import (
     takes_epilogue,
 )
 from .reduce import plan_sum_parts
-from .tiles import at_least_one, block, offset, program, repeat, unravel
+from .tiles import at_least_one, block, offset, repeat, unravel
 from .tiling import Problem, Tiling
 from .window import CHANNELS_LAST, Pair, Window
 
@@ -64,8 +64,10 @@ def taps(start: tl.tensor, lanes: tl.tensor, sizes: tl.tuple, ONE_TAP: tl.conste
         return unravel(start + lanes, sizes)
 
 
+@writes("out")
 @triton.jit
 def convolve(
+    program: tl.tensor,
     x: tl.tensor,
     x_strides: tl.tuple,
     w: tl.tensor,
@@ -91,7 +93,7 @@ def convolve(
 ) -> None:
     """One program per block of pixels and block of one group's filters."""
     tiles = (0, tl.cdiv(pixels, BLOCK_M), tl.cdiv(filters, BLOCK_N))
-    group, tile_row, tile_column = unravel(program(pixels), tiles)
+    group, tile_row, tile_column = unravel(program, tiles)
     row, column = block(tile_row, BLOCK_M)[:, None], block(tile_column, BLOCK_N)[None, :]
     pixel = unravel(row, pixel_sizes)
     x += group * x_strides[0]
@@ -114,8 +116,10 @@ def convolve(
     tl.store(out + offset(where, out_strides), result, (row < pixels) & (column < filters))
 
 
+@writes("out")
 @triton.jit
 def convolve_weight_gradient(
+    program: tl.tensor,
     x: tl.tensor,
     x_strides: tl.tuple,
     dy: tl.tensor,
@@ -139,7 +143,7 @@ def convolve_weight_gradient(
 ) -> None:
     """One program sums one chunk of pixels for a block of taps and a block of filters."""
     tiles = (0, groups, tl.cdiv(terms, BLOCK_M), tl.cdiv(filters, BLOCK_N))
-    part, group, tile_row, tile_column = unravel(program(pixels), tiles)
+    part, group, tile_row, tile_column = unravel(program, tiles)
     term, column = block(tile_row, BLOCK_M), block(tile_column, BLOCK_N)[None, :]
     tap = unravel(term[None, :], tap_sizes)
     x += group * x_strides[0]

@@ -8,10 +8,10 @@ from triton.language.extra import libdevice
 
 from . import scalar
 from .dtypes import float32
-from .plan import Buffer, Plan
+from .plan import Buffer, Plan, writes
 from .softmax import LONGEST_BLOCK, load_block, peak_and_total, row_arguments, row_start
 from .target import cdiv
-from .tiles import block, program, report_fault
+from .tiles import block, report_fault
 
 
 @triton.jit
@@ -24,8 +24,10 @@ def store_loss(
     tl.store(scale, scalar.div(1.0, divisor))
 
 
+@writes("loss", "statistics", "scale", "partial", "fault")
 @triton.jit
 def cross_entropy(
+    program: tl.tensor,
     logits: tl.tensor,
     labels: tl.tensor,
     loss: tl.tensor,
@@ -44,7 +46,7 @@ def cross_entropy(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program per block of rows. It keeps two statistics a row, from which backward starts."""
-    row = block(program(rows), ROWS)[:, None]
+    row = block(program, ROWS)[:, None]
     logits = row_start(logits, strides[0], row, row_sizes)
     label = tl.load(row_start(labels, strides[1], row, row_sizes), row < rows, other=0).to(tl.int64)
     counted = (row < rows) & (label != ignored)
@@ -67,17 +69,19 @@ def cross_entropy(
 
     if REDUCTION == "none":
         tl.store(loss + row, losses, row < rows)
-        if program(rows) == 0:
+        if program == 0:
             tl.store(scale, 1.0)
     elif partial is None:
         store_loss(loss, scale, tl.sum(losses), tl.sum(counted.to(tl.float32)), REDUCTION == "mean")
     else:
-        tl.store(partial + 2 * program(rows), tl.sum(losses))
-        tl.store(partial + 2 * program(rows) + 1, tl.sum(counted.to(tl.float32)))
+        tl.store(partial + 2 * program, tl.sum(losses))
+        tl.store(partial + 2 * program + 1, tl.sum(counted.to(tl.float32)))
 
 
+@writes("loss", "scale")
 @triton.jit
 def sum_losses(
+    program: tl.tensor,
     partial: tl.tensor,
     loss: tl.tensor,
     scale: tl.tensor,
@@ -94,8 +98,10 @@ def sum_losses(
     store_loss(loss, scale, tl.sum(totals), tl.sum(counts), MEAN)
 
 
+@writes("dlogits")
 @triton.jit
 def cross_entropy_backward(
+    program: tl.tensor,
     logits: tl.tensor,
     labels: tl.tensor,
     dloss: tl.tensor,
@@ -113,8 +119,8 @@ def cross_entropy_backward(
 ) -> None:
     """Softmax less the target, one tile a program."""
     across = tl.cdiv(width, BLOCK)
-    row = block(program(rows) // across, ROWS)[:, None]
-    column = block(program(rows) % across, BLOCK)[None, :]
+    row = block(program // across, ROWS)[:, None]
+    column = block(program % across, BLOCK)[None, :]
     inside = (row < rows) & (column < width)
     label = tl.load(row_start(labels, strides[1], row, row_sizes), row < rows, other=0).to(tl.int64)
     weight = tl.load(row_start(dloss, strides[2], row, row_sizes), row < rows, other=0)

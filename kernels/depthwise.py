@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 from .dtypes import TRITON_TYPES, DType, float32
-from .plan import Buffer, Multiple, Plan, hint_strides
+from .plan import Buffer, Multiple, Plan, hint_strides, writes
 from .pointwise import Epilogue, constant_steps, operand_strides, run_chain
 from .pool import pixel_tile, pixel_tiling
 from .reduce import plan_sum_parts
 from .target import cdiv
-from .tiles import block, offset, program, repeat, unravel
+from .tiles import block, offset, repeat, unravel
 from .window import Pair
 
 
@@ -37,8 +37,10 @@ def load_tap(
     return tl.load(x[0] + offset((n, h, w, c), x[1]), inside, other=0)
 
 
+@writes("out")
 @triton.jit
 def depthwise(
+    program: tl.tensor,
     x: tl.tuple,
     w: tl.tuple,
     out: tl.tuple,
@@ -54,7 +56,7 @@ def depthwise(
     CHANNELS: tl.constexpr,
 ) -> None:
     """One program per block of output pixels and channels."""
-    n, i, j, c, exists = pixel_tile(pixel_sizes, channels, PIXELS, CHANNELS)
+    n, i, j, c, exists = pixel_tile(program, pixel_sizes, channels, PIXELS, CHANNELS)
     total = tl.zeros((PIXELS, CHANNELS), tl.float32)
     for r in range(tap_sizes[0]):
         for s in range(tap_sizes[1]):
@@ -65,8 +67,10 @@ def depthwise(
     tl.store(out[0] + offset((n, i, j, c), out[1]), result, exists)
 
 
+@writes("partial")
 @triton.jit
 def depthwise_weight_gradient(
+    program: tl.tensor,
     x: tl.tuple,
     dy: tl.tuple,
     partial: tl.tensor,
@@ -82,7 +86,7 @@ def depthwise_weight_gradient(
 ) -> None:
     """One program sums one chunk of pixels for one tap and a block of channels."""
     across = tl.cdiv(channels, CHANNELS)
-    part, r, s, column = unravel(program(pixels), (0,) + tap_sizes + (across,))
+    part, r, s, column = unravel(program, (0,) + tap_sizes + (across,))
     c = block(column, CHANNELS)[None, :]
     lanes = tl.zeros((PIXELS, CHANNELS), tl.float32)
     for start in range(part * chunk, tl.minimum(part * chunk + chunk, pixels), PIXELS):
@@ -90,7 +94,7 @@ def depthwise_weight_gradient(
         pixel, inside = unravel(row, pixel_sizes) + (c,), (row < pixels) & (c < channels)
         gradient = tl.load(dy[0] + offset(pixel, dy[1]), inside, other=0)
         lanes += multiply(load_tap(x, pixel, r, s, walk, inside), gradient, OPERAND)
-    partial += program(pixels) // across * channels + c
+    partial += program // across * channels + c
     tl.store(partial, tl.sum(lanes, 0, keep_dims=True), c < channels)
 
 

@@ -5,10 +5,10 @@ import triton.language as tl
 
 from .dtypes import bool_
 from .layout import Ints
-from .plan import Buffer, Multiple, Plan, vector_width
+from .plan import Buffer, Multiple, Plan, vector_width, writes
 from .random import scramble, words
 from .target import cdiv
-from .tiles import block, program
+from .tiles import block
 
 # A value is dropped if a random integer below this falls short of a threshold.
 RESOLUTION = 1 << 24
@@ -37,8 +37,10 @@ def keeps_weight(
     return (scramble(row ^ column) >> 8).to(tl.int32) >= threshold.to(tl.int32)
 
 
+@writes("out")
 @triton.jit
 def draw_mask(
+    program: tl.tensor,
     out: tl.tensor,
     seed: tl.tensor,
     counter: tl.tensor,
@@ -47,9 +49,9 @@ def draw_mask(
     BLOCK: tl.constexpr,
 ) -> None:
     """Philox gives four words a lane, so one program fills four blocks."""
-    bits = words(seed, counter, block(program(size), BLOCK))
+    bits = words(seed, counter, block(program, BLOCK))
     for word in tl.static_range(4):
-        index = block(4 * program(size) + word, BLOCK)
+        index = block(4 * program + word, BLOCK)
         tl.store(out + index, (bits[word] >> 8).to(tl.int32) >= threshold, index < size)
 
 

@@ -9,13 +9,15 @@ import triton.language as tl
 
 from . import scalar
 from .dtypes import float32
-from .many import batches, is_whole, mine, my_block, plan_like
-from .plan import Buffer, Plan
+from .many import batches, is_whole, own_block, plan_like, select
+from .plan import Buffer, Plan, writes
 from .reduce import combine_lanes, neutral, plan_reduce
 
 
+@writes("partial")
 @triton.jit
 def measure_blocks(
+    program: tl.tensor,
     tensors: tl.tuple,
     sizes: tl.tuple,
     firsts: tl.tuple,
@@ -27,9 +29,9 @@ def measure_blocks(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program combines the magnitudes in one block, squared or raised to `power` if asked."""
-    index, size = my_block(sizes, firsts, BLOCK)
-    places = mine(tensors, firsts) + index
-    if is_whole(sizes, firsts, BLOCK):
+    index, size = own_block(program, sizes, firsts, BLOCK)
+    places = select(program, tensors, firsts) + index
+    if is_whole(program, sizes, firsts, BLOCK):
         x = tl.load(places)
     else:
         x = tl.load(places, index < size, other=0)
@@ -39,7 +41,7 @@ def measure_blocks(
     elif power is not None:
         terms = tl.where(power == 0, tl.where(terms == 0, 0.0, 1.0), scalar.pow(terms, power))
     total = combine_lanes(tl.where(index < size, terms, NEUTRAL), 0, COMBINE)
-    tl.store(partial + tl.program_id(0) + tl.arange(0, 1), total)
+    tl.store(partial + program + tl.arange(0, 1), total)
 
 
 def plan_measure(plan: Plan, tensors: Sequence[Buffer], order: float) -> Buffer:
@@ -74,8 +76,10 @@ def clamped(x: tl.tensor, lower: tl.tensor, upper: tl.tensor) -> tl.tensor:
     return tl.where(x < lower, lower, tl.where(x > upper, upper, x))
 
 
+@writes("targets")
 @triton.jit
 def map_blocks(
+    program: tl.tensor,
     sources: tl.tuple,
     targets: tl.tuple,
     sizes: tl.tuple,
@@ -91,9 +95,12 @@ def map_blocks(
         if number.dtype.is_ptr():
             number = tl.load(number)
         values = values + (number,)
-    index, size = my_block(sizes, firsts, BLOCK)
-    source, target = mine(sources, firsts) + index, mine(targets, firsts) + index
-    if is_whole(sizes, firsts, BLOCK):
+    index, size = own_block(program, sizes, firsts, BLOCK)
+    source, target = (
+        select(program, sources, firsts) + index,
+        select(program, targets, firsts) + index,
+    )
+    if is_whole(program, sizes, firsts, BLOCK):
         tl.store(target, FUNCTION(tl.load(source).to(tl.float32), *values))
     else:
         x = tl.load(source, index < size, other=0).to(tl.float32)

@@ -13,10 +13,10 @@ import triton.language as tl
 
 from .dtypes import DType, int32, int64
 from .layout import Ints, broadcast_shapes, merge_axes
-from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .pointwise import plan_dense
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, program, report_fault, unravel
+from .tiles import block, offset, report_fault, unravel
 
 
 def index_dtype(count: int) -> DType:
@@ -24,8 +24,10 @@ def index_dtype(count: int) -> DType:
     return int32 if count < 2**31 else int64
 
 
+@writes("out", "fault")
 @triton.jit
 def row_numbers(
+    program: tl.tensor,
     out: tl.tensor,
     indices: tl.tuple,
     strides: tl.tuple,
@@ -36,7 +38,7 @@ def row_numbers(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program joins a block of indices, one for each axis, into row numbers."""
-    place = block(program(count), BLOCK)
+    place = block(program, BLOCK)
     inside = place < count
     coordinates = unravel(place, sizes)
     row, valid = tl.zeros((BLOCK,), tl.int64), inside
@@ -72,9 +74,11 @@ def plan_row_numbers(plan: Plan, op: str, indices: Sequence[Buffer], bounds: Int
 
 
 @triton.jit
-def tile_of(columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def tile_of(
+    program: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
     """This program's rows and columns."""
-    tile, across = program(columns), tl.cdiv(columns, COLUMNS)
+    tile, across = program, tl.cdiv(columns, COLUMNS)
     return block(tile // across, ROWS)[:, None], block(tile % across, COLUMNS)[None, :]
 
 
@@ -105,8 +109,10 @@ def tiling(rows: int, columns: int) -> tuple[int, dict[str, Any]]:
     return cdiv(rows, height) * cdiv(columns, width), {"ROWS": height, "COLUMNS": width}
 
 
+@writes("out")
 @triton.jit
 def take(
+    program: tl.tensor,
     out: tl.tensor,
     x: tl.tuple,
     rows: tl.tensor,
@@ -116,7 +122,7 @@ def take(
     COLUMNS: tl.constexpr,
 ) -> None:
     """One program fills a tile of out[i] = x[rows[i]]."""
-    place, column = tile_of(columns, ROWS, COLUMNS)
+    place, column = tile_of(program, columns, ROWS, COLUMNS)
     row = tl.load(rows + place, place < count, other=-1)
     values = load_rows(x, row, column, (row >= 0) & (column < columns))
     tl.store(out + place * columns + column, values, (place < count) & (column < columns))
@@ -134,16 +140,22 @@ def plan_take(plan: Plan, x: Buffer, rows: Buffer, axes: int) -> Buffer:
     return out
 
 
+@writes("places")
 @triton.jit
-def clear_places(places: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
-    row = block(program(size), BLOCK)
+def clear_places(
+    program: tl.tensor, places: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    row = block(program, BLOCK)
     tl.store(places + row, -1, row < size)
 
 
+@writes("places")
 @triton.jit
-def claim_rows(places: tl.tensor, rows: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+def note_places(
+    program: tl.tensor, places: tl.tensor, rows: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """A maximum of integers is the same in any order, so this atomic repeats exactly."""
-    place = block(program(count), BLOCK)
+    place = block(program, BLOCK)
     row = tl.load(rows + place, place < count, other=-1)
     tl.atomic_max(places + row, place.to(places.dtype.element_ty), row >= 0, sem="relaxed")
 
@@ -153,20 +165,25 @@ def plan_last_places(plan: Plan, rows: Buffer, shape: Ints) -> Buffer:
     out, rows = plan.empty(shape, index_dtype(rows.size)), plan_dense(plan, rows)
     plan.launch(clear_places, cdiv(out.size, TILE), places=out, size=out.size, BLOCK=TILE)
     plan.launch(
-        claim_rows, cdiv(rows.size, TILE), places=out, rows=rows, count=rows.size, BLOCK=TILE
+        note_places, cdiv(rows.size, TILE), places=out, rows=rows, count=rows.size, BLOCK=TILE
     )
     return out
 
 
+@writes("counts")
 @triton.jit
-def count_set(counts: tl.tensor, mask: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
-    row = block(program(size), BLOCK)
+def count_set(
+    program: tl.tensor, counts: tl.tensor, mask: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    row = block(program, BLOCK)
     is_set = tl.load(mask + row, row < size, other=0).to(tl.int32)
-    tl.store(counts + program(size), tl.sum(is_set))
+    tl.store(counts + program, tl.sum(is_set))
 
 
+@writes("rows", "places")
 @triton.jit
 def list_set(
+    program: tl.tensor,
     rows: tl.tensor,
     places: tl.tensor,
     counts: tl.tensor,
@@ -175,7 +192,7 @@ def list_set(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program lists a block's set elements, after those of the blocks before it."""
-    number = program(size)
+    number = program
     before = tl.zeros((BLOCK,), size.dtype)
     for start in range(0, number, BLOCK):
         earlier = start + tl.arange(0, BLOCK)

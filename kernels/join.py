@@ -8,19 +8,28 @@ import triton
 import triton.language as tl
 
 from .layout import merge_axes
-from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, program, unravel
+from .tiles import block, offset, unravel
 
 _PIECES = 8  # in one launch. Each has its own code, so more would compile slowly.
 
 
+@writes("targets")
 @triton.jit
-def copy_pieces(pieces: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def copy_pieces(
+    program: tl.tensor,
+    shapes: tl.tuple,
+    sources: tl.tuple,
+    targets: tl.tuple,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     """One program copies a tile of one piece. The pieces' tiles are numbered one after another."""
-    tile = program(pieces[0][0])
-    for i in tl.static_range(len(pieces)):
-        rows, columns, row_sizes, source, target = pieces[i]
+    tile = program
+    for i in tl.static_range(len(shapes)):
+        rows, columns, row_sizes = shapes[i]
+        source, target = sources[i], targets[i]
         across = tl.cdiv(columns, COLUMNS)
         tiles = tl.cdiv(rows, ROWS) * across
         if (tile >= 0) & (tile < tiles):
@@ -38,7 +47,7 @@ def _piece(source: Buffer, target: Buffer) -> tuple[Any, ...]:
         sizes, strides = (1, *sizes), [(0, *s) for s in strides]
     width = vector_width(target.dtype, sizes[-1])
     ends = [(x, hint_strides(s, width)) for x, s in zip((source, target), strides, strict=True)]
-    return math.prod(sizes[:-1]), Multiple(sizes[-1], width), sizes[:-1], *ends
+    return (math.prod(sizes[:-1]), Multiple(sizes[-1], width), sizes[:-1]), *ends
 
 
 def plan_concat(plan: Plan, sources: Sequence[Buffer], axis: int, out: Buffer) -> Buffer:
@@ -49,9 +58,10 @@ def plan_concat(plan: Plan, sources: Sequence[Buffer], axis: int, out: Buffer) -
             pieces.append(_piece(source, out.slice(axis, range(start, start + source.shape[axis]))))
         start += source.shape[axis]
     for first in range(0, len(pieces), _PIECES):
-        group = tuple(pieces[first : first + _PIECES])
-        columns = fit(max(piece[1].value for piece in group), (4, 32, 128, TILE))
+        shapes, reads, targets = zip(*pieces[first : first + _PIECES], strict=True)
+        columns = fit(max(shape[1].value for shape in shapes), (4, 32, 128, TILE))
         rows = TILE // columns
-        programs = sum(cdiv(piece[0], rows) * cdiv(piece[1].value, columns) for piece in group)
-        plan.launch(copy_pieces, programs, pieces=group, ROWS=rows, COLUMNS=columns)
+        programs = sum(cdiv(shape[0], rows) * cdiv(shape[1].value, columns) for shape in shapes)
+        ends: dict[str, Any] = {"sources": reads, "targets": targets}
+        plan.launch(copy_pieces, programs, shapes=shapes, **ends, ROWS=rows, COLUMNS=columns)
     return out

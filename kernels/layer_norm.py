@@ -13,10 +13,10 @@ import triton.language as tl
 from . import scalar
 from .dtypes import float32
 from .layout import merge_axes
-from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .reduce import plan_sum_parts
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, program, unravel
+from .tiles import block, offset, unravel
 
 _LONGEST_BLOCK = 2048
 _SUMMED_COLUMNS = 32  # of one program that sums the parameters' gradients
@@ -40,8 +40,10 @@ def load_parameter(x: tl.tuple, column: tl.tensor, shape: tl.tuple) -> tl.tensor
     return tl.load(x[0] + along, column < shape[1], other=0).to(tl.float32)
 
 
+@writes("y", "statistics")
 @triton.jit
 def layer_norm(
+    program: tl.tensor,
     x: tl.tuple,
     y: tl.tuple,
     weight: tl.tuple | None,
@@ -56,7 +58,7 @@ def layer_norm(
 ) -> None:
     """One program per block of rows. It leaves each row's mean and 1 / deviation."""
     rows, width = shape[0], shape[1]
-    row, lanes = block(program(rows), ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    row, lanes = block(program, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     mean, spread = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     if CENTER:
         # Summed about its first value, a flat row has an exact mean. Its 1 / deviation is so large
@@ -91,6 +93,7 @@ def load_statistics(statistics: tl.tensor, row: tl.tensor, rows: tl.tensor) -> t
 
 @triton.jit
 def input_gradient_rows(
+    program: tl.tensor,
     operands: tl.tuple,
     weight: tl.tuple | None,
     statistics: tl.tensor,
@@ -103,7 +106,7 @@ def input_gradient_rows(
     """(g - mean(g) - unit × mean(g × unit)) / deviation, where g is dy × weight."""
     x, dy, dx = operands
     rows, width = shape[0], shape[1]
-    row = block(program(rows), ROWS)[:, None]
+    row = block(program, ROWS)[:, None]
     mean, rstd = load_statistics(statistics, row, rows)
     share = scalar.div(1.0, width.to(tl.float32))
     shift, tilt = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
@@ -123,8 +126,10 @@ def input_gradient_rows(
                     shift += tl.sum(gradient, 1, keep_dims=True)
 
 
+@writes("dx", "partial")
 @triton.jit
 def layer_norm_backward(
+    program: tl.tensor,
     x: tl.tuple,
     dy: tl.tuple,
     dx: tl.tuple,
@@ -144,9 +149,11 @@ def layer_norm_backward(
     That holds each chunk's share of the gradients of the weight and the bias.
     """
     rows, width = shape[0], shape[1]
-    number = program(rows) - tl.cdiv(rows, ROWS)
+    number = program - tl.cdiv(rows, ROWS)
     if number < 0:
-        input_gradient_rows((x, dy, dx), weight, statistics, shape, CENTER, LONG, ROWS, BLOCK)
+        input_gradient_rows(
+            program, (x, dy, dx), weight, statistics, shape, CENTER, LONG, ROWS, BLOCK
+        )
     elif partial is not None:
         part, column_block = unravel(number, (0, tl.cdiv(width, SIDE)))
         column = block(column_block, SIDE)[None, :]

@@ -5,14 +5,16 @@ import triton.language as tl
 
 from . import scalar
 from .dtypes import float32
-from .plan import Buffer, Plan
+from .plan import Buffer, Plan, writes
 
 # Between these, neither the scale nor its inverse can reach 0 or infinity, and then stay there.
 LEAST_SCALE, MOST_SCALE = 2.0**-64, 2.0**64
 
 
+@writes("skip", "overflowed", "factor")
 @triton.jit
 def judge(
+    program: tl.tensor,
     skip: tl.tensor,
     overflowed: tl.tensor,
     scale: tl.tensor,
@@ -20,7 +22,7 @@ def judge(
     stands: tl.tensor,
     factor: tl.tensor,
 ) -> None:
-    """Decides on a step by its `largest` gradient. An earlier verdict against it may stand."""
+    """Decides on a step by its `largest` gradient. An earlier decision to skip it may stand."""
     finite = tl.load(largest) < float("inf")
     bad = ~finite | ((stands != 0) & (tl.load(skip) != 0))
     tl.store(factor, tl.where(bad, 0.0, scalar.div(1.0, tl.load(scale))))
@@ -47,8 +49,11 @@ def plan_judge(
     return factor
 
 
+@writes("state")
 @triton.jit
-def adjust(state: tl.tuple, settings: tl.tuple, least: tl.tensor, most: tl.tensor) -> None:
+def adjust(
+    program: tl.tensor, state: tl.tuple, settings: tl.tuple, least: tl.tensor, most: tl.tensor
+) -> None:
     scale, good_steps, overflowed = state
     growth, backoff, interval = settings
     bad = tl.load(overflowed) != 0

@@ -16,31 +16,36 @@ from .layout import Ints, Layout
 from .plan import Buffer, Plan
 from .pointwise import plan_copy
 from .target import TILE, cdiv, fit
-from .tiles import block, program
+from .tiles import block
 
 # With Adam's five pointers a parameter, 64 of them stay within CUDA's 4 KiB of arguments.
 MOST_PER_LAUNCH = 64
 
 
 @triton.jit
-def mine(values: tl.tuple, firsts: tl.tuple) -> tl.tensor:
+def select(program: tl.tensor, values: tl.tuple, firsts: tl.tuple) -> tl.tensor:
     """The item for the tensor that this program works on, whose first program is in `firsts`."""
     value = values[0]
     for i in tl.static_range(1, len(values)):
-        value = tl.where(tl.program_id(0) >= firsts[i], values[i], value)
+        value = tl.where(program >= firsts[i], values[i], value)
     return value
 
 
 @triton.jit
-def my_block(sizes: tl.tuple, firsts: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
+def own_block(
+    program: tl.tensor, sizes: tl.tuple, firsts: tl.tuple, BLOCK: tl.constexpr
+) -> tl.tuple:
     """This program's indices into its tensor, in the order of memory, and that tensor's size."""
-    return block(program(sizes[0]) - mine(firsts, firsts), BLOCK), mine(sizes, firsts)
+    return block(program - select(program, firsts, firsts), BLOCK), select(program, sizes, firsts)
 
 
 @triton.jit
-def is_whole(sizes: tl.tuple, firsts: tl.tuple, BLOCK: tl.constexpr) -> tl.tensor:
+def is_whole(
+    program: tl.tensor, sizes: tl.tuple, firsts: tl.tuple, BLOCK: tl.constexpr
+) -> tl.tensor:
     """Whether this program's block needs no mask. Its loads are then wide, whatever the size."""
-    return mine(sizes, firsts) - (program(sizes[0]) - mine(firsts, firsts)) * BLOCK >= BLOCK
+    start = (program - select(program, firsts, firsts)) * BLOCK
+    return select(program, sizes, firsts) - start >= BLOCK
 
 
 @dataclass(frozen=True)

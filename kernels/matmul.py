@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .dtypes import TRITON_TYPES, DType, float32
 from .layout import Ints, merge_axes
-from .plan import Buffer, Choice, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Choice, Multiple, Plan, hint_strides, vector_width, writes
 from .pointwise import (
     NO_EPILOGUE,
     Epilogue,
@@ -18,7 +18,7 @@ from .pointwise import (
     takes_epilogue,
 )
 from .split_k import plan_add_parts
-from .tiles import at_least_one, block, offset, program, repeat, unravel
+from .tiles import at_least_one, block, offset, repeat, unravel
 from .tiling import Problem, Tiling
 
 
@@ -40,8 +40,10 @@ def sum_by_pairs(lanes: tl.tensor) -> tl.tensor:
     return lanes
 
 
+@writes("out", "row_sums")
 @triton.jit
 def matmul(
+    program: tl.tensor,
     a: tl.tensor,
     a_strides: tl.tuple,
     b: tl.tensor,
@@ -73,7 +75,7 @@ def matmul(
     down, across = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     if row_sums is not None:
         across += 1
-    part, matrix, tile = unravel(program(M), (0, batches, down * across))
+    part, matrix, tile = unravel(program, (0, batches, down * across))
     tile_row, tile_column = grouped_tile(tile, down, across)
     row, column = block(tile_row, BLOCK_M)[:, None], block(tile_column, BLOCK_N)[None, :]
     batch = unravel(matrix, batch_sizes)

@@ -11,9 +11,8 @@ import triton.language as tl
 
 from . import scalar
 from .dtypes import bool_, int32
-from .plan import Buffer, Plan
+from .plan import Buffer, Plan, writes
 from .pointwise import plan_dense
-from .tiles import program
 
 _BITS = tl.constexpr(32)
 _STAGE = tl.constexpr(32 * 32)
@@ -36,8 +35,10 @@ def overlap(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     return scalar.div(width * height, areas - width * height)
 
 
+@writes("rivals", "beaten")
 @triton.jit
 def find_rivals(
+    program: tl.tensor,
     rivals: tl.tensor,
     beaten: tl.tensor,
     boxes: tl.tensor,
@@ -46,7 +47,7 @@ def find_rivals(
     first: tl.tensor,
 ) -> None:
     """One program per box: whether an earlier stage beats it, and who in its own stage would."""
-    place = program(first)
+    place = program
     box = load_boxes(boxes, first + place, place >= 0)
     word, bit = tl.arange(0, _BITS), tl.arange(0, _BITS)[None, :]
     lanes = word[:, None] * _BITS + bit
@@ -62,9 +63,15 @@ def find_rivals(
     )
 
 
+@writes("keep")
 @triton.jit
 def settle(
-    keep: tl.tensor, rivals: tl.tensor, beaten: tl.tensor, first: tl.tensor, count: tl.tensor
+    program: tl.tensor,
+    keep: tl.tensor,
+    rivals: tl.tensor,
+    beaten: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
 ) -> None:
     """Keeps each box of a stage unless one of its rivals was kept."""
     word = tl.arange(0, _BITS)

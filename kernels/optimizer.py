@@ -13,8 +13,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from . import scalar
-from .many import batches, is_whole, mine, my_block, plan_like
-from .plan import Buffer, Plan
+from .many import batches, is_whole, own_block, plan_like, select
+from .plan import Buffer, Plan, writes
 
 
 @triton.jit
@@ -138,7 +138,7 @@ def muon_momentum(
 
 @triton.jit
 def goes_ahead(skip: tl.tensor) -> tl.tensor:
-    """Whether the step is to be made. `skip` points to a loss scaler's verdict, or is None."""
+    """Whether the step is to be made. `skip` points to a loss scaler's `found_inf`, or is None."""
     if skip is None:
         return tl.full((), 1, tl.int1)
     else:
@@ -161,8 +161,11 @@ def update_block(
         tl.store(places[i + 1], new[i], inside)
 
 
+@writes("tensors")
 @triton.jit
 def update(
+    program: tl.tensor,
+    gradients: tl.tuple,
     tensors: tl.tuple,
     steps: tl.tuple,
     sizes: tl.tuple,
@@ -173,22 +176,23 @@ def update(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program per block of one parameter, taken in the order of its memory."""
-    index, size = my_block(sizes, firsts, BLOCK)
-    step = tl.load(mine(steps, firsts)) if len(steps) > 0 else 0.0
-    places: tl.tuple = ()
+    index, size = own_block(program, sizes, firsts, BLOCK)
+    step = tl.load(select(program, steps, firsts)) if len(steps) > 0 else 0.0
+    places: tl.tuple = (select(program, gradients, firsts) + index,)
     for i in tl.static_range(len(tensors)):
-        places = places + (mine(tensors[i], firsts) + index,)
+        places = places + (select(program, tensors[i], firsts) + index,)
     if goes_ahead(skip):
-        if is_whole(sizes, firsts, BLOCK):
+        if is_whole(program, sizes, firsts, BLOCK):
             update_block(places, None, settings, step, RULE)
         else:
             update_block(places, index < size, settings, step, RULE)
 
 
+@writes("steps")
 @triton.jit
-def count_step(steps: tl.tuple, firsts: tl.tuple, skip: tl.tensor) -> None:
+def count_step(program: tl.tensor, steps: tl.tuple, firsts: tl.tuple, skip: tl.tensor) -> None:
     """One program per step count. It is a launch of its own, as `update` reads them all over."""
-    step = mine(steps, firsts)
+    step = select(program, steps, firsts)
     tl.store(step, tl.load(step) + goes_ahead(skip).to(tl.float32))
 
 
@@ -212,10 +216,11 @@ def plan_update(
         if steps:
             firsts = tuple(range(len(steps)))
             plan.launch(count_step, len(chosen), warps=1, steps=steps, firsts=firsts, skip=skip)
-        rows = [(plan_like(plan, m.gradient, m.parameter), m.parameter, *m.state) for m in chosen]
+        rows = [(m.parameter, *m.state) for m in chosen]
         batch.launch(
             plan,
             update,
+            gradients=batch.padded([plan_like(plan, m.gradient, m.parameter) for m in chosen]),
             tensors=tuple(batch.padded(column) for column in zip(*rows, strict=True)),
             steps=steps,
             settings=settings,

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from .dtypes import DType, int32
@@ -142,6 +143,26 @@ class Choice:
         return self.pick(target.tuned.get(self.name)) or self.candidates[0]
 
 
+def writes(*parameters: str) -> Callable[[Any], Any]:
+    """Declares the parameters that a body stores through. It only reads the others.
+
+    The order of launches follows from this, and checked mode verifies it.
+    """
+
+    def declare(body: Any) -> Any:
+        assert set(parameters) <= set(body.arg_names), body.__name__
+        body.writes = frozenset(parameters)
+        return body
+
+    return declare
+
+
+def buffers_in(arguments: Iterable[Any]) -> Iterator[Buffer]:
+    for x in leaves(tuple(arguments)):
+        if isinstance(x := x.value if isinstance(x, Multiple) else x, Buffer):
+            yield x
+
+
 @dataclass(frozen=True)
 class Launch:
     """One kernel launch. Integers in `args` are 64-bit if `wide`, and compiled in if `frozen`."""
@@ -149,10 +170,23 @@ class Launch:
     kernel: Any
     grid: tuple[int, int, int]
     args: dict[str, Any]
+    writes: frozenset[str]  # the names of the arguments that it stores through
     options: dict[str, Any]
-    wide: bool
+    wide: bool = False
     frozen: bool = False
     choice: Choice | None = None  # on the first of the launches that it led to
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.__name__)
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(buffers_in(self.args.values()))
+
+    @cached_property
+    def written(self) -> tuple[Buffer, ...]:
+        return tuple(buffers_in(x for name, x in self.args.items() if name in self.writes))
 
 
 @dataclass
@@ -217,7 +251,7 @@ class Plan:
         options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
         options["enable_reflect_ftz"] = False  # or libdevice takes the tiniest numbers for zero
         wide = largest >= self.target.narrow_index_limit
-        self.launches.append(Launch(kernel, (programs, 1, 1), args, options, wide))
+        self.launches.append(Launch(kernel, (programs, 1, 1), args, kernel.writes, options, wide))
 
 
 def _magnitude(argument: Any) -> int:

@@ -16,9 +16,9 @@ import triton.language as tl
 from . import scalar
 from .dtypes import TRITON_TYPES, DType, working_dtype
 from .layout import Ints, Layout, axis_order, merge_axes, reshaped_strides
-from .plan import Buffer, Const, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Const, Multiple, Plan, hint_strides, vector_width, writes
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, program, repeat, unravel
+from .tiles import block, offset, repeat, unravel
 
 
 @dataclass(frozen=True)
@@ -132,8 +132,10 @@ def run_chain(
     return values[len(values) - 1]
 
 
+@writes("out")
 @triton.jit
 def pointwise(
+    program: tl.tensor,
     out: tl.tensor,
     out_strides: tl.tuple,
     operands: tl.tuple,
@@ -146,7 +148,7 @@ def pointwise(
     COLUMNS: tl.constexpr,
 ) -> None:
     """One program per tile. Columns are the fastest axis, so only a row's index is divided."""
-    tile = program(columns)
+    tile = program
     if ROWS == 1 and len(row_sizes) == 0:
         row, column = tl.zeros((1, 1), tile.dtype), block(tile, COLUMNS)[None, :]
     else:
@@ -221,9 +223,10 @@ def plan_dense(plan: Plan, x: Buffer, order: Sequence[int] | None = None) -> Buf
     return plan_copy(plan, x, plan.empty(x.shape, x.dtype, order))
 
 
+@writes("out")
 @triton.jit
-def count_up(out: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
-    index = block(program(size), BLOCK)
+def count_up(program: tl.tensor, out: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    index = block(program, BLOCK)
     tl.store(out + index, index, index < size)
 
 

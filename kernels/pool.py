@@ -9,9 +9,9 @@ import triton.language as tl
 from . import scalar
 from .dtypes import int32, uint8
 from .layout import Ints
-from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, program, unravel
+from .tiles import block, offset, unravel
 from .window import CHANNELS_LAST, Window
 
 # What is taken from a window. PICK takes the tap that won an earlier MAX.
@@ -20,12 +20,16 @@ MAX, PICK, AVERAGE, AVERAGE_WITH_PADDING = map(tl.constexpr, range(4))
 
 @triton.jit
 def pixel_tile(
-    sizes: tl.tuple, channels: tl.tensor, PIXELS: tl.constexpr, CHANNELS: tl.constexpr
+    program: tl.tensor,
+    sizes: tl.tuple,
+    channels: tl.tensor,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
 ) -> tl.tuple:
     """This program's (n, h, w, c), and the mask of those that exist."""
     across = tl.cdiv(channels, CHANNELS)
-    pixel = block(program(channels) // across, PIXELS)[:, None]
-    c = block(program(channels) % across, CHANNELS)[None, :]
+    pixel = block(program // across, PIXELS)[:, None]
+    c = block(program % across, CHANNELS)[None, :]
     n, h, w = unravel(pixel, sizes)
     return n, h, w, c, (n < sizes[0]) & (c < channels)
 
@@ -43,8 +47,10 @@ def divisor(
         return (size[0] * size[1]).to(tl.float32)
 
 
+@writes("y", "winners")
 @triton.jit
 def pool(
+    program: tl.tensor,
     x: tl.tensor,
     x_strides: tl.tuple,
     y: tl.tensor,
@@ -61,7 +67,7 @@ def pool(
 ) -> None:
     """One program per block of output pixels and channels, which walks their windows."""
     size, stride, padding = window
-    n, i, j, c, exists = pixel_tile(pooled, channels, PIXELS, CHANNELS)
+    n, i, j, c, exists = pixel_tile(program, pooled, channels, PIXELS, CHANNELS)
     top, left = i * stride[0] - padding[0], j * stride[1] - padding[1]
     result = tl.full((PIXELS, CHANNELS), -float("inf") if MODE == MAX else 0, tl.float32)
     if MODE == PICK:
@@ -89,8 +95,10 @@ def pool(
     tl.store(y + offset((n, i, j, c), y_strides), result, exists)
 
 
+@writes("x")
 @triton.jit
 def unpool(
+    program: tl.tensor,
     x: tl.tensor,
     x_strides: tl.tuple,
     y: tl.tensor,
@@ -110,7 +118,7 @@ def unpool(
     Each input pixel gathers from the windows that cover it, so overlaps need no atomics.
     """
     size, stride, padding = window
-    n, h, w, c, exists = pixel_tile(image, channels, PIXELS, CHANNELS)
+    n, h, w, c, exists = pixel_tile(program, image, channels, PIXELS, CHANNELS)
     last_i, last_j = (h + padding[0]) // stride[0], (w + padding[1]) // stride[1]
     across = tl.cdiv(size[1], stride[1])
     total = tl.zeros((PIXELS, CHANNELS), tl.float32)

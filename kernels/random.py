@@ -6,9 +6,9 @@ from triton.language.extra import libdevice
 
 from .dtypes import float32, int32
 from .layout import Ints
-from .plan import Buffer, Multiple, Plan, vector_width
+from .plan import Buffer, Multiple, Plan, vector_width, writes
 from .target import cdiv
-from .tiles import block, program
+from .tiles import block
 
 # Which element gets which number depends on this, so it is the same for every target.
 _BLOCK = 256
@@ -39,8 +39,10 @@ def box_muller(u: tl.tensor, v: tl.tensor) -> tl.tuple:
     return radius * libdevice.cospi(2 * v), radius * libdevice.sinpi(2 * v)
 
 
+@writes("out")
 @triton.jit
 def draw(
+    program: tl.tensor,
     out: tl.tensor,
     seed: tl.tensor,
     counter: tl.tensor,
@@ -51,13 +53,13 @@ def draw(
     BLOCK: tl.constexpr,
 ) -> None:
     """Philox gives four words a lane, so one program fills four blocks."""
-    a, b, c, d = words(seed, counter, block(program(size), BLOCK))
+    a, b, c, d = words(seed, counter, block(program, BLOCK))
     if NORMAL:
         values = box_muller(unit(a), unit(b)) + box_muller(unit(c), unit(d))
     else:
         values = (unit(a), unit(b), unit(c), unit(d))
     for word in tl.static_range(4):
-        index = block(4 * program(size) + word, BLOCK)
+        index = block(4 * program + word, BLOCK)
         tl.store(out + index, shift + scale * values[word], index < size)
 
 
@@ -88,8 +90,10 @@ def plan_draw(
     return out
 
 
+@writes("out")
 @triton.jit
 def draw_integers(
+    program: tl.tensor,
     out: tl.tensor,
     seed: tl.tensor,
     counter: tl.tensor,
@@ -99,7 +103,7 @@ def draw_integers(
     BLOCK: tl.constexpr,
 ) -> None:
     """Scales 64 random bits to a span of at most 32, so that no bias can be measured."""
-    index = block(program(size), BLOCK)
+    index = block(program, BLOCK)
     a, b, _, _ = words(seed, counter, index)
     span = span.to(tl.uint64)
     scaled = (a.to(tl.uint64) * span + (b.to(tl.uint64) * span >> 32)) >> 32
@@ -133,8 +137,10 @@ def scramble(x: tl.tensor) -> tl.tensor:
     return x ^ (x >> 16)
 
 
+@writes("out")
 @triton.jit
 def permute(
+    program: tl.tensor,
     out: tl.tensor,
     seed: tl.tensor,
     counter: tl.tensor,
@@ -149,7 +155,7 @@ def permute(
     A round pairs every place with its mirror image about a random pivot, and one coin for each
     pair says whether the two swap. That is a bijection for any length, so nothing is sorted.
     """
-    index = block(program(size), BLOCK)
+    index = block(program, BLOCK)
     place, length = (start + index).to(tl.uint32), length.to(tl.uint32)
     for turn in range(ROUNDS):
         a, b, c, _ = words(seed, counter, turn)

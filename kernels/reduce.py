@@ -11,10 +11,10 @@ import triton.language as tl
 from . import scalar
 from .dtypes import FLOATS, TRITON_TYPES, DType, bool_, working_dtype
 from .layout import Layout, merge_axes
-from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .pointwise import NO_EPILOGUE, Epilogue, constant_steps, operand_strides, run_chain
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, program, repeat, unravel
+from .tiles import block, offset, repeat, unravel
 
 
 @triton.jit
@@ -39,8 +39,10 @@ def add_compensated(total: tl.tensor, excess: tl.tensor, term: tl.tensor) -> tl.
     return rounded, tl.where(tl.abs(excess) < float("inf"), excess, 0)
 
 
+@writes("out")
 @triton.jit
 def reduce(
+    program: tl.tensor,
     x: tl.tensor,
     kept_strides: tl.tuple,
     reduced_strides: tl.tuple,
@@ -69,8 +71,8 @@ def reduce(
     combined once, at the end.
     """
     blocks = tl.cdiv(results, RESULTS)
-    part = program(results) // blocks
-    index = tl.expand_dims(block(program(results) % blocks, RESULTS), AXIS)
+    part = program // blocks
+    index = tl.expand_dims(block(program % blocks, RESULTS), AXIS)
     kept = unravel(index, kept_sizes)
     x += offset(kept, kept_strides)
     lanes = tl.expand_dims(tl.arange(0, TERMS), 1 - AXIS)

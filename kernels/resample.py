@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from . import scalar
-from .plan import Buffer, Plan, hint_strides
+from .plan import Buffer, Plan, hint_strides, writes
 from .pool import pixel_tile, pixel_tiling
 from .tiles import offset
 from .window import CHANNELS_LAST
@@ -74,8 +74,10 @@ def weigh(
         return other, tl.where(other < axis[0], FILTER(own, other, axis), 0)
 
 
+@writes("y")
 @triton.jit
 def resample(
+    program: tl.tensor,
     x: tl.tensor,
     x_strides: tl.tuple,
     y: tl.tensor,
@@ -90,7 +92,7 @@ def resample(
     CHANNELS: tl.constexpr,
 ) -> None:
     """One program per block of pixels and channels of `y`."""
-    n, i, j, c, exists = pixel_tile(sizes, channels, PIXELS, CHANNELS)
+    n, i, j, c, exists = pixel_tile(program, sizes, channels, PIXELS, CHANNELS)
     total = tl.zeros((PIXELS, CHANNELS), tl.float32)
     for down in range(bands[0][2]):
         h, row_weight = weigh(i, down, axes[0], bands[0], FILTER, TRANSPOSED)

@@ -7,13 +7,15 @@ import triton.language as tl
 
 from .dtypes import TRITON_TYPES, working_dtype
 from .layout import merge_axes
-from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, program, unravel
+from .tiles import block, offset, unravel
 
 
+@writes("out", "totals")
 @triton.jit
 def running_sums(
+    program: tl.tensor,
     x: tl.tensor,
     out: tl.tensor | None,
     totals: tl.tensor | None,
@@ -31,7 +33,7 @@ def running_sums(
     With no `out`, it finds its own chunk's total instead.
     """
     parts = tl.cdiv(length, chunk)
-    part, row = program(rows) % parts, block(program(rows) // parts, ROWS)[:, None]
+    part, row = program % parts, block(program // parts, ROWS)[:, None]
     lanes, where = tl.arange(0, BLOCK)[None, :], unravel(row, row_sizes)
     carry = tl.zeros((ROWS, 1), WORKING)
     if out is not None and totals is not None:

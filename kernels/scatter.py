@@ -13,7 +13,7 @@ import triton.language as tl
 from .dtypes import working_dtype
 from .indexing import as_rows, load_rows, tile_of, tiling
 from .layout import Ints
-from .plan import Buffer, Plan
+from .plan import Buffer, Plan, writes
 from .pointwise import plan_dense
 from .sort import plan_merges, search
 
@@ -23,8 +23,10 @@ def add_in_row(row_a: tl.tensor, a: tl.tensor, row_b: tl.tensor, b: tl.tensor) -
     return row_b, tl.where(row_a == row_b, a + b, b)
 
 
+@writes("sums")
 @triton.jit
 def sum_stretches(
+    program: tl.tensor,
     sums: tl.tensor,
     values: tl.tuple,
     rows: tl.tensor,
@@ -35,7 +37,7 @@ def sum_stretches(
     COLUMNS: tl.constexpr,
 ) -> None:
     """One program sums each row's stretch of a tile of sorted values, into its last place."""
-    place, column = tile_of(columns, ROWS, COLUMNS)
+    place, column = tile_of(program, columns, ROWS, COLUMNS)
     row = tl.load(rows + place, place < count, other=-1)
     used = (row >= 0) & (column < columns)
     origin = tl.load(order + place, place < count, other=0)
@@ -45,8 +47,10 @@ def sum_stretches(
     tl.store(sums + place * columns + column, running, used & (following != row))
 
 
+@writes("out")
 @triton.jit
 def sum_rows(
+    program: tl.tensor,
     out: tl.tensor,
     sums: tl.tensor,
     rows: tl.tensor,
@@ -58,7 +62,7 @@ def sum_rows(
     COLUMNS: tl.constexpr,
 ) -> None:
     """One program fills a tile of the result, adding the stretches of each row one by one."""
-    row, column = tile_of(columns, ROWS, COLUMNS)
+    row, column = tile_of(program, columns, ROWS, COLUMNS)
     zero = tl.zeros_like(row)
     begin = search(rows, zero, zero + count, row - 1, steps)
     end = search(rows, begin, zero + count, row, steps)

@@ -9,9 +9,9 @@ from triton.language.extra import libdevice
 
 from . import scalar
 from .layout import merge_axes
-from .plan import Buffer, Multiple, Plan, hint_strides, vector_width
+from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, program, unravel
+from .tiles import block, offset, unravel
 
 
 @triton.jit
@@ -45,8 +45,10 @@ def peak_and_total(
     return peak, total
 
 
+@writes("y")
 @triton.jit
 def softmax(
+    program: tl.tensor,
     x: tl.tensor,
     y: tl.tensor,
     strides: tl.tuple,
@@ -59,7 +61,7 @@ def softmax(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program per block of rows. Rows that fit stay in registers between the two reductions."""
-    row = block(program(rows), ROWS)[:, None]
+    row = block(program, ROWS)[:, None]
     x, y = row_start(x, strides[0], row, row_sizes), row_start(y, strides[1], row, row_sizes)
     if LONG:
         peak, total = peak_and_total(x, strides[0], row < rows, width, BLOCK)
@@ -74,8 +76,10 @@ def softmax(
         tl.store(y + column * strides[1][0], result, inside)
 
 
+@writes("dx")
 @triton.jit
 def softmax_backward(
+    program: tl.tensor,
     y: tl.tensor,
     dy: tl.tensor,
     dx: tl.tensor,
@@ -89,7 +93,7 @@ def softmax_backward(
     BLOCK: tl.constexpr,
 ) -> None:
     """y (dy - Σ y dy), or dy - exp(y) Σ dy for the logarithm."""
-    row = block(program(rows), ROWS)[:, None]
+    row = block(program, ROWS)[:, None]
     y, dy = row_start(y, strides[0], row, row_sizes), row_start(dy, strides[1], row, row_sizes)
     dx = row_start(dx, strides[2], row, row_sizes)
     long_total = tl.zeros((ROWS, 1), tl.float32)

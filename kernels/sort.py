@@ -11,9 +11,9 @@ import triton.language as tl
 from .dtypes import FLOATS, int32, int64
 from .indexing import index_dtype
 from .layout import merge_axes
-from .plan import Buffer, Plan
+from .plan import Buffer, Plan, writes
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, program, unravel
+from .tiles import block, offset, unravel
 
 _LONGEST_RUN = 256
 _WAYS = 8  # the runs that one launch merges
@@ -37,8 +37,10 @@ def load_keys(
     return tl.where(inside, -keys if DESCENDING else keys, LAST)
 
 
+@writes("keys", "order")
 @triton.jit
 def sort_runs(
+    program: tl.tensor,
     keys: tl.tensor,
     order: tl.tensor,
     x: tl.tensor,
@@ -54,7 +56,7 @@ def sort_runs(
     RUN: tl.constexpr,
 ) -> None:
     """One program per block of runs. A key's place is the number of keys that go before it."""
-    number, lane = block(program(runs), RUNS)[:, None], tl.arange(0, RUN)[None, :]
+    number, lane = block(program, RUNS)[:, None], tl.arange(0, RUN)[None, :]
     first, exists = number % runs_in_row * run, number < runs
     x += offset(unravel(number // runs_in_row, row_sizes), strides[1:]) + first * strides[0]
     inside = exists & (lane < run)
@@ -79,8 +81,10 @@ def search(
     return low
 
 
+@writes("merged_keys", "merged_order")
 @triton.jit
 def merge_runs(
+    program: tl.tensor,
     merged_keys: tl.tensor,
     merged_order: tl.tensor,
     keys: tl.tensor,
@@ -92,7 +96,7 @@ def merge_runs(
     BLOCK: tl.constexpr,
 ) -> None:
     """Merges `WAYS` runs into one: a key's new place is the number of keys that go before it."""
-    place = block(program(count), BLOCK)
+    place = block(program, BLOCK)
     inside = place < count
     key = tl.load(keys + place, inside, other=0)
     own, way = (place // run)[:, None], tl.arange(0, WAYS)[None, :]

@@ -5,11 +5,11 @@ import triton.language as tl
 
 from .dtypes import TRITON_TYPES, DType
 from .layout import merge_axes
-from .plan import Buffer, Multiple, Plan, vector_width
+from .plan import Buffer, Multiple, Plan, vector_width, writes
 from .pointwise import Epilogue, constant_steps, operand_strides, run_chain
 from .reduce import add_compensated
 from .target import cdiv
-from .tiles import block, program, repeat, unravel
+from .tiles import block, repeat, unravel
 
 _BLOCK = 512
 
@@ -26,8 +26,10 @@ def sum_in_turn(
     return total
 
 
+@writes("out", "row_sums")
 @triton.jit
 def add_parts(
+    program: tl.tensor,
     partial: tl.tensor,
     out: tl.tensor,
     partial_row_sums: tl.tensor,
@@ -43,7 +45,7 @@ def add_parts(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program per block of results, and after those one per block of the row sums."""
-    number, blocks = program(results), tl.cdiv(results, BLOCK)
+    number, blocks = program, tl.cdiv(results, BLOCK)
     if row_sums is not None and number >= blocks:
         row = block(number - blocks, BLOCK)
         sums = sum_in_turn(partial_row_sums, row, rows, parts)

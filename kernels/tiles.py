@@ -5,12 +5,6 @@ import triton.language as tl
 
 
 @triton.jit
-def program(size: tl.tensor) -> tl.tensor:
-    """This program's number, as wide as `size`: 64 bits only in launches that need them."""
-    return tl.program_id(0).to(size.dtype)
-
-
-@triton.jit
 def block(number: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """The indices of the block with this number."""
     return number * BLOCK + tl.arange(0, BLOCK)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from . import scalar
-from .plan import Buffer, Plan, hint_strides
+from .plan import Buffer, Plan, hint_strides, writes
 from .pool import pixel_tile, pixel_tiling
 from .tiles import offset
 from .window import CHANNELS_LAST, Pair
@@ -65,8 +65,10 @@ def corner(position: tl.tensor, LINEAR: tl.constexpr) -> tl.tuple:
     return whole.to(tl.int32), position - whole
 
 
+@writes("y")
 @triton.jit
 def warp(
+    program: tl.tensor,
     x: tl.tensor,
     x_strides: tl.tuple,
     y: tl.tensor,
@@ -84,7 +86,7 @@ def warp(
     CHANNELS: tl.constexpr,
 ) -> None:
     """One program per block of output pixels and channels."""
-    n, i, j, c, exists = pixel_tile(warped, channels, PIXELS, CHANNELS)
+    n, i, j, c, exists = pixel_tile(program, warped, channels, PIXELS, CHANNELS)
     matrix = (matrices + n * matrix_strides[0], matrix_strides, n < warped[0])
     across, down = projected(matrix, 0, i, j), projected(matrix, 1, i, j)
     if not AFFINE:

@@ -23,6 +23,7 @@ from tilegrad.engine.device.cpu import native
 from tilegrad.engine.device.cpu.device import CpuDevice
 from tilegrad.engine.device.cuda import CudaDevice
 from tilegrad.engine.jit.program import Program
+from tilegrad.kernels.bodies import alone
 from tilegrad.kernels.plan import Const, Plan, leaves
 
 # Compiling is most of the time that `make test` takes from a cold cache.
@@ -43,7 +44,7 @@ PLANNERS = sorted({str(Path(x.fn.__code__.co_filename).resolve()) for x in KERNE
 
 def new_coverage():
     measured = coverage.Coverage(None, branch=True, include=PLANNERS, config_file=False)
-    measured.exclude("@triton.jit")
+    measured.exclude("@triton.jit|@_named")
     measured.exclude("def takes_epilogue")  # a decorator, which runs on import
     measured.set_option("run:disable_warnings", ["no-data-collected"])
     return measured
@@ -89,7 +90,7 @@ class Census:
 
     def note_functions(self, plan):
         for launch in plan.launches:
-            for x in leaves((launch.kernel, *launch.args.values())):
+            for x in leaves((alone, launch.kernel, *launch.args.values())):
                 if isinstance(x := x.value if isinstance(x, Const) else x, JITFunction):
                     found = compiler.functions_in(x)
                     self.found["functions"] |= {f"{f.fn.__module__}.{f.__name__}" for f in found}

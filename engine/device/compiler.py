@@ -18,6 +18,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import triton
+import triton.language as tl
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaDriver
@@ -25,6 +26,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 
+from ...kernels.bodies import alone
 from ...kernels.dtypes import TRITON_TYPES, DType, bool_
 from ...kernels.layout import VECTOR_BYTES
 from ...kernels.plan import Buffer, Const, Launch, Multiple
@@ -47,6 +49,7 @@ class Parameter:
     name: str
     type: str
     value: Buffer | int | float
+    written: bool
 
 
 class Launcher(NamedTuple):
@@ -99,8 +102,7 @@ class Specialization:
     """
 
     def __init__(self, launch: Launch) -> None:
-        self.kernel, self.options = launch.kernel, launch.options
-        self.name: str = self.kernel.__name__
+        self.kernel, self.name, self.options = launch.kernel, launch.name, launch.options
         self.parameters: list[Parameter] = []
         self._wide = launch.wide
         # A user's kernel is left as Triton would compile it.
@@ -112,17 +114,26 @@ class Specialization:
         self._signature = {}
         self._compiled: dict[int, Any] = {}
         _check_grid(self.name, launch.grid)
-        for p in self.kernel.params:
-            value = launch.args[p.name]
-            value = Const(value) if p.is_constexpr and not isinstance(value, Const) else value
-            self._signature[p.name] = self._declare(p.name, (p.num,), value)
+        self._entry, args = self.kernel, launch.args
+        if self._is_own:
+            index = tl.int64 if launch.wide else tl.int32
+            self._entry = alone
+            args = {"arguments": launch, "BODY": self.kernel, "INDEX": index, "NAME": self.name}
+        for p in self._entry.params:
+            written = p.name in launch.writes
+            self._signature[p.name] = self._declare(p.name, (p.num,), _passed(p, args), written)
 
-    def _declare(self, name: str, path: tuple[int, ...], value: Any) -> Any:
-        """Notes one argument, and returns its type."""
+    def _declare(self, name: str, path: tuple[int, ...], value: Any, written: bool) -> Any:
+        """Notes one argument, and returns its type. A launch stands for its body's arguments."""
+        if isinstance(value, Launch):
+            return tuple(
+                self._declare(p.name, (*path, i), _passed(p, value.args), p.name in value.writes)
+                for i, p in enumerate(value.kernel.params[1:])
+            )
         if isinstance(value, tuple):
             labels = getattr(value, "_fields", None)
             names = [f"{name}.{labels[i]}" if labels else f"{name}[{i}]" for i in range(len(value))]
-            types = [self._declare(names[i], (*path, i), item) for i, item in enumerate(value)]
+            types = [self._declare(names[i], (*path, i), x, written) for i, x in enumerate(value)]
             return type(value)(*types) if labels else tuple(types)
         if value is None or isinstance(value, Const):
             self._constants[path] = value and value.value
@@ -144,7 +155,7 @@ class Specialization:
                 self._frozen[len(self.parameters)] = value
         if factor > 1:
             self._hints[path] = [["tt.divisibility", factor]]
-        self.parameters.append(Parameter(name, kind, value))
+        self.parameters.append(Parameter(name, kind, value, written))
         return kind
 
     @cached_property
@@ -152,7 +163,7 @@ class Specialization:
         """Differs whenever the compiled code may, or the source lines that it names."""
         constants = [(path, _fingerprint(value)) for path, value in self._constants.items()]
         facts = (self._signature, constants, self._hints, sorted(self.options.items()))
-        text = f"{triton.__version__} {_fingerprint(self.kernel)} {facts}{self._frozen or ''}"
+        text = f"{triton.__version__} {_fingerprint(self._entry)} {facts}{self._frozen or ''}"
         return hashlib.sha256(text.encode()).hexdigest()
 
     @property
@@ -161,7 +172,7 @@ class Specialization:
         return {"sanitize_overflow": bool(self.options.get("debug")), **self.options}
 
     def _source(self) -> Any:
-        source = ASTSource(self.kernel, self._signature, self._constants, self._hints)
+        source = ASTSource(self._entry, self._signature, self._constants, self._hints)
         # Triton's own hash misses the bodies of functions inside a tuple, and serves stale code.
         source.hash = lambda: self.key
         source.make_ir = partial(self._make_ir, source.make_ir)
@@ -221,7 +232,7 @@ class Specialization:
         # The launcher is built from this signature. With no tuples or constants in it, a launch
         # passes only what the GPU receives.
         flat = {f"p{i}": parameter.type for i, parameter in enumerate(self.parameters)}
-        compiled.src = SimpleNamespace(signature=flat, constants={}, fn=self.kernel)
+        compiled.src = SimpleNamespace(signature=flat, constants={}, fn=self._entry)
         run = compiled.run  # loads the module, so it comes before `function` is read
         _loaded.append(compiled)  # the module would be unloaded with it
         handles = compiled.function, compiled.packed_metadata, None, None, None
@@ -293,6 +304,11 @@ def activate_driver(api: Any) -> None:
     driver.get_current_stream = api._C._cuda_getCurrentRawStream
     driver.get_device_capability = api.cuda.get_device_capability
     triton.runtime.driver.set_active(driver)
+
+
+def _passed(parameter: Any, args: dict[str, Any]) -> Any:
+    value = args[parameter.name]
+    return Const(value) if parameter.is_constexpr and not isinstance(value, Const) else value
 
 
 def _type_name(dtype: DType) -> str:

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from ...kernels.plan import Launch
 from ..device.compiler import in_parallel
-from .graph import buffers_of, bytes_moved
+from .graph import bytes_moved
 from .program import Program
 
 _NOT_SIZES = ("AXIS", "NEUTRAL")  # the integer constants of our kernels that are no side of a tile
@@ -20,7 +20,7 @@ def longest_chain(program: Program) -> int:
     for _, launches in groupby(program.launches, attrgetter("node")):
         used_by_others = used.copy()
         for x in launches:
-            slots = {buffer.slot for buffer in buffers_of(x.launch)}
+            slots = {buffer.slot for buffer in x.launch.buffers}
             waits = ((used_by_others if slot in x.writes else written)[slot] for slot in slots)
             length = 1 + max(waits, default=0)
             used.update({slot: max(used[slot], length) for slot in slots})
@@ -45,7 +45,7 @@ def explained(name: str, programs: Sequence[Program]) -> Iterator[str]:
         grid = "×".join(map(str, launch.grid)).removesuffix("×1").removesuffix("×1")
         threads = (launch.options.get("num_warps", 4), report.registers) if report else ("-", "-")
         moved = f"{bytes_moved(launch):,}"
-        yield row(number, launch.kernel.__name__, grid, _tile(launch), *threads, moved, op)
+        yield row(number, launch.name, grid, _tile(launch), *threads, moved, op)
     yield f"moved: {sum(bytes_moved(launch) for _, launch, _ in launches):,} bytes"
     yield f"longest chain of dependent launches: {sum(map(longest_chain, programs))}"
     yield f"arena: {max((p.arena_bytes for p in programs), default=0):,} bytes"

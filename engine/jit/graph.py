@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ...kernels.plan import Buffer, Launch, Multiple, leaves
+from ...kernels.plan import Buffer, Launch, Multiple
 from ...kernels.target import Target
 
 
@@ -49,17 +49,11 @@ class Graph:
         return found
 
 
-def buffers_of(launch: Launch) -> Iterator[Buffer]:
-    for x in leaves(tuple(launch.args.values())):
-        if isinstance(x := x.value if isinstance(x, Multiple) else x, Buffer):
-            yield x
-
-
 def bytes_moved(launch: Launch) -> int:
     """What a launch reads and writes, counting each argument once."""
     return sum(
         min(x.size, x.layout.reach[1] - x.layout.reach[0]) * x.dtype.itemsize
-        for x in set(buffers_of(launch))
+        for x in set(launch.buffers)
     )
 
 

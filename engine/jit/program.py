@@ -16,7 +16,7 @@ from ..device.base import Device, Run, Storage, open_scopes
 from ..dispatch import load_each, run_timed
 from ..observers import observers
 from .arena import Arena, packed
-from .graph import Graph, buffers_of, renamed
+from .graph import Graph, renamed
 from .passes.expand import plan_from
 
 # An input this large is read where it is for as long as it stays there, and not copied each time.
@@ -60,7 +60,7 @@ def scheduled(graph: Graph, interface: Interface) -> tuple[list[Scheduled], dict
         free += len(plan.allocations)
         unwritten = {x.slot for x in plan.allocations}
         for launch in renamed(tuple(plan.launches), slots):
-            seen = {x.slot for x in buffers_of(launch)}
+            seen = {x.slot for x in launch.buffers}
             launches.append(Scheduled(node.name, launch, (node.writes | unwritten) & seen, number))
             unwritten -= seen
     return launches, made
@@ -80,7 +80,7 @@ class Program:
         self.launches, made = scheduled(graph, interface)
         lives: dict[int, range] = {}
         for i, step in enumerate(self.launches):
-            for x in buffers_of(step.launch):
+            for x in step.launch.buffers:
                 lives[x.slot] = range(lives.get(x.slot, range(i, i)).start, i + 1)
         sizes = {s: made[s].layout.nbytes for s in lives if s in made and s not in graph.kept}
         self._offsets, self.arena_bytes = packed(sizes, lives)

@@ -14,7 +14,7 @@ from triton.runtime import Autotuner, Heuristics, JITFunction
 
 from ...kernels.dtypes import DType, int32
 from ...kernels.layout import Ints, Layout
-from ...kernels.plan import Buffer, Const, Launch, Multiple, Plan, leaves
+from ...kernels.plan import Buffer, Const, Launch, Multiple, Plan, buffers_in, leaves
 from ...kernels.pointwise import plan_copy, plan_dense
 from ..conversion import as_dtype
 from ..device import DeviceLike, get_device
@@ -110,8 +110,9 @@ class UserKernel(Op):
             return Multiple(x, argument.factor)
 
         args = dict(zip(self.kernel.arg_names, map(planned, self.arguments), strict=True))
+        writes = frozenset(name for name, x in args.items() if {*buffers_in([x])} & {*outputs})
         if 0 not in self.grid:
-            plan.launches.append(Launch(self.kernel, self.grid, args, dict(self.options), False))
+            plan.launches.append(Launch(self.kernel, self.grid, args, writes, dict(self.options)))
         return tuple(outputs)
 
     def backward(self, call: Call, *grads: Any) -> Gradients:

@@ -15,6 +15,7 @@ import tilegrad.functional as F
 from tilegrad import Parameter, Tensor, optim
 from tilegrad.autodiff import GradManager
 from tilegrad.engine.device.cpu.device import CpuDevice
+from tilegrad.kernels.bodies import alone
 from tilegrad.kernels.plan import Buffer, Const, Multiple
 
 
@@ -75,8 +76,11 @@ class InterpreterDevice(CpuDevice):
     def load(self, plan, part):
         def run(slots):
             for launch in plan.launches:
-                args = {name: interpreter_argument(x, slots) for name, x in launch.args.items()}
-                launch.kernel[launch.grid](**args)
+                kinds = launch.kernel.fn.__annotations__
+                constants = {k: x for k, x in launch.args.items() if kinds[k] is tl.constexpr}
+                given = [launch.args[k] for k in launch.kernel.arg_names[1:] if k not in constants]
+                args = interpreter_argument(tuple(given), slots)
+                alone[launch.grid](args, partial(launch.kernel, **constants), tl.int32, "")
 
         return run
 

@@ -12,7 +12,6 @@ from tilegrad.amp import autocast
 from tilegrad.autodiff import GradManager
 from tilegrad.engine.device.compiler import Specialization
 from tilegrad.engine.device.report import report
-from tilegrad.engine.jit.graph import buffers_of
 from tilegrad.jit import trace
 from tilegrad.kernels.plan import vector_width
 from tilegrad.kernels.target import CHIPS
@@ -32,7 +31,7 @@ PRODUCTS = {
 def allowed_load_bits(plan, launch):
     """What the rows of large float inputs allow. A window shifts an image's own rows."""
     widest = 0
-    for x in buffers_of(launch):
+    for x in launch.buffers:
         is_main = x.slot < len(plan.inputs) and x.size >= 4096 and x.layout.is_float
         if is_main and 1 in x.strides and x.layout.aligned:
             axis = x.strides.index(1)
@@ -49,7 +48,7 @@ def shortcomings(plan, launch, binary):
     if found.widest_load_bits < (allowed := allowed_load_bits(plan, launch)):
         yield f"loads {found.widest_load_bits} bits of {allowed}"
     multiplies = found.name in PRODUCTS or found.name.startswith("attend")
-    if multiplies and any(x.dtype.itemsize == 2 for x in buffers_of(launch)):
+    if multiplies and any(x.dtype.itemsize == 2 for x in launch.buffers):
         sizes = [launch.args[name] for name in PRODUCTS.get(found.name, ())]
         rows, columns = [getattr(n, "value", n) for n in sizes] or (64, 64)
         wanted = "HGMMA" if binary.arch == 90 and rows >= 64 and columns >= 16 else "MMA"
@@ -82,7 +81,7 @@ def test_a_workloads_kernels_fit_the_chip_and_use_it_well(chip, name, kind):
         binary = kernel.binary(device.target.arch)
         assert binary.metadata["shared"] <= device.target.shared_bytes, kernel.name
         assert (binary.metadata.get("tmem_size") or 0) <= 512, kernel.name
-        shapes = [x.shape for x in buffers_of(launch)][:2]
+        shapes = [x.shape for x in launch.buffers][:2]
         for fault in shortcomings(plan, launch, binary) if chip in TUNED else ():
             faults.append(f"{kernel.name} of {shapes} {fault}")
     assert not faults
@@ -96,7 +95,7 @@ def test_a_large_problem_fills_every_multiprocessor(chip):
             labels = [F.zeros(case.labels[1], "int32")] if case.labels else []
             with GradManager().attach(xs) as gm:
                 gm.backward(case.ours(*xs, *labels))
-    large = [x for _, x in device.launches if any(y.size >= 2**22 for y in buffers_of(x))]
+    large = [x for _, x in device.launches if any(y.size >= 2**22 for y in x.buffers)]
     assert len({launch.kernel for launch in large}) > 15
     idle = {x.kernel.__name__: x.grid[0] for x in large if x.grid[0] < CHIPS[chip].multiprocessors}
     assert not idle

@@ -63,7 +63,8 @@ class Watch:
         if not isinstance(x, Buffer) or x.by_value:
             return None
         assert not (x.layout.aligned and cell % VECTOR_BYTES), f"{parameter.name} is misaligned"
-        writable = x.slot >= len(self.plan.inputs) or x.slot in self.plan.overwritten
+        is_input = x.slot < len(self.plan.inputs) and x.slot not in self.plan.overwritten
+        writable = parameter.written and not is_input
         written = self.written[x.slot].address(_skip(x)) if x.slot in self.written else 0
         return Argument(parameter.name, cell, x.layout, writable, written)
 
@@ -83,7 +84,7 @@ class Watch:
         for launch in reversed(self.plan.launches):
             for x in Specialization(launch).parameters:
                 if isinstance(x.value, Buffer) and x.value.slot == output.slot:
-                    name, code = launch.kernel.__name__, launch.kernel.fn.__code__
+                    name, code = launch.name, launch.kernel.fn.__code__
                     if is_waived(name, "unwritten"):
                         return
                     where = f"{code.co_filename}:{code.co_firstlineno}"

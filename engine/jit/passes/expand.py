@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ....kernels.plan import Plan
 from ....kernels.pointwise import Chain
 from ....kernels.target import Target
-from ..graph import Graph, Node, buffers_of
+from ..graph import Graph, Node
 
 
 def chain_node(name: str, chain: Chain) -> Node:
@@ -26,9 +26,10 @@ def _expanded(graph: Graph, node: Node) -> Iterator[Node]:
         if isinstance(work, Chain):
             yield chain_node(node.name, work)
         else:
-            # Nothing says which arguments a kernel writes, so it may write any that its op may.
-            seen = tuple(x for launch in plan.launches[first:end] for x in buffers_of(launch))
-            yield Node(node.name, work, seen, (), node.writes & {x.slot for x in seen})
+            launches = plan.launches[first:end]
+            seen = tuple(x for launch in launches for x in launch.buffers)
+            writes = frozenset(x.slot for launch in launches for x in launch.written)
+            yield Node(node.name, work, seen, (), writes)
         first = end
 
 

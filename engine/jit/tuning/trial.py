@@ -16,7 +16,7 @@ from ....kernels.layout import VECTOR_BYTES, Layout
 from ....kernels.plan import Buffer, Choice, Launch, Plan
 from ...device.base import Device, Storage
 from ...device.compiler import UNFIT_CONFIG
-from ..graph import buffers_of, renamed
+from ..graph import renamed
 from ..passes.expand import plan_from
 
 _SAMPLE_SECONDS = 1e-3  # long beside a clock's step and a graph's launch
@@ -87,7 +87,7 @@ class Trial:
     def _run(self) -> Callable[[], None]:
         device, views = self._device, dict[int, list[Buffer]]()
         for launch in self.launches:
-            for x in buffers_of(launch):
+            for x in launch.buffers:
                 views.setdefault(x.slot, []).append(x)
         given = [slot for slot in views if slot < _WORKSPACE]
         slots = {slot: i for i, slot in enumerate(given + [x.slot for x in self._plan.allocations])}
