@@ -25,10 +25,10 @@ from ..ops.matmul import allows_tf32
 from ..profiler import profile
 from ..tensor import Tensor
 from .explain import explained
-from .guards import Change, is_plain
 from .program import Program
-from .recorder import Recorder
-from .recording import Recording
+from .static.guards import Change, is_plain
+from .static.recorder import Recorder
+from .static.recording import Recording
 from .tracer import Programs, TraceError, Tracer, install
 from .tuning.tuner import Tuner
 

@@ -20,7 +20,7 @@ from hypothesis.extra import numpy as arrays
 
 import tilegrad
 from tilegrad import Parameter, Tensor, load, nn, save
-from tilegrad.checkpoint import container
+from tilegrad.engine import container
 
 
 def saved(obj):

@@ -10,9 +10,10 @@ from numpy.testing import assert_allclose
 import tilegrad
 import tilegrad.functional as F
 from tilegrad import Tensor, nn
+from tilegrad.engine.jit.export.table import OPS
 from tilegrad.engine.nested import leaves
 from tilegrad.engine.ops.elementary import bitwise_and, bitwise_or, bitwise_xor
-from tilegrad.jit import TraceError, format, load_graph, trace
+from tilegrad.jit import TraceError, load_graph, trace
 from tilegrad.models import WORKLOADS
 
 from .test_saved_graphs import SAMPLES
@@ -177,9 +178,9 @@ def test_the_table_of_ops(make, shape, tmp_path):
 
 
 def test_every_rule_is_for_an_op_that_exists():
-    from tilegrad.jit.onnx import RULES, pointwise
+    from tilegrad.engine.jit.export.onnx import RULES, pointwise
 
-    assert set(RULES) <= set(format.known()["op"])
+    assert set(RULES) <= set(OPS)
     assert set(pointwise._BY_FUNCTION) == {name.split("/")[0] for name in pointwise.POINTWISE}
 
 

@@ -12,8 +12,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tilegrad
 import tilegrad.functional as F
 from tilegrad import Out, Tensor, launch, nn
-from tilegrad.checkpoint.container import pack, unpack
-from tilegrad.jit import TraceError, exclude_from_trace, format, load_graph, trace
+from tilegrad.engine.container import pack, unpack
+from tilegrad.engine.dispatch import Op
+from tilegrad.engine.jit.export import table
+from tilegrad.engine.ops.pointwise import Pointwise
+from tilegrad.jit import TraceError, exclude_from_trace, load_graph, trace
 
 from ..devices import run_python
 from ..engine.device import tutorials
@@ -184,6 +187,12 @@ def edited(change):
     return damage
 
 
+NEGATIVE = {
+    "op": "Fill",
+    "fields": {"shape": [-2, -3], "dtype": {"dtype": "float32"}, "order": None},
+    "inputs": [{"number": 0}],
+    "outputs": [999],
+}
 DAMAGE = {
     "truncated": lambda data: data[:-5],
     "truncated, or not a saved graph": lambda data: data[:3],
@@ -193,6 +202,9 @@ DAMAGE = {
     "the op os.system": edited(lambda tree: tree["ops"][0].update(op="os.system")),
     "listed wrongly": edited(lambda tree: tree["ops"].pop(0)),
     "reaches outside": edited(lambda tree: tree["inputs"][0].update(shape=[2, 3, 6, 5])),
+    "a size cannot be below 0": edited(lambda tree: tree["inputs"][0].update(shape=[-2, 3])),
+    "cannot be below 0, and a value has": edited(lambda tree: tree["ops"].insert(0, NEGATIVE)),
+    "has speed, which this tilegrad lacks": edited(lambda t: t["ops"][0]["fields"].update(speed=1)),
     "holds no graph": lambda data: pack(["plain", 1], {}),
 }
 
@@ -215,16 +227,42 @@ def test_a_file_of_version_1_still_runs():
         tilegrad.load(SAMPLES / "graph_v1.safetensors")
 
 
-def vocabulary():
-    """Every name that a file may hold, with its fields."""
-    return {
-        f"{kind} {name}": [*getattr(x, "__dataclass_fields__", getattr(x, "_fields", ()))]
-        for kind, table in format.known().items()
-        for name, x in table.items()
-        if kind != "function"
-    }
+def test_every_released_name_and_field_is_still_known():
+    rows = {"op": table.OPS, "record": table.RECORDS}
+    for key, fields in json.loads((SAMPLES / "graph_v1.json").read_text())["vocabulary"].items():
+        kind, name = key.split()
+        assert rows[kind][name].fields[: len(fields)] == fields
 
 
-def test_every_op_of_version_1_is_still_known():
-    """A new op is added to the sample. A changed one needs a new version, and a migration."""
-    assert vocabulary() == json.loads((SAMPLES / "graph_v1.json").read_text())["vocabulary"]
+def subclasses(kind):
+    return [x for child in kind.__subclasses__() for x in (child, *subclasses(child))]
+
+
+def test_every_op_has_a_row_with_its_fields():
+    """But for those that write, and so are never saved, and the wrappers of other computations."""
+    rows = {row.kind: row for row in (*table.OPS.values(), *table.RECORDS.values())}
+    ops = [
+        x
+        for x in subclasses(Op)
+        if x.__module__.startswith(("tilegrad.engine.ops.", "tilegrad.engine.jit."))
+        and x.__name__ not in ("Converting", "Pointwise", "UserKernel")
+        and x.writes == ()
+        and x.plan is not Op.plan
+    ]
+    missing = [x.__name__ for x in ops if x not in rows]
+    missing += [f"{x.name}/{x.kind}" for x in Pointwise.every if x not in rows]
+    assert not missing, "add these to engine/jit/export/table.py, with any record or function"
+    for kind, row in rows.items():
+        fields = getattr(kind, "__dataclass_fields__", getattr(kind, "_fields", ()))
+        assert len(row.fields) == len(fields), f"list {row.name}'s fields in table.py"
+
+
+def test_renaming_a_class_changes_no_file():
+    kind, traced = table.OPS["Softmax"].kind, trace(F.softmax, capture_as_const=True)
+    kind.__name__ = "Renamed"
+    try:
+        traced(F.ones((2, 5)))
+        traced.dump(file := io.BytesIO())
+    finally:
+        kind.__name__ = "Softmax"
+    assert [x["op"] for x in unpack(file.getvalue())[0]["ops"]] == ["Softmax"]

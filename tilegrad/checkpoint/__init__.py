@@ -2,20 +2,18 @@
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from ..atomic import replacing
+from ..engine.container import is_safetensors, pieces, unpack
 from ..engine.device import DeviceLike, get_device
-from .container import is_safetensors, pieces, unpack
+from ..engine.files import File, read_bytes, write_bytes
 from .pickles import ADMITTED, built, read_pickle
 from .shards import find_weights, is_index, read_shards
 from .tree import flatten, unflatten
 
 __all__ = ["load", "save"]
 
-File = str | os.PathLike[str] | BinaryIO
 Location = DeviceLike | Mapping[str, DeviceLike] | Callable[[str], DeviceLike]
 
 # How PyTorch's files start: as a zip archive, or before version 1.6 with this pickled number.
@@ -34,27 +32,6 @@ def save(obj: Any, f: File) -> None:
             f"save: takes the object and then a path or a binary file, not a {type(f).__name__}"
         )
     write_bytes(f, *pieces(*flatten(obj)))
-
-
-def write_bytes(f: File, *data: Any) -> None:
-    with (
-        replacing(Path(f).expanduser())
-        if isinstance(f, str | os.PathLike)
-        else nullcontext(f) as file
-    ):
-        for piece in data:
-            file.write(piece)
-
-
-def read_bytes(op: str, f: File) -> tuple[str, bytes]:
-    """A name to blame, and all that the file holds."""
-    if isinstance(f, str | os.PathLike):
-        return os.fspath(f), Path(f).expanduser().read_bytes()
-    if not hasattr(f, "read"):
-        raise TypeError(f"{op}: needs a path or a binary file, got {type(f).__name__}")
-    if not isinstance(data := f.read(), bytes):
-        raise TypeError(f'{op}: the file must be opened with "rb"')
-    return getattr(f, "name", "the file"), data
 
 
 def load(f: File, map_location: Location = None) -> Any:

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.container import DTYPES, Arrays
 from ..engine.device import DeviceLike
 from ..engine.tensor import Parameter, Tensor
-from .container import DTYPES, Arrays
 
 Node = list[Any]
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..engine.device.cpu.build import BuildError
-from ..optional import MissingLibrary
+from ..engine.optional import MissingLibrary
 from . import bench, check, export, predict, run, train
 from .errors import UserError
 from .text import show

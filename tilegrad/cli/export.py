@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from .. import functional as F
+from ..engine.jit.export.saved import is_onnx
 from ..engine.tensor import Tensor
 from ..jit import TraceError, trace
-from ..jit.saved import is_onnx
 from ..nn import Module
 from .errors import UserError, blaming_the_input
 from .text import show

@@ -13,10 +13,10 @@ import numpy as np
 
 from .. import functional as F
 from ..amp import autocast
-from ..atomic import replacing
 from ..data.files import ARRAYS, channels_first, read_samples, reading
 from ..data.labels import Labels, some
 from ..data.pictures import is_picture, read_pictures, walk
+from ..engine.files import replacing
 from ..nn import Module
 from .errors import UserError, blaming_the_input
 from .text import as_csv, printable, show, shown_measures, warn

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..atomic import replacing
+from ..engine.files import replacing
 
 
 def md5_of(path: Path) -> str:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..optional import needing
+from ..engine.optional import needing
 from .labels import GAPS, Labels, key_of, some, tidy
 from .limits import MOST_FEATURES, check_fits
 

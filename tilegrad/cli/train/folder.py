@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ...atomic import replacing
 from ...checkpoint import load, save
+from ...engine.files import replacing
 from ..errors import UserError
 from .reports import REPORTS, draw_curves
 from .trainer import Trainer

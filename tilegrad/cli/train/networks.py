@@ -19,11 +19,11 @@ from ...data.labels import some
 from ...data.loader import seeded
 from ...engine.device.cpu.build import BuildError
 from ...engine.distributed.batch_norm import sync_batch_norm
+from ...engine.optional import MissingLibrary
 from ...engine.state import fitted
 from ...engine.tensor import Tensor
 from ...interop.pytorch import from_torch, register_torch_op
 from ...models import WORKLOADS, Workload, tabular
-from ...optional import MissingLibrary
 from ..errors import UserError
 from ..text import warn
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.dispatch import apply
-from ...engine.jit.tracer import TraceError
-from ...engine.ops.resample import Resample
-from ...engine.tensor import Tensor
-from ...kernels import pool
-from ...kernels.dtypes import bool_, int64
-from ...kernels.resample import Axis
+from .....kernels import pool
+from .....kernels.dtypes import bool_, int64
+from .....kernels.resample import Axis
+from ....dispatch import apply
+from ....ops.resample import Resample
+from ....tensor import Tensor
+from ...tracer import TraceError
 from ..listing import PerBatch
 from .pointwise import POINTWISE, Rule, where
 from .writer import Value, Writer

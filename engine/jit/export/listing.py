@@ -6,28 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..engine.device.base import Device
-from ..engine.dispatch import NUMBERS, Op, apply, planned
-from ..engine.jit.graph import Graph, Node
-from ..engine.jit.passes.dead import drop_dead
-from ..engine.ops.pointwise import Pointwise
-from ..engine.tensor import Tensor
-from ..kernels.layout import Layout
-from ..kernels.plan import Buffer
+from ....kernels.layout import Layout
+from ....kernels.plan import Buffer
+from ...device.base import Device
+from ...dispatch import NUMBERS, Op, apply, planned
+from ...tensor import Tensor, layout_of
+from ..graph import Graph, Node
+from ..passes.dead import drop_dead
 
 # Is given a new listing, a node, and that node's inputs there. Returns its outputs there.
 Translate = Callable[["Listing", Node, list[Any]], Sequence[Buffer]]
-
-
-def name_of(op: Any) -> str:
-    """What the tables of ops call this op, or this class."""
-    if isinstance(op, Pointwise):
-        return f"{op.name}/{op.kind}"
-    return str((type(op) if isinstance(op, Op) else op).__name__)
-
-
-def fields_of(op: Op) -> dict[str, Any]:
-    return {name: getattr(op, name) for name in getattr(op, "__dataclass_fields__", ())}
 
 
 @dataclass(frozen=True)
@@ -53,12 +41,14 @@ class Listing:
     shapes: dict[Buffer, tuple[Any, ...]] = field(default_factory=dict)
 
     def value(self, layout: Layout, by_value: bool = False) -> Buffer:
+        if min(layout.shape, default=0) < 0:
+            raise ValueError(f"a size cannot be below 0, and a value has the shape {layout.shape}")
         self.slots += 1
         return Buffer(self.slots - 1, layout, 0, by_value)
 
     def constant(self, x: Tensor | float) -> Buffer:
         is_number = not isinstance(x, Tensor)
-        layout = x._layout if isinstance(x, Tensor) else Layout((), (), NUMBERS[type(x)])
+        layout = layout_of(x) if isinstance(x, Tensor) else Layout((), (), NUMBERS[type(x)])
         self.constants[value := self.value(layout, is_number)] = x
         return value
 

@@ -1,10 +1,11 @@
 """Writes a listing as ONNX: `ops.py` has a rule for each op, and `writer.py` builds the graph."""
 
-from ...engine.jit.tracer import TraceError
-from ...engine.ops.pointwise import Pointwise
-from ...kernels.dtypes import working_dtype
-from ...kernels.plan import Buffer
-from ..listing import Listing, name_of
+from .....kernels.dtypes import working_dtype
+from .....kernels.plan import Buffer
+from ....ops.pointwise import Pointwise
+from ...tracer import TraceError
+from ..listing import Listing
+from ..table import name_of
 from .ops import RULES
 from .writer import Value, Writer
 

@@ -1,4 +1,4 @@
-"""Tracing, which fuses a function's ops and replays them with one launch, and saved graphs."""
+"""`trace`, as users see it: its options, and `dump`."""
 
 from __future__ import annotations
 
@@ -7,15 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..checkpoint import File
-from ..engine.jit.traced import Traced, exclude_from_trace
-from ..engine.jit.tracer import TraceError
-from ..engine.jit.tuning.tuner import USUAL_SECONDS
-from .batch import probe
-from .log import Log
-from .saved import DumpInfo, Graph, dump, is_onnx, load_graph
-
-__all__ = ["Graph", "TraceError", "exclude_from_trace", "load_graph", "trace"]
+from ..files import File
+from .export.batch import probe
+from .export.log import Log
+from .export.saved import DumpInfo, dump, is_onnx
+from .traced import Traced
+from .tracer import TraceError
+from .tuning.tuner import USUAL_SECONDS
 
 
 class trace(Traced):

@@ -1,12 +1,14 @@
-"""Writes a file whole or not at all."""
+"""Reads a file, and writes one whole or not at all."""
 
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+File = str | os.PathLike[str] | BinaryIO
 
 
 @contextmanager
@@ -38,3 +40,24 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def write_bytes(f: File, *data: Any) -> None:
+    with (
+        replacing(Path(f).expanduser())
+        if isinstance(f, str | os.PathLike)
+        else nullcontext(f) as file
+    ):
+        for piece in data:
+            file.write(piece)
+
+
+def read_bytes(op: str, f: File) -> tuple[str, bytes]:
+    """A name to blame, and all that the file holds."""
+    if isinstance(f, str | os.PathLike):
+        return os.fspath(f), Path(f).expanduser().read_bytes()
+    if not hasattr(f, "read"):
+        raise TypeError(f"{op}: needs a path or a binary file, got {type(f).__name__}")
+    if not isinstance(data := f.read(), bytes):
+        raise TypeError(f'{op}: the file must be opened with "rb"')
+    return getattr(f, "name", "the file"), data

@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ...engine.ops.pointwise import Pointwise
-from ...kernels.dtypes import FLOATS, bool_, float32
-from ..listing import name_of
+from .....kernels.dtypes import FLOATS, bool_, float32
+from ..table import OPS
 from .writer import Value, Writer
 
 Rule = Callable[..., Any]
@@ -123,5 +122,5 @@ _BY_FUNCTION: dict[str, Rule] = {
 }
 
 POINTWISE = {
-    name_of(op): _BY_FUNCTION[op.name] for op in Pointwise.every if op.name in _BY_FUNCTION
+    name: _BY_FUNCTION[function] for name in OPS if (function := name.split("/")[0]) in _BY_FUNCTION
 }

@@ -5,14 +5,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-from ..engine.jit.graph import Node
-from ..engine.ops import pointwise
-from ..engine.ops.conv import Conv
-from ..engine.ops.copies import Cast
-from ..engine.ops.matmul import Linear
-from ..engine.tensor import Tensor
-from ..kernels.dtypes import float16, float32
-from ..kernels.plan import Buffer
+from ....kernels.dtypes import float16, float32
+from ....kernels.plan import Buffer
+from ...ops import pointwise
+from ...ops.conv import Conv
+from ...ops.copies import Cast
+from ...ops.matmul import Linear
+from ...tensor import Tensor
+from ..graph import Node
 from .listing import Listing
 
 

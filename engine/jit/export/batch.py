@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.jit.graph import Node
-from ..engine.jit.tracer import TraceError
-from ..engine.tensor import Tensor
-from .listing import Listing, PerBatch, fields_of, name_of
+from ...tensor import Tensor
+from ..graph import Node
+from ..tracer import TraceError
+from .listing import Listing, PerBatch
 from .log import Log
+from .table import fields_of, name_of
 
 Probes = dict[int, Listing]  # by batch size
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from ..tensor import Parameter, Tensor
+from ...tensor import Parameter, Tensor
 
 _PLAIN = (numbers.Number, str, bytes, np.generic, type(None))
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})

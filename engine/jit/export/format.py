@@ -1,58 +1,29 @@
 """The file of a saved graph: a listing as JSON, in the container that checkpoints use.
 
-An op is stored by its name and its fields, and rebuilt from a table of our own ops, so no code
-comes from the file. Files that a release wrote must open in every later one: renaming an op or a
-field takes a new version here, and a migration from the old one.
+An op is stored by its name and its fields, and rebuilt from the rows of `table.py`, so no code
+comes from the file. Files that a release wrote must open in every later one.
 """
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import numpy as np
 import triton.language as tl
 from triton.runtime import JITFunction
 
-from ..checkpoint.container import is_safetensors, pack, unpack
-from ..engine.conversion import as_dtype
-from ..engine.device.base import Device
-from ..engine.dispatch import Op
-from ..engine.jit.tracer import TraceError
-from ..engine.ops.converting import Converting
-from ..engine.ops.launch import UserKernel
-from ..engine.ops.pointwise import Pointwise
-from ..engine.tensor import Tensor
-from ..kernels.attention import Blocks
-from ..kernels.layout import Layout
-from ..kernels.plan import Buffer
-from ..kernels.tiling import Problem, Tiling
-from .listing import Listing, PerBatch, fields_of, name_of
+from ....kernels.layout import Layout
+from ....kernels.plan import Buffer
+from ...container import is_safetensors, pack, unpack
+from ...conversion import as_dtype
+from ...device.base import Device
+from ...mutation import make_state
+from ...tensor import Tensor, laid_out
+from ..tracer import TraceError
+from .listing import Listing, PerBatch
+from .table import FUNCTIONS, OPS, RECORDS, Row, fields_of, row_of
 
 VERSION = 2  # adds the free batch axis. A graph without one is still written as version 1
-
-_PACKAGE = __name__.partition(".")[0]
-_HOMES = tuple(f"{_PACKAGE}.{part}" for part in ("kernels.", "engine.ops.", "engine.jit.passes."))
-
-
-@cache
-def known() -> dict[str, dict[str, Any]]:
-    """By kind and name: our ops, and the records and scalar functions that their fields hold."""
-    table: dict[str, dict[str, Any]] = {"op": {}, "record": {}, "function": {}}
-    for module in [x for name, x in sorted(sys.modules.items()) if name.startswith(_HOMES)]:
-        for x in vars(module).values():
-            own = isinstance(x, type) and x.__module__ == module.__name__
-            if own and issubclass(x, Op) and x not in (Converting, Pointwise, UserKernel):
-                if x.writes == () and x.plan is not Op.plan:
-                    table["op"][name_of(x)] = x
-            elif own and issubclass(x, tuple) and hasattr(x, "_fields"):
-                if x not in (Blocks, Problem, Tiling):  # which only planners hold
-                    table["record"][name_of(x)] = x
-            elif isinstance(x, JITFunction) and x.fn.__module__ == module.__name__:
-                table["function"][f"{module.__name__.rpartition('.')[2]}.{name_of(x)}"] = x
-    table["op"] |= {name_of(x): x for x in Pointwise.every}
-    return table
 
 
 def _encode(x: Any) -> Any:
@@ -70,14 +41,9 @@ def _encode(x: Any) -> Any:
         case tl.constexpr():
             return {"constexpr": x.value}
         case JITFunction():
-            return {"function": next(name for name, f in known()["function"].items() if f is x)}
+            return {"function": next(name for name, f in FUNCTIONS.items() if f is x)}
         case tuple() if hasattr(x, "_fields"):
-            return {
-                "record": [
-                    name_of(type(x)),
-                    {k: _encode(v) for k, v in zip(x._fields, x, strict=True)},
-                ]
-            }
+            return {"record": _entry(x)}
         case tuple():
             return [*map(_encode, x)]
     raise TypeError(f"a {type(x).__name__} cannot be saved")
@@ -94,23 +60,31 @@ def _decode(x: Any) -> Any:
         case {"constexpr": value}:
             return tl.constexpr(int(value))
         case {"function": name}:
-            return known()["function"][name]
+            return FUNCTIONS[name]
         case {"record": [name, fields]}:
-            return known()["record"][name](**{key: _decode(v) for key, v in fields.items()})
+            return _built(RECORDS[name], fields)
         case list():
             return tuple(map(_decode, x))
     return x
 
 
-def _op_entry(op: Op) -> dict[str, Any]:
-    kind = op if isinstance(op, Pointwise) else type(op)
-    if name_of(kind) not in known()["op"] or not (
-        isinstance(op, Pointwise) or known()["op"][name_of(kind)] is kind
-    ):
+def _entry(x: Any) -> tuple[str, dict[str, Any]]:
+    """The name and the fields under which an op or a record is saved."""
+    if (row := row_of(x)) is None:
         raise TraceError(
-            f"the function cannot be saved: {op.name} is a custom op, and a file holds no code"
+            f"the function cannot be saved: {x.name} is a custom op, and a file holds no code"
         )
-    return {"op": name_of(kind), "fields": {key: _encode(x) for key, x in fields_of(op).items()}}
+    return row.name, dict(zip(row.fields, map(_encode, fields_of(x).values()), strict=True))
+
+
+def _built(row: Row, fields: dict[str, Any]) -> Any:
+    if unknown := fields.keys() - set(row.fields):
+        raise ValueError(
+            f"its {row.name} has {min(unknown)}, which this tilegrad lacks: upgrade it"
+        )
+    # The last fields may be newer than the file, and then have defaults.
+    values = [_decode(fields[key]) for key in row.fields[: len(fields)]]
+    return row.kind(*values) if isinstance(row.kind, type) else row.kind
 
 
 def to_bytes(listing: Listing) -> bytes:
@@ -127,7 +101,7 @@ def to_bytes(listing: Listing) -> bytes:
         # `order` lists the axes from slowest to fastest, as they are to lie in memory again.
         "constants": [{"value": x.slot, "order": x.layout.order} for x in tensors],
         "ops": [
-            _op_entry(node.work)
+            dict(zip(("op", "fields"), _entry(node.work), strict=True))
             | {"inputs": [*map(operand, node.inputs)], "outputs": [y.slot for y in node.outputs]}
             for node in listing.nodes
         ],
@@ -176,11 +150,9 @@ class GraphFile:
             # The inputs whose first axis is free.
             self.batched = [x["name"] for x in tree["inputs"] if dict in map(type, x["shape"][:1])]
             for entry in tree["constants"]:
-                array, order = arrays[str(entry["value"])], entry["order"]
-                tensor = Tensor(array.transpose(order), array.dtype, device)
-                tensor._layout = Layout.dense(array.shape, tensor.dtype, order)
-                tensor._claim()  # a captured graph then reads it where it is
-                self._constants[entry["value"]] = tensor
+                tensor = laid_out(arrays[str(entry["value"])], entry["order"], device)
+                # A captured graph reads state where it is.
+                self._constants[entry["value"]] = make_state(tensor)
 
     def listing(self, batch_size: int) -> Listing:
         with _checking():
@@ -188,25 +160,18 @@ class GraphFile:
 
 
 def _listing(tree: dict[str, Any], constants: dict[int, Tensor], device: Device) -> Listing:
-    listing, values = Listing(device, single=bool(tree["single"])), {}
+    listing = Listing(device, single=bool(tree["single"]))
+    values: dict[int | None, Any] = {None: None}
     for entry in tree["inputs"]:
-        if min(shape := tuple(entry["shape"]), default=0) < 0:
-            raise ValueError(f"it gives {entry['name']} the shape {shape}")
-        x = listing.value(Layout.dense(shape, as_dtype(entry["dtype"])))
+        x = listing.value(Layout.dense(tuple(entry["shape"]), as_dtype(entry["dtype"])))
         listing.inputs[entry["name"]] = values[entry["value"]] = x
     values |= {slot: listing.constant(tensor) for slot, tensor in constants.items()}
     for entry in tree["ops"]:
-        op = known()["op"].get(entry["op"])
-        if op is None:
+        if entry["op"] not in OPS:
             raise ValueError(f"it has the op {entry['op']}, which this tilegrad lacks: upgrade it")
-        if isinstance(op, type):
-            op = op(**{key: _decode(x) for key, x in entry["fields"].items()})
+        op = _built(OPS[entry["op"]], entry["fields"])
         inputs = [
-            listing.constant(_decode(x["number"]))
-            if isinstance(x, dict)
-            else x
-            if x is None
-            else values[x]
+            listing.constant(_decode(x["number"])) if isinstance(x, dict) else values[x]
             for x in entry["inputs"]
         ]
         values.update(zip(entry["outputs"], listing.add(op, *inputs), strict=True))

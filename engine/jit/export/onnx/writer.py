@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...engine.jit.graph import Node
-from ...kernels.dtypes import DType, bool_, int64
-from ...optional import needing
+from .....kernels.dtypes import DType, bool_, int64
+from ....optional import needing
+from ...graph import Node
 from ..listing import PerBatch
 
 with needing("onnx", "export to ONNX"):

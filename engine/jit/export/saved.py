@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..checkpoint import File, read_bytes, write_bytes
-from ..checkpoint.container import is_safetensors
-from ..engine.autocast import autocast
-from ..engine.autodiff.tape import no_grad
-from ..engine.device import DeviceLike, get_device
-from ..engine.jit.traced import Traced
-from ..engine.ops.copies import as_tensor
-from ..engine.tensor import Tensor
-from ..kernels.dtypes import FLOATS, DType
-from ..kernels.plan import Buffer
+from ....kernels.dtypes import FLOATS, DType
+from ....kernels.plan import Buffer
+from ...autocast import autocast
+from ...autodiff.tape import no_grad
+from ...container import is_safetensors
+from ...device import DeviceLike, get_device
+from ...files import File, read_bytes, write_bytes
+from ...ops.copies import as_tensor
+from ...tensor import Tensor
+from ..traced import Traced
 from .batch import Probes, varying, with_free_batch
 from .format import GraphFile, to_bytes
 from .inference import fold_batch_norm, fold_constants, store_float16

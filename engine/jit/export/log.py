@@ -6,22 +6,22 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..engine.autodiff.tape import no_grad
-from ..engine.device import get_device
-from ..engine.device.base import Storage
-from ..engine.dispatch import LoadedPlan
-from ..engine.jit.graph import Node
-from ..engine.jit.guards import Guards
-from ..engine.jit.passes.rewrites import rewrite
-from ..engine.jit.traced import Traced
-from ..engine.jit.tracer import TraceError
-from ..engine.nested import leaves, map_leaves
-from ..engine.observers import observers
-from ..engine.ops.converting import Converting
-from ..engine.ops.copies import Cast
-from ..engine.tensor import Tensor, new_key, wrap
-from ..kernels.dtypes import DType
-from ..kernels.plan import Buffer
+from ....kernels.dtypes import DType
+from ....kernels.plan import Buffer
+from ...autodiff.tape import no_grad
+from ...device import get_device
+from ...device.base import Storage
+from ...dispatch import LoadedPlan
+from ...nested import leaves, map_leaves
+from ...observers import observers
+from ...ops.converting import Converting
+from ...ops.copies import Cast
+from ...tensor import Tensor, new_key, wrap
+from ..graph import Node
+from ..passes.rewrites import rewrite
+from ..static.guards import Guards
+from ..traced import Traced
+from ..tracer import TraceError
 from .listing import Listing
 
 _AMBIGUOUS = "an argument of its last call is also a tensor that it names: call it with new data"

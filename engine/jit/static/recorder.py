@@ -9,16 +9,16 @@ from operator import attrgetter, is_, itemgetter
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from ...kernels.layout import VECTOR_BYTES
-from ..device.base import Storage
-from ..dispatch import LoadedPlan, Operand
-from ..nested import leaves, map_leaves
-from ..observers import observers
-from ..tensor import Tensor, new_key
+from ....kernels.layout import VECTOR_BYTES
+from ...device.base import Storage
+from ...dispatch import LoadedPlan, Operand
+from ...nested import leaves, map_leaves
+from ...observers import observers
+from ...tensor import Tensor, new_key
+from ..program import Program, Window
+from ..tracer import Programs, TraceError, Tracer, untraced
 from .guards import is_plain
-from .program import Program, Window
 from .recording import Action, Place, Recording, Run, Source, Value, copied
-from .tracer import Programs, TraceError, Tracer, untraced
 
 
 def _always(value: Any) -> Place:

@@ -13,12 +13,12 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from ...kernels.layout import Layout
-from ..device.base import Device, Storage
-from ..nested import with_leaves
-from ..tensor import Tensor, new_key, wrap
+from ....kernels.layout import Layout
+from ...device.base import Device, Storage
+from ...nested import with_leaves
+from ...tensor import Tensor, new_key, wrap
+from ..program import Program
 from .guards import Change, Guards
-from .program import Program
 
 _STORAGE, _ADDRESS = attrgetter("_storage"), attrgetter("_storage.address")
 

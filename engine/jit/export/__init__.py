@@ -1,0 +1,1 @@
+"""Saved graphs and ONNX, from the ops that the recorder has noted."""

@@ -1,0 +1,1 @@
+"""Static traces: recording a call, the guards on what it depends on, and its replay."""
