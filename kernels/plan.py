@@ -20,12 +20,15 @@ from .target import Target
 # the device's fault flag.
 INDEXING_OPS = (
     "cross_entropy",
+    "ctc_loss",
     "embedding",
     "gather",
     "indexing",
     "indexing_one_hot",
     "multinomial",
     "one_hot",
+    "roi_align",
+    "roi_pooling",
     "scatter",
     "warp_perspective",
 )

@@ -1,7 +1,8 @@
-"""Sampling an image through a projective map, and the rules for what lies beyond an edge."""
+"""Sampling an image through a matrix or a map, and the rules for what lies beyond an edge."""
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from . import scalar
 from .plan import Buffer, Plan, hint_strides, writes
@@ -65,6 +66,16 @@ def corner(position: tl.tensor, LINEAR: tl.constexpr) -> tl.tuple:
     return whole.to(tl.int32), position - whole
 
 
+@triton.jit
+def as_pixel(value: tl.tensor, out: tl.tensor) -> tl.tensor:
+    """Rounds and saturates if `out` holds integers."""
+    kind: tl.constexpr = out.dtype.element_ty
+    if not kind.is_floating():
+        least, most = float(kind.get_int_min_value()), float(kind.get_int_max_value())
+        value = tl.minimum(tl.maximum(scalar.round(value), least), most)
+    return value
+
+
 @writes("y")
 @triton.jit
 def warp(
@@ -87,11 +98,18 @@ def warp(
 ) -> None:
     """One program per block of output pixels and channels."""
     n, i, j, c, exists = pixel_tile(program, warped, channels, PIXELS, CHANNELS)
-    matrix = (matrices + n * matrix_strides[0], matrix_strides, n < warped[0])
-    across, down = projected(matrix, 0, i, j), projected(matrix, 1, i, j)
-    if not AFFINE:
-        depth = projected(matrix, 2, i, j)
-        across, down = scalar.div(across, depth), scalar.div(down, depth)
+    if len(matrix_strides) == 4:  # a map, which lists the point of each pixel
+        point = matrices + offset((n, i, j), matrix_strides)
+        across = tl.load(point, n < warped[0], other=0).to(tl.float32)
+        down = tl.load(point + matrix_strides[3], n < warped[0], other=0).to(tl.float32)
+        if not LINEAR:
+            across, down = libdevice.rint(across), libdevice.rint(down)
+    else:
+        matrix = (matrices + n * matrix_strides[0], matrix_strides, n < warped[0])
+        across, down = projected(matrix, 0, i, j), projected(matrix, 1, i, j)
+        if not AFFINE:
+            depth = projected(matrix, 2, i, j)
+            across, down = scalar.div(across, depth), scalar.div(down, depth)
     top, low_share = corner(down, LINEAR)
     left, right_share = corner(across, LINEAR)
     result = tl.zeros((PIXELS, CHANNELS), tl.float32)
@@ -104,13 +122,13 @@ def warp(
             value *= low_share if tap // 2 else 1 - low_share
             value *= right_share if tap % 2 else 1 - right_share
         result += value
-    tl.store(y + offset((n, i, j, c), y_strides), result, exists)
+    tl.store(y + offset((n, i, j, c), y_strides), as_pixel(result, y), exists)
 
 
 def plan_warp(
     plan: Plan, x: Buffer, matrices: Buffer, fill: Buffer, size: Pair, border: object, linear: bool
 ) -> Buffer:
-    """Warps (N, C, H, W) by (N, 3, 3) or (N, 2, 3)."""
+    """Warps (N, C, H, W) by (N, 3, 3) or (N, 2, 3), or by a map of (N, *size, 2)."""
     y = plan.empty((*x.shape[:2], *size), x.dtype, CHANNELS_LAST)
     source, target = x.permute(CHANNELS_LAST), y.permute(CHANNELS_LAST)
     programs, tile, width = pixel_tiling(target)
@@ -127,7 +145,7 @@ def plan_warp(
         image=x.shape[2:],
         warped=target.shape[:3],
         BORDER=border,
-        AFFINE=matrices.shape[1] == 2,
+        AFFINE=matrices.shape[1:] == (2, 3),
         LINEAR=linear,
         **tile,
     )

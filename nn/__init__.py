@@ -6,7 +6,7 @@ from .attention import MultiHeadAttention
 from .batch_norm import BatchNorm1d, BatchNorm2d
 from .collections import ModuleDict, ModuleList
 from .containers import Flatten, Identity, Sequential
-from .conv import Conv1d, Conv2d, ConvTranspose2d
+from .conv import Conv1d, Conv2d, Conv3d, ConvTranspose2d, ConvTranspose3d
 from .dropout import Dropout
 from .embedding import Embedding
 from .layer_norm import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
@@ -42,7 +42,9 @@ __all__ = [
     "BatchNorm2d",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvTranspose2d",
+    "ConvTranspose3d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",

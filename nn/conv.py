@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from ..engine.ops.arguments import as_choice, as_count, as_pair
 from ..engine.ops.arrange import pad
 from ..engine.ops.conv import conv1d, conv2d, conv_transpose2d, padding_pairs
+from ..engine.ops.conv3d import as_triple, conv3d, conv_transpose3d
 from ..engine.ops.creation import zeros
 from ..engine.ops.random import global_rng
 from ..engine.tensor import Parameter, Tensor
@@ -59,7 +60,7 @@ class _Conv(Module):
     def _sizes(self, what: str, value: Any, least: int = 1) -> tuple[int, ...]:
         if self._sides == 1:
             return (as_count(type(self).__name__, what, value, least),)
-        return as_pair(type(self).__name__, what, value, least)
+        return (as_pair if self._sides == 2 else as_triple)(type(self).__name__, what, value, least)
 
     def _convolve(self, convolve: Any, x: Tensor) -> Tensor:
         padding = self.padding
@@ -96,12 +97,16 @@ class Conv2d(_Conv):
         return self._convolve(conv2d, x)
 
 
-class ConvTranspose2d(_Conv):
-    """`F.conv_transpose2d` as a layer: (N, in_channels, H, W) -> (N, out_channels, H', W').
+class Conv3d(_Conv):
+    """As `Conv2d`, with three sides: (N, in_channels, D, H, W) -> (N, out_channels, D', H', W')."""
 
-    The weight is (in_channels, out_channels / groups, kh, kw), and starts as that of `Conv2d`.
-    """
+    _sides = 3
 
+    def forward(self, x: Tensor) -> Tensor:
+        return self._convolve(conv3d, x)
+
+
+class _ConvTranspose(_Conv):
     _transposed = True
 
     def __init__(
@@ -124,4 +129,18 @@ class ConvTranspose2d(_Conv):
 
     def forward(self, x: Tensor) -> Tensor:
         window = self.stride, self.padding, self.output_padding, self.dilation
-        return conv_transpose2d(x, self.weight, self.bias, *window, self.groups)
+        convolve = conv_transpose2d if self._sides == 2 else conv_transpose3d
+        return convolve(x, self.weight, self.bias, *window, self.groups)
+
+
+class ConvTranspose2d(_ConvTranspose):
+    """`F.conv_transpose2d` as a layer: (N, in_channels, H, W) -> (N, out_channels, H', W').
+
+    The weight is (in_channels, out_channels / groups, kh, kw), and starts as that of `Conv2d`.
+    """
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """As `ConvTranspose2d`, for (N, in_channels, D, H, W)."""
+
+    _sides = 3

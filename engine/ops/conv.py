@@ -112,7 +112,16 @@ def per_channel(vector: Any, like: Tensor) -> Any:
     return reshape(vector, -1) if vector.ndim > 1 and vector.size == vector.shape[1] else vector
 
 
-def _ungrouped(op: str, weight: Any, like: Tensor, groups: int, axes: str) -> Tensor:
+def with_bias(op: str, y: Tensor, bias: Any) -> Tensor:
+    """Adds a value for each channel of (N, O, ...), if there are any."""
+    if (bias := per_channel(bias, y)) is None:
+        return y
+    if bias.shape != y.shape[1:2]:
+        raise ValueError(f"{op}: the bias must have the shape {y.shape[1:2]}, got {bias.shape}")
+    return y + reshape(bias.astype(y.dtype), (len(bias),) + (1,) * (y.ndim - 2))
+
+
+def ungrouped(op: str, weight: Any, like: Tensor, groups: int, axes: str) -> Tensor:
     """The weight with these axes, also from MegEngine's shape, which starts with the groups."""
     weight, ndim = tensor_argument(weight, like), len(axes.split())
     if weight.ndim == ndim + 1 and weight.shape[0] == groups:
@@ -137,6 +146,8 @@ def _padded(x: Tensor, pairs: Sequence[Pair]) -> Tensor:
 
 def padding_pairs(op: str, padding: Any, sides: Ints, *window: Ints) -> list[Pair]:
     """(before, after) for each side, given the window's size, stride and dilation."""
+    if isinstance(padding, tuple) and len(padding) == len(sides) == 3:
+        return [(n, n) for n in padding]
     if not isinstance(padding, str):
         return [(n, n) for n in as_pair(op, "padding", padding, least=0)[: len(sides)]]
     if as_choice(op, "padding", padding, ("same", "valid")) == "valid":
@@ -176,7 +187,7 @@ def conv2d(
     A grouped weight may also have MegEngine's shape, (groups, O / groups, C / groups, kh, kw).
     """
     inp = tensor_argument(inp, weight)
-    weight = _ungrouped("conv2d", weight, inp, groups, "O, C, kh, kw")
+    weight = ungrouped("conv2d", weight, inp, groups, "O, C, kh, kw")
     inp, padding = _with_named_padding("conv2d", inp, weight, stride, padding, dilation)
     window = _window("conv2d", weight, stride, padding, dilation)
     return apply(Conv(window, groups, allows_tf32()), inp, weight, per_channel(bias, inp))
@@ -193,7 +204,7 @@ def conv1d(
 ) -> Tensor:
     """Cross-correlates (N, C, L) with (O, C / groups, k) -> (N, O, L'). See `conv2d`."""
     inp = tensor_argument(inp, weight)
-    weight = _ungrouped("conv1d", weight, inp, groups, "O, C, k")
+    weight = ungrouped("conv1d", weight, inp, groups, "O, C, k")
     check_floats("conv1d", inp=inp)
     if inp.ndim != 3 or inp.shape[1] != weight.shape[1] * groups:
         raise ValueError(
@@ -222,7 +233,7 @@ def conv_transpose2d(
     H' is (H - 1) * stride - 2 * padding + dilation * (kh - 1) + output_padding + 1.
     """
     op, x = "conv_transpose2d", tensor_argument(inp, weight)
-    weight, bias = _ungrouped(op, weight, x, groups, "C, O, kh, kw"), per_channel(bias, x)
+    weight = ungrouped(op, weight, x, groups, "C, O, kh, kw")
     check_images(op, x)
     if groups < 1 or x.shape[1] != len(weight) or len(weight) % groups:
         raise ValueError(
@@ -239,9 +250,7 @@ def conv_transpose2d(
     if min(*sides, *x.shape[2:], *window.size) < 1:
         raise ValueError(f"{op}: {window} leaves nothing of the input {x.shape}")
     shape = (len(x), weight.shape[1] * groups, *sides)
-    if bias is not None and bias.shape != shape[1:2]:
-        raise ValueError(f"{op}: the bias must have the shape {shape[1:2]}, got {bias.shape}")
     # An output padding of a whole stride makes room for windows that the input lacks.
     x = _padded(x, [(0, more // step) for more, step in zip(extra, window.stride, strict=True)])
     y = apply(ConvInputGradient(window, groups, allows_tf32(), shape), x, weight)
-    return y if bias is None else y + reshape(bias.astype(y.dtype), (-1, 1, 1))
+    return with_bias(op, y, bias)

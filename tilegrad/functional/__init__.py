@@ -27,7 +27,9 @@ from ..engine.ops.arrange import (
 )
 from ..engine.ops.augment import crop, random_crop, random_flip
 from ..engine.ops.batch_norm import batch_norm
+from ..engine.ops.color import cvt_color
 from ..engine.ops.conv import conv1d, conv2d, conv_transpose2d
+from ..engine.ops.conv3d import conv3d, conv_transpose3d
 from ..engine.ops.copies import copy
 from ..engine.ops.creation import (
     arange,
@@ -39,6 +41,7 @@ from ..engine.ops.creation import (
     zeros,
     zeros_like,
 )
+from ..engine.ops.ctc import ctc_loss
 from ..engine.ops.dropout import dropout
 from ..engine.ops.einsum import dot, einsum
 from ..engine.ops.elementary import (
@@ -73,6 +76,7 @@ from ..engine.ops.gather import (
 )
 from ..engine.ops.grid import affine_grid, grid_sample
 from ..engine.ops.grouped_attention import scaled_dot_product_attention
+from ..engine.ops.inverse import matinv
 from ..engine.ops.join import concat, split, stack
 from ..engine.ops.layer_norm import group_norm, instance_norm, layer_norm, rms_norm
 from ..engine.ops.loss import (
@@ -87,6 +91,7 @@ from ..engine.ops.loss import (
 )
 from ..engine.ops.matmul import linear, matmul
 from ..engine.ops.nms import nms
+from ..engine.ops.patches import local_conv2d, sliding_window, sliding_window_transpose
 from ..engine.ops.pointwise import (
     abs,
     add,
@@ -129,6 +134,7 @@ from ..engine.ops.pointwise import (
 from ..engine.ops.pool import avg_pool2d, max_pool2d
 from ..engine.ops.reduce import argmax, argmin, max, mean, min, prod, std, sum, var
 from ..engine.ops.resample import adaptive_avg_pool2d, adaptive_max_pool2d, interpolate
+from ..engine.ops.roi import roi_align, roi_pooling
 from ..engine.ops.scan import cumsum
 from ..engine.ops.softmax import logsoftmax, softmax
 from ..engine.ops.sort import argsort, sort, topk, topk_accuracy
@@ -142,7 +148,7 @@ from ..engine.ops.views import (
     swapaxes,
     transpose,
 )
-from ..engine.ops.warp import warp_affine, warp_perspective
+from ..engine.ops.warp import remap, warp_affine, warp_perspective
 from . import distributed, loss, metric, nn, vision
 
 __all__ = [
@@ -174,13 +180,17 @@ __all__ = [
     "cond_take",
     "conv1d",
     "conv2d",
+    "conv3d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "copy",
     "cos",
     "cosh",
     "crop",
     "cross_entropy",
+    "ctc_loss",
     "cumsum",
+    "cvt_color",
     "diag",
     "distributed",
     "div",
@@ -225,6 +235,7 @@ __all__ = [
     "less_equal",
     "linear",
     "linspace",
+    "local_conv2d",
     "log",
     "log1p",
     "logaddexp",
@@ -236,6 +247,7 @@ __all__ = [
     "logsoftmax",
     "logsumexp",
     "loss",
+    "matinv",
     "matmul",
     "max",
     "max_pool2d",
@@ -266,10 +278,13 @@ __all__ = [
     "random_flip",
     "relu",
     "relu6",
+    "remap",
     "repeat",
     "reshape",
     "right_shift",
     "rms_norm",
+    "roi_align",
+    "roi_pooling",
     "roll",
     "round",
     "rsqrt",
@@ -281,6 +296,8 @@ __all__ = [
     "silu",
     "sin",
     "sinh",
+    "sliding_window",
+    "sliding_window_transpose",
     "softmax",
     "softplus",
     "sort",

@@ -1,5 +1,6 @@
 """The losses."""
 
+from ..engine.ops.ctc import ctc_loss
 from ..engine.ops.loss import (
     binary_cross_entropy,
     cross_entropy,
@@ -14,6 +15,7 @@ from ..engine.ops.loss import (
 __all__ = [
     "binary_cross_entropy",
     "cross_entropy",
+    "ctc_loss",
     "hinge_loss",
     "huber_loss",
     "kl_div",

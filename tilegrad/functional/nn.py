@@ -14,7 +14,10 @@ from ..engine.ops.activation import (
 )
 from ..engine.ops.arrange import pad, pixel_shuffle
 from ..engine.ops.batch_norm import batch_norm
+from ..engine.ops.color import cvt_color
 from ..engine.ops.conv import conv1d, conv2d, conv_transpose2d
+from ..engine.ops.conv3d import conv3d, conv_transpose3d
+from ..engine.ops.ctc import ctc_loss
 from ..engine.ops.dropout import dropout
 from ..engine.ops.gather import embedding, indexing_one_hot, one_hot
 from ..engine.ops.grid import affine_grid, grid_sample
@@ -32,12 +35,14 @@ from ..engine.ops.loss import (
 )
 from ..engine.ops.matmul import linear
 from ..engine.ops.nms import nms
+from ..engine.ops.patches import local_conv2d, sliding_window, sliding_window_transpose
 from ..engine.ops.pointwise import relu, sigmoid
 from ..engine.ops.pool import avg_pool2d, max_pool2d
 from ..engine.ops.resample import adaptive_avg_pool2d, adaptive_max_pool2d, interpolate
+from ..engine.ops.roi import roi_align, roi_pooling
 from ..engine.ops.softmax import logsoftmax, softmax
 from ..engine.ops.summaries import logsumexp, normalize
-from ..engine.ops.warp import warp_affine, warp_perspective
+from ..engine.ops.warp import remap, warp_affine, warp_perspective
 
 __all__ = [
     "adaptive_avg_pool2d",
@@ -48,8 +53,12 @@ __all__ = [
     "binary_cross_entropy",
     "conv1d",
     "conv2d",
+    "conv3d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "cross_entropy",
+    "ctc_loss",
+    "cvt_color",
     "dropout",
     "embedding",
     "gelu",
@@ -67,6 +76,7 @@ __all__ = [
     "layer_norm",
     "leaky_relu",
     "linear",
+    "local_conv2d",
     "logsigmoid",
     "logsoftmax",
     "logsumexp",
@@ -80,10 +90,15 @@ __all__ = [
     "prelu",
     "relu",
     "relu6",
+    "remap",
     "rms_norm",
+    "roi_align",
+    "roi_pooling",
     "scaled_dot_product_attention",
     "sigmoid",
     "silu",
+    "sliding_window",
+    "sliding_window_transpose",
     "softmax",
     "softplus",
     "square_loss",
