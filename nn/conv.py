@@ -19,6 +19,7 @@ _MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circu
 class _Conv(Module):
     _sides: ClassVar[int] = 2
     _transposed: ClassVar[bool] = False
+    _function: ClassVar[Any]
 
     def __init__(
         self,
@@ -62,13 +63,16 @@ class _Conv(Module):
             return (as_count(type(self).__name__, what, value, least),)
         return (as_pair if self._sides == 2 else as_triple)(type(self).__name__, what, value, least)
 
-    def _convolve(self, convolve: Any, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
+        return self._convolve(self._function, x, self.weight, self.bias)
+
+    def _convolve(self, convolve: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding = self.padding
         if self.padding_mode != "zeros" and x.ndim == self._sides + 2:
             window = self.kernel_size, self.stride, self.dilation
             pairs = padding_pairs(type(self).__name__, padding, x.shape[2:], *window)
             x, padding = pad(x, [(0, 0), (0, 0), *pairs], _MODES[self.padding_mode]), 0
-        return convolve(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        return convolve(x, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def _settings(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups")
@@ -79,10 +83,7 @@ class _Conv(Module):
 class Conv1d(_Conv):
     """As `Conv2d`, with one side: (N, in_channels, L) -> (N, out_channels, L')."""
 
-    _sides = 1
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._convolve(conv1d, x)
+    _sides, _function = 1, staticmethod(conv1d)
 
 
 class Conv2d(_Conv):
@@ -93,17 +94,13 @@ class Conv2d(_Conv):
     "valid", and `padding_mode` is "zeros", "reflect", "replicate" or "circular".
     """
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._convolve(conv2d, x)
+    _function = staticmethod(conv2d)
 
 
 class Conv3d(_Conv):
     """As `Conv2d`, with three sides: (N, in_channels, D, H, W) -> (N, out_channels, D', H', W')."""
 
-    _sides = 3
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._convolve(conv3d, x)
+    _sides, _function = 3, staticmethod(conv3d)
 
 
 class _ConvTranspose(_Conv):
@@ -127,10 +124,9 @@ class _ConvTranspose(_Conv):
         super().__init__(in_channels, out_channels, *window, groups, bias, name=name)
         self.output_padding = self._sizes("output_padding", output_padding, least=0)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _convolve(self, convolve: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         window = self.stride, self.padding, self.output_padding, self.dilation
-        convolve = conv_transpose2d if self._sides == 2 else conv_transpose3d
-        return convolve(x, self.weight, self.bias, *window, self.groups)
+        return convolve(x, weight, bias, *window, self.groups)
 
 
 class ConvTranspose2d(_ConvTranspose):
@@ -139,8 +135,10 @@ class ConvTranspose2d(_ConvTranspose):
     The weight is (in_channels, out_channels / groups, kh, kw), and starts as that of `Conv2d`.
     """
 
+    _function = staticmethod(conv_transpose2d)
+
 
 class ConvTranspose3d(_ConvTranspose):
     """As `ConvTranspose2d`, for (N, in_channels, D, H, W)."""
 
-    _sides = 3
+    _sides, _function = 3, staticmethod(conv_transpose3d)

@@ -1,8 +1,8 @@
 """The embedding layer."""
 
-from typing import Any
+from typing import Any, Self
 
-from ..engine.ops.arguments import as_shape
+from ..engine.ops.arguments import as_shape, tensor_argument
 from ..engine.ops.gather import as_padding_row, embedding
 from ..engine.ops.random import global_rng
 from ..engine.tensor import Parameter, Tensor
@@ -44,6 +44,21 @@ class Embedding(Module):
             raise ValueError(
                 f"Embedding: initial_weight must have the shape {shape}, got {self.weight.shape}"
             )
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Any,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float | None = None,
+    ) -> Self:
+        """A layer with a copy of this (num_embeddings, embedding_dim) table, frozen by default."""
+        table = tensor_argument(embeddings)
+        if table.ndim != 2:
+            raise ValueError(f"Embedding.from_pretrained: needs a matrix, got {table.shape}")
+        return cls(len(table), table.shape[1], padding_idx, max_norm, norm_type, table, freeze)
 
     def forward(self, x: Tensor) -> Tensor:
         return embedding(x, self.weight, self.padding_idx, self.max_norm, self.norm_type)

@@ -181,6 +181,11 @@ class Infinite(Sampler):
     def __init__(self, sampler: Sampler) -> None:
         self.sampler = sampler
 
+    @property
+    def batch_size(self) -> int:
+        """That of `sampler`."""
+        return self.sampler.batch_size  # type: ignore[attr-defined, no-any-return]
+
     def __iter__(self) -> Iterator[list[int]]:
         while True:
             batches = iter(self.sampler)

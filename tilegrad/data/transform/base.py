@@ -9,7 +9,8 @@ import numpy as np
 Order = Sequence[str] | None
 Fields = dict[str, Callable[[np.ndarray], np.ndarray]]
 
-_FIELDS = ("image", "mask", "boxes", "coords", "category", "image_category", "info")
+_POINTS = ("boxes", "coords", "keypoints", "polygons")
+_UNCHANGED = ("category", "info")  # and any name that ends in one of these
 
 
 class Transform:
@@ -47,10 +48,11 @@ def as_transform(transform: Any) -> Transform:
 class Ordered(Transform):
     def __init__(self, order: Order) -> None:
         self.order = ("image",) if order is None else tuple(order)
-        if "image" not in self.order or not set(self.order) <= set(_FIELDS):
+        changed = {kind for kind in self.order if not str(kind).endswith(_UNCHANGED)}
+        if "image" not in changed or not changed <= {"image", "mask", *_POINTS}:
             raise ValueError(
                 f'{type(self).__name__}: order must list "image" and any of '
-                f"{', '.join(_FIELDS[1:])}, got {order!r}"
+                f"mask, {', '.join(_POINTS + _UNCHANGED)}, got {order!r}"
             )
 
 
@@ -59,19 +61,20 @@ class ImageTransform(Ordered):
         """What to do to each kind of field. Anything random is drawn here, once a sample."""
         raise NotImplementedError
 
-    def apply(self, input: Any) -> Any:
-        fields = list(input) if isinstance(input, tuple) else [input]
-        shape = np.shape(fields[self.order.index("image")])
+    def _size_of(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         if len(shape) not in (2, 3):
             raise ValueError(
                 f"{type(self).__name__}: an image must be (height, width, channels) or "
                 f"(height, width), got the shape {shape}"
             )
-        changes = self._changes(*shape[:2])
+        return shape[:2]
+
+    def apply(self, input: Any) -> Any:
+        fields = list(input) if isinstance(input, tuple) else [input]
+        changes = self._changes(*self._size_of(np.shape(fields[self.order.index("image")])))
         for i, kind in enumerate(self.order[: len(fields)]):
-            if change := changes.get("coords" if kind == "boxes" else kind):
-                field = np.asarray(fields[i])
-                fields[i] = _moved_boxes(field, change) if kind == "boxes" else change(field)
+            if change := changes.get("coords" if kind in _POINTS else kind):
+                fields[i] = moved(kind, fields[i], change)
         return getattr(input, "_make", tuple)(fields) if isinstance(input, tuple) else fields[0]
 
 
@@ -82,9 +85,19 @@ def in_dtype(image: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return image.astype(dtype, copy=False)
 
 
-def _moved_boxes(boxes: np.ndarray, move: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    corners = move(boxes.reshape(-1, 2, 2))
-    return np.sort(corners, axis=1).reshape(boxes.shape)  # a flip swaps the corners
+def moved(kind: str, field: Any, move: Callable[[np.ndarray], np.ndarray]) -> Any:
+    """A field after `move`, which takes it as it is, or else its points as (K, 2)."""
+    if kind == "polygons":
+        return [[move(np.asarray(ring)) for ring in instance] for instance in field]
+    field = np.asarray(field)
+    if kind == "boxes":  # all four corners, since a flip swaps them and a turn moves them apart
+        corners = field.reshape(-1, 4)[:, [0, 1, 2, 1, 0, 3, 2, 3]]
+        corners = move(corners.reshape(-1, 2)).reshape(-1, 4, 2)
+        return np.hstack([corners.min(1), corners.max(1)]).reshape(field.shape)
+    if kind == "keypoints":
+        points = move(field[..., :2].reshape(-1, 2).copy()).reshape(*field.shape[:-1], 2)
+        return np.concatenate([points, field[..., 2:]], -1)
+    return move(field)
 
 
 class Compose(Ordered):

@@ -11,7 +11,10 @@ _LUMA = np.array([0.114, 0.587, 0.299], np.float32)  # of blue, green and red, b
 
 
 class Normalize(ImageTransform):
-    """(image - mean) / std, in float32. Each is one number, or one for each channel."""
+    """(image - mean) / std, in float32. Each is one number, or one for each channel.
+
+    A sample may also be a row of features, each of which counts as a channel.
+    """
 
     def __init__(self, mean: Any = 0.0, std: Any = 1.0, order: Order = None) -> None:
         super().__init__(order)
@@ -19,11 +22,14 @@ class Normalize(ImageTransform):
         if not (self.std > 0).all():
             raise ValueError(f"Normalize: std must be above 0, got {std}")
 
+    def _size_of(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return super()._size_of(shape) if len(shape) > 1 else (1, 1)
+
     def _changes(self, height: int, width: int) -> Fields:
         return {"image": self._normalized}
 
     def _normalized(self, image: np.ndarray) -> np.ndarray:
-        channels = image.shape[2] if image.ndim == 3 else 1
+        channels = image.shape[-1] if image.ndim in (1, 3) else 1
         for values in (self.mean, self.std):
             if values.ndim == 1 and values.size not in (1, channels):
                 raise ValueError(

@@ -117,7 +117,7 @@ class RandomCrop(ImageTransform):
         return _window(down - top, across - left, *self._size, *self._fills)
 
 
-class _Resizing(ImageTransform):
+class Resizing(ImageTransform):
     def __init__(self, interpolation: int | str, order: Order) -> None:
         super().__init__(order)
         if interpolation not in _FILTERS:
@@ -126,6 +126,10 @@ class _Resizing(ImageTransform):
                 f"or nearest, bilinear, bicubic, area or lanczos, got {interpolation!r}"
             )
         self._filter = _FILTERS[interpolation]
+
+    def _scaled(self, height: int, width: int, factor: float) -> Fields:
+        size = max(round(height * factor), 1), max(round(width * factor), 1)
+        return self._zoom(0, 0, (height, width), size)
 
     def _zoom(self, top: int, left: int, part: tuple[int, int], size: tuple[int, int]) -> Fields:
         """Brings the rectangle of the size `part` at (top, left) to `size`."""
@@ -156,7 +160,7 @@ class _Resizing(ImageTransform):
         }
 
 
-class Resize(_Resizing):
+class Resize(Resizing):
     """Resizes to (height, width), or so that the shorter side has the one `output_size`.
 
     `interpolation` is OpenCV's number, or "nearest", "bilinear", "bicubic", "area" or "lanczos".
@@ -174,7 +178,7 @@ class Resize(_Resizing):
         return self._zoom(0, 0, (height, width), size)
 
 
-class RandomResizedCrop(_Resizing):
+class RandomResizedCrop(Resizing):
     """Resizes a random rectangle to `output_size`, which is one size or (height, width).
 
     Its share of the area is drawn from `scale_range`, and its width over height from `ratio_range`.

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import Parameter as _Parameter
-from .. import Tensor, get_default_device, random
-from .. import functional as F
-from ..autodiff import Grad
-from ..engine.nested import leaves, map_leaves
-from ..kernels.dtypes import FLOATS, TRITON_TYPES, bool_
-from .mirror import Names
+from ... import Parameter as _Parameter
+from ... import Tensor, get_default_device, random
+from ... import functional as F
+from ...autodiff import Grad
+from ...engine.nested import leaves, map_leaves
+from ...kernels.dtypes import FLOATS, TRITON_TYPES, bool_
+from ..mirror import Names
 
 
 def extend_tensors() -> None:
@@ -231,8 +231,8 @@ _ADVICE = {
 
 MODULES = {
     "mindspore": Names(own=_COMMON | _CONTEXT | _DTYPES | _GRADIENTS, advice=_ADVICE),
-    "mindspore.nn": Names("tilegrad.compat.cells"),
-    "mindspore.nn.cell": Names("tilegrad.compat.cells"),
+    "mindspore.nn": Names("tilegrad.compat.for_mindspore.cells"),
+    "mindspore.nn.cell": Names("tilegrad.compat.for_mindspore.cells"),
     "mindspore.ops": Names(own=_OPERATIONS | _FUNCTIONAL | _COMPOSITE),
     "mindspore.ops.operations": Names(own=_OPERATIONS),
     "mindspore.ops.functional": Names(own=_FUNCTIONAL),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import jit
+from ... import jit
 
 _TYPES = {"Input": "Host2DeviceCopy", "Constant": "ImmutableTensor", "Cast": "TypeCvt"}
 

@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
-from .. import Parameter, Tensor, nn, optim
-from .. import functional as F
-from ..engine.ops.arguments import as_pair
-from ..engine.ops.conv import padding_pairs
-from ..engine.ops.hooks import Handle
-from .for_mindspore import value_and_grad
+from ... import Parameter, Tensor, nn, optim
+from ... import functional as F
+from ...engine.ops.arguments import as_pair
+from ...engine.ops.conv import padding_pairs
+from ...engine.ops.hooks import Handle
+from . import value_and_grad
 
 __all__ = [
     "GELU",

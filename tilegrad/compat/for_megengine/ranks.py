@@ -1,7 +1,7 @@
 """MegEngine's `distributed` package: tilegrad's own, with the names that its programs also use."""
 
-from .. import distributed, get_device_count
-from .mirror import Names
+from ... import distributed, get_device_count
+from ..mirror import Names
 
 
 class Server(distributed.Server):
