@@ -41,8 +41,8 @@ def test_a_name_that_tilegrad_gains_is_there_too(monkeypatch):
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("M.Conv3d(1, 1, 1)", r"megengine\.module\.Conv3d is not .* megengine\.module\.Conv\dd"),
-        ("class Mine(M.Conv3d): pass\nMine()", "Conv3d is not supported"),
+        ("M.Conv4d(1, 1, 1)", r"megengine\.module\.Conv4d is not .* megengine\.module\.Conv\dd"),
+        ("class Mine(M.Conv4d): pass\nMine()", "Conv4d is not supported"),
         ("megengine.graph.compile()", r"graph\.compile is not .*trace\(static=True\)"),
         ("from megengine.module.qat import Linear\nLinear(1, 1)", "use megengine.amp"),
         ("from megengine.core.ops.builtin import Elemwise as E\nE(E.Mode.ADD)", "private"),
@@ -56,7 +56,7 @@ def test_a_missing_name_imports_and_raises_when_used(code, message):
     import megengine
     import megengine.module as M
 
-    assert not isinstance(M.ReLU(), M.Conv3d)
+    assert not isinstance(M.ReLU(), M.Conv4d)
     with pytest.raises(NotImplementedError, match=message):
         exec(code, {"M": M, "megengine": megengine})
 

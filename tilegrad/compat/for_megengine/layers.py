@@ -35,7 +35,7 @@ def _reshape_tensors(kind: str, layer: Any) -> None:
             shape = 1, -1, *(1 for _ in layer.kernel_size)
         elif kind.startswith("Conv") and layer.groups > 1:
             shape = layer.groups, -1, *x.shape[1:]
-        elif kind == "BatchNorm" or (kind == "PReLU" and x.shape != (1,)):
+        elif "BatchNorm" in kind or (kind == "PReLU" and x.shape != (1,)):
             shape = 1, -1, 1, 1
         else:
             continue
