@@ -178,8 +178,8 @@ def _on_pictures(n: int, side: int) -> Iterator[Case]:
 
 def _ctc(frames: int, n: int, classes: int, length: int) -> Case:
     def ours(x: Any, label: Any) -> Any:
-        lengths = (F.full(n, count, "int32") for count in (frames, length))
-        return F.ctc_loss(F.softmax(x.astype("float32"), 2), next(lengths), label + 1, *lengths)
+        durations, lengths = (F.full(n, count, "int32") for count in (frames, length))
+        return F.ctc_loss(F.softmax(x.astype("float32"), 2), durations, label + 1, lengths)
 
     return Case(
         f"ctc_loss {_text(frames, n, classes)}",

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilegrad.functional as F
 from bench.cases import special_cases
-from tilegrad import Tensor, autodiff
+from tilegrad import Tensor, autodiff, nn
 from tilegrad.autodiff import GradManager
 from tilegrad.engine.device.compiler import Specialization
 from tilegrad.engine.device.report import report
@@ -42,6 +43,17 @@ def test_their_kernels_do_not_spill(chip, dtype):
     assert len({kernel.name for kernel in kernels}) == 8
     reports = [report(kernel.binary(device.target.arch)) for kernel in kernels]
     assert not [x.name for x in reports if x.spill_bytes]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("Conv3d", {"padding_mode": "replicate"}), ("ConvTranspose3d", {"output_padding": (1, 0, 0)})],
+)
+def test_the_3d_layers_are_pytorchs(name, options):
+    ours, theirs = (getattr(x, name)(3, 3, 3, (2, 1, 1), 1, **options) for x in (nn, torch.nn))
+    ours.load_state_dict({key: x.numpy() for key, x in theirs.state_dict().items()})
+    x = torch.randn(2, 3, 3, 5, 3)
+    assert_allclose(ours(Tensor(x.numpy())).numpy(), theirs(x).detach().numpy(), atol=1e-5)
 
 
 def test_a_label_that_does_not_fit_has_no_gradient_and_spoils_no_other():

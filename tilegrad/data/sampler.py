@@ -184,7 +184,7 @@ class Infinite(Sampler):
     @property
     def batch_size(self) -> int:
         """That of `sampler`."""
-        return self.sampler.batch_size  # type: ignore[attr-defined, no-any-return]
+        return self.sampler.batch_size  # type: ignore[attr-defined]
 
     def __iter__(self) -> Iterator[list[int]]:
         while True:

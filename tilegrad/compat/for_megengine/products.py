@@ -28,7 +28,7 @@ def without_modes(
     return args[:place] + args[place + len(names) :], rest
 
 
-def _adapted(f: Callable[..., Tensor], *modes: str) -> Callable[..., Tensor]:
+def _adapted(f: Any, *modes: str) -> Callable[..., Tensor]:
     place = len(inspect.signature(f).parameters)
 
     @functools.wraps(f)
