@@ -6,15 +6,17 @@ the reading of the old ones stays.
 
 import hashlib
 import json
+import math
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-import safetensors
 
 VERSION = 1
 _KEYS = _VERSION, _TREE, _CHECKSUM = "tilegrad.version", "tilegrad.tree", "tilegrad.sha256"
-_LONGEST_HEADER = 100_000_000  # that the safetensors library reads
+LONGEST_HEADER = 100_000_000  # that the safetensors library reads
+DEEPEST = 200  # of a nesting, since JSON's readers and writers recurse
+TOO_DEEP = f"is nested too deeply: the limit is {DEEPEST}"
 
 DTYPES = {
     "BOOL": np.dtype(bool),
@@ -54,10 +56,10 @@ def pieces(tree: Any, arrays: Arrays) -> list[Any]:
         header[name] = {"dtype": codes[x.dtype], "shape": x.shape, "data_offsets": place}
         data.append(x.reshape(-1).view(np.uint8).data)
     head = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    if len(head) > _LONGEST_HEADER:
+    if len(head) > LONGEST_HEADER:
         raise ValueError(
             f"save: the names and plain values take {len(head):,} bytes, and the limit is "
-            f"{_LONGEST_HEADER:,}: put long lists in arrays"
+            f"{LONGEST_HEADER:,}: put long lists in arrays"
         )
     head += b" " * (-len(head) % 8)
     return [len(head).to_bytes(8, "little") + head, *data]
@@ -72,26 +74,54 @@ def is_safetensors(data: bytes) -> bool:
     return data[8:9] == b"{" and data[4:8] == bytes(4)
 
 
+def _parsed(text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError(f"it {TOO_DEEP}") from None
+    except ValueError as error:
+        raise ValueError(f"it is truncated or damaged: {error}") from None
+
+
+def _views(entries: dict[str, Any], body: memoryview) -> Arrays:
+    """The library would copy the arrays, and abort the process if memory were short for that."""
+    arrays, end = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        if (dtype := DTYPES.get(entry["dtype"])) is None:
+            raise ValueError(f"{name} has the dtype {entry['dtype']}, which is not supported")
+        shape, start = entry["shape"], end
+        sizes_are_whole = all(type(n) is int and n >= 0 for n in shape)
+        end += math.prod(shape) * dtype.itemsize if sizes_are_whole else 0
+        if not sizes_are_whole or entry["data_offsets"] != [start, end] or end > len(body):
+            raise ValueError(f"it is truncated or damaged: {name} is not where its header says")
+        arrays[name] = np.frombuffer(body[start:end], dtype).reshape(shape)
+    if end < len(body):
+        raise ValueError(
+            f"it is truncated or damaged: {len(body) - end:,} bytes belong to no array"
+        )
+    return dict(sorted(arrays.items()))
+
+
 def unpack(data: bytes) -> tuple[Any, Arrays]:
-    """The tree, or None for a plain safetensors file, and the arrays."""
+    """The tree, or None for a plain safetensors file, and the arrays, as views of `data`."""
     end = 8 + int.from_bytes(data[:8], "little")
     if end > len(data):
         raise ValueError(f"it is truncated: its header takes {end:,} bytes of its {len(data):,}")
-    try:
-        entries = safetensors.deserialize(data)
-        metadata = json.loads(data[8:end]).get("__metadata__") or {}
-    except (safetensors.SafetensorError, ValueError) as error:
-        raise ValueError(f"it is truncated or damaged: {error}") from None
+    if end - 8 > LONGEST_HEADER:
+        raise ValueError(f"its header takes {end - 8:,} bytes, and the limit is {LONGEST_HEADER:,}")
+    entries = _parsed(data[8:end])
+    metadata = entries.pop("__metadata__", None) or {}
+    if not (isinstance(metadata, dict) and all(type(x) is str for x in metadata.values())):
+        raise ValueError("it is truncated or damaged: its metadata is not text")
     version = metadata.get(_VERSION, "")
     if version.isdecimal() and int(version) > VERSION:
         raise ValueError(
             f"it has format version {version}, and this tilegrad reads up to {VERSION}: upgrade it"
         )
-    arrays = {}
-    for name, entry in sorted(entries):
-        if entry["dtype"] not in DTYPES:
-            raise ValueError(f"{name} has the dtype {entry['dtype']}, which is not supported")
-        arrays[name] = np.frombuffer(entry["data"], DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    try:
+        arrays = _views(entries, memoryview(data)[end:])
+    except (LookupError, TypeError) as error:
+        raise ValueError(f"it is truncated or damaged: its header has {error!r}") from None
     if not any(key in metadata for key in _KEYS):
         # Of tied tensors, safetensors' `save_model` keeps one, and notes it for the others.
         tied = {k: arrays[kept] for k, kept in metadata.items() if kept in arrays and k != "format"}
@@ -99,4 +129,4 @@ def unpack(data: bytes) -> tuple[Any, Arrays]:
     tree = metadata.get(_TREE, "")
     if version != str(VERSION) or metadata.get(_CHECKSUM) != _checksum(tree, arrays):
         raise ValueError("it is damaged: its checksum does not match its contents")
-    return json.loads(tree), arrays
+    return _parsed(tree), arrays

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..engine.container import is_safetensors, pieces, unpack
+from ..data.limits import memory
+from ..engine.container import TOO_DEEP, is_safetensors, pieces, unpack
 from ..engine.device import DeviceLike, get_device
 from ..engine.files import File, read_bytes, write_bytes
 from .pickles import ADMITTED, built, read_pickle
@@ -44,10 +45,23 @@ def load(f: File, map_location: Location = None) -> Any:
     """
     if isinstance(f, str | os.PathLike) and Path(f).expanduser().is_dir():
         f = find_weights(Path(f).expanduser())
-    name, data = read_bytes("load", f)
-    if is_safetensors(data) or not is_index(data):
-        return _read(name, data, map_location)
-    return read_shards(name, data, lambda path: _read(*read_bytes("load", path), map_location))
+    try:
+        name, data = _whole(f)
+        if is_safetensors(data) or not is_index(data):
+            return _read(name, data, map_location)
+        return read_shards(name, data, lambda path: _read(*_whole(path), map_location))
+    except MemoryError as error:
+        reason = str(error) or "there is no memory for it twice over"
+        shown = f if isinstance(f, str | os.PathLike) else getattr(f, "name", "the file")
+        raise MemoryError(f"cannot load {shown}: {reason}") from None
+
+
+def _whole(f: File) -> tuple[str, bytes]:
+    """A file and its contents are held together, and the system may kill before it refuses."""
+    size = Path(f).expanduser().stat().st_size if isinstance(f, str | os.PathLike) else 0
+    if size > (limit := memory() // 2):
+        raise MemoryError(f"a file has {size:,} bytes, and the limit is {limit:,}, half the memory")
+    return read_bytes("load", f)
 
 
 def _read(name: str, data: bytes, map_location: Location) -> Any:
@@ -66,10 +80,13 @@ def _read(name: str, data: bytes, map_location: Location) -> Any:
     if isinstance(tree, dict) and "graph" in tree:
         raise ValueError(f"cannot load {name}: it is a saved graph: use tilegrad.jit.load_graph")
     if tree is None:
-        return arrays
+        copies = {id(x): x.copy() for x in {id(x): x for x in arrays.values()}.values()}
+        return {key: copies[id(x)] for key, x in arrays.items()}  # tied arrays stay one
     try:
         return unflatten(tree, arrays, place)
-    except (LookupError, RecursionError) as error:
+    except RecursionError:
+        raise ValueError(f"cannot load {name}: it {TOO_DEEP}") from None
+    except LookupError as error:
         raise ValueError(
             f"cannot load {name}: its contents are listed wrongly: {error!r}"
         ) from None

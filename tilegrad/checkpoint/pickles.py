@@ -18,6 +18,8 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.container import TOO_DEEP
+
 
 class _Refused(ValueError):
     pass
@@ -49,7 +51,7 @@ class _Array:
         self.parts = data, dtype, shape, "F" if fortran else "C"
 
     def build(self) -> Any:
-        data, dtype, shape, order = self.parts
+        (data, dtype, shape, order), self.parts = self.parts, ()  # which frees the pickle's copy
         array = np.frombuffer(data, np.dtype(dtype.order + dtype.code))
         if array.size != math.prod(shape):
             raise ValueError(f"an array of the shape {shape} has {array.size} values")
@@ -188,14 +190,17 @@ def built(saved: Any, other: Callable[[Any], Any] = _refuse) -> Any:
             done[id(x)] = build(x)
         return done[id(x)]
 
-    return walk(saved)
+    try:
+        return walk(saved)
+    except RecursionError:
+        raise _Refused(f"it {TOO_DEEP}") from None
 
 
 def read_pickle(data: bytes) -> Any:
     try:
         _check_sizes(data)
         return built(_Unpickler(io.BytesIO(data)).load())
-    except _Refused:
+    except (_Refused, MemoryError):
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise ValueError(f"it is a truncated or damaged pickle: {error!s:.200}") from None

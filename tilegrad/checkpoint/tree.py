@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.container import DTYPES, Arrays
+from ..engine.container import DEEPEST, DTYPES, LONGEST_HEADER, TOO_DEEP, Arrays
 from ..engine.device import DeviceLike
 from ..engine.tensor import Parameter, Tensor
 
 Node = list[Any]
 
-_DEEPEST = 200  # JSON and these functions recurse
+_SHORTEST_NODE = len('["plain",0],')
 
 
 def flatten(obj: Any) -> tuple[Node, Arrays]:
     arrays: Arrays = {}
+    room = LONGEST_HEADER
 
     def keep(array: np.ndarray, where: str) -> str:
         if array.dtype.newbyteorder("=") not in DTYPES.values():
@@ -32,10 +33,19 @@ def flatten(obj: Any) -> tuple[Node, Arrays]:
         return name
 
     def walk(x: Any, path: tuple[Any, ...], above: tuple[int, ...]) -> Node:
+        nonlocal room
         where = ".".join(map(str, path)) or "value"
+        if isinstance(x, str | list | tuple | Mapping):
+            room -= len(x) * (1 if isinstance(x, str) else _SHORTEST_NODE)
+            if room < 0:  # the nodes would take many times the header's memory
+                raise ValueError(
+                    f"save: with {where:.60}, the names and plain values pass the limit of "
+                    f"{LONGEST_HEADER:,} bytes: put long lists in arrays"
+                )
         if isinstance(x, Tensor):
             kind = "parameter" if isinstance(x, Parameter) else "tensor"
-            return [kind, keep(x.numpy(), where), x.device.name]
+            # Row-major at once, so that no other copy of a channels-last weight is kept.
+            return [kind, keep(np.asarray(x.numpy(), order="C"), where), x.device.name]
         if isinstance(x, np.ndarray | np.generic) and not isinstance(x, str | bytes):
             return ["array" if isinstance(x, np.ndarray) else "scalar", keep(np.asarray(x), where)]
         if isinstance(x, float) and not math.isfinite(x):
@@ -46,8 +56,8 @@ def flatten(obj: Any) -> tuple[Node, Arrays]:
             return ["bytes", keep(np.frombuffer(x, np.uint8), where)]
         if id(x) in above:
             raise ValueError(f"save: {where} contains itself")
-        if len(above) == _DEEPEST:
-            raise ValueError(f"save: {where:.60} is nested too deeply: the limit is {_DEEPEST}")
+        if len(above) == DEEPEST:
+            raise ValueError(f"save: {where:.60} {TOO_DEEP}")
         above = (*above, id(x))
         if isinstance(x, Mapping):
             items = [[walk(k, path, above), walk(v, (*path, k), above)] for k, v in x.items()]
@@ -75,7 +85,7 @@ def unflatten(tree: Node, arrays: Arrays, place: Callable[[str], DeviceLike]) ->
             case ["float", "nan" | "inf" | "-inf" as text]:
                 return float(text)
             case ["array", str(name)]:
-                return arrays[name]
+                return arrays[name].copy()
             case ["scalar", str(name)]:
                 return arrays[name][()]
             case ["bytes", str(name)]:

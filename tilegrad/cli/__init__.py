@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parser.parse_args(argv)
         return int(args.run(args))
     except (UserError, BuildError, MemoryError, MissingLibrary) as error:
-        show(f"tilegrad: error: {error}", sys.stderr)
+        show(f"tilegrad: error: {str(error) or 'out of memory'}", sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("tilegrad: interrupted", file=sys.stderr)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from .limits import read_fitting
+
 CIFAR10_FOLDER = "cifar-10-batches-bin"
 CIFAR10_TRAIN = tuple(f"data_batch_{number}.bin" for number in range(1, 6))
 CIFAR10_TEST = ("test_batch.bin",)
@@ -22,7 +24,7 @@ def read_cifar(
 def _read_records(path: Path, classes: Sequence[int]) -> np.ndarray:
     if not path.exists():
         raise ValueError(f"{path.parent} has no {path.name}")
-    data, size = np.fromfile(path, np.uint8), len(classes) + 3 * 32 * 32
+    data, size = np.frombuffer(read_fitting(path, 8), np.uint8), len(classes) + 3 * 32 * 32
     if not data.size or data.size % size:
         raise ValueError(
             f"{path} is truncated or is not CIFAR-{max(classes)}: "

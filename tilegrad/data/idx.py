@@ -12,6 +12,7 @@ import numpy as np
 from .limits import check_fits
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_MOST_LAYERS = 4  # some servers compress a .gz once more
 
 
 def read_idx(path: Path) -> np.ndarray:
@@ -19,9 +20,11 @@ def read_idx(path: Path) -> np.ndarray:
     try:
         with path.open("rb") as raw:
             file: Any = raw
-            while file.peek(2)[:2] == b"\x1f\x8b":  # some servers compress a .gz once more
+            for _ in range(_MOST_LAYERS + 1):
+                if file.peek(2)[:2] != b"\x1f\x8b":
+                    return _read(path, file)
                 file = gzip.GzipFile(fileobj=file, mode="rb")
-            return _read(path, file)
+            raise ValueError(f"{path} is gzipped over and over: the limit is {_MOST_LAYERS} times")
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from None
     except OSError as error:

@@ -1,6 +1,7 @@
 """Computes a function in other processes, ahead of need and in order."""
 
 import multiprocessing
+import os
 import pickle
 import signal
 import time
@@ -17,6 +18,8 @@ _FORK = multiprocessing.get_context("fork")
 
 def _serve(function: Callable[[Any], Any], pipe: Connection, parents_end: Connection) -> None:
     parents_end.close()  # so that the parent's death shows here as the end of the pipe
+    # Or a child of this worker would leave the parent waiting for the rest of a batch.
+    os.register_at_fork(after_in_child=pipe.close)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     with suppress(EOFError, ConnectionError):
         while True:
@@ -52,7 +55,7 @@ class _Worker:
 
     def take(self, timeout: float) -> Any:
         started = time.monotonic()
-        # A child of the worker would keep the pipe open after the worker's death.
+        # A child that a C library forks would keep the pipe open after the worker's death.
         while not self.pipe.poll(min(timeout or 0.2, 0.2)) and self.process.is_alive():
             if timeout and time.monotonic() - started >= timeout:
                 raise TimeoutError(f"DataLoader: a worker made no batch in {timeout} seconds")

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ... import functional as F
 from ...data import DeviceLoader
-from ...data.limits import check_fits
+from ...data.limits import read_fitting
 from ...engine.tensor import Tensor
 from ...models import WORKLOADS
 from ...nn import Module
@@ -34,8 +34,7 @@ _MARKS = {
 def read_text(path: Path) -> bytes:
     """A file's text in UTF-8 with plain line ends. An unknown encoding is left as it is."""
     try:
-        check_fits(path, path.stat().st_size, 8)
-        data = path.read_bytes()
+        data = read_fitting(path, 8)
         if encoding := next((name for mark, name in _MARKS.items() if data.startswith(mark)), None):
             data = data.decode(encoding).encode()
     except OSError as error:
