@@ -232,23 +232,18 @@ def _per_channel(vector: Buffer, x: Buffer) -> Buffer:
     return vector.view((x.shape[1],) + (1,) * ones, vector.strides + (0,) * ones)
 
 
-def plan_batch_norm(
+def plan_moments(
     plan: Plan,
     x: Buffer,
-    weight: Buffer,
-    bias: Buffer,
+    mean: Buffer,
+    rstd: Buffer,
     new_weight: Buffer,
     eps: Buffer,
     running: tuple[Buffer, ...],
-) -> tuple[Buffer, Buffer, Buffer]:
-    """Returns the output, the mean and 1 / deviation.
-
-    `running` is empty, or a mean and a variance, which move towards the batch's by `new_weight`.
-    A third member counts the batches.
-    """
+) -> None:
+    """Fills `mean`, and `rstd` with 1 / deviation. For the rest, see `plan_batch_norm`."""
     channels = x.shape[1]
     partial, chunk = _plan_chunks(plan, batch_moments, [x], x=x)
-    mean, rstd = plan.empty((channels,), float32), plan.empty((channels,), float32)
     plan.launch(
         merge_moments,
         cdiv(channels, 16),
@@ -265,22 +260,55 @@ def plan_batch_norm(
         PARTS=64,
         CHANNELS=16,
     )
+
+
+def plan_normalize(
+    plan: Plan, x: Buffer, mean: Buffer, rstd: Buffer, weight: Buffer, bias: Buffer
+) -> Buffer:
     steps = [
         Step(scalar.mul, (2, 3), float32, float32),
         Step(scalar.normalize, (0, 1, 5, 4), float32, x.dtype),
     ]
     operands = [x, *(_per_channel(vector, x) for vector in (mean, rstd, weight, bias))]
-    return plan_pointwise(plan, steps, operands, x.shape), mean, rstd
+    return plan_pointwise(plan, steps, operands, x.shape)
+
+
+def plan_batch_norm(
+    plan: Plan,
+    x: Buffer,
+    weight: Buffer,
+    bias: Buffer,
+    new_weight: Buffer,
+    eps: Buffer,
+    running: tuple[Buffer, ...],
+) -> tuple[Buffer, Buffer, Buffer]:
+    """Returns the output, the mean and 1 / deviation.
+
+    `running` is empty, or a mean and a variance, which move towards the batch's by `new_weight`.
+    A third member counts the batches.
+    """
+    mean, rstd = (plan.empty(x.shape[1:2], float32) for _ in range(2))
+    plan_moments(plan, x, mean, rstd, new_weight, eps, running)
+    return plan_normalize(plan, x, mean, rstd, weight, bias), mean, rstd
+
+
+def plan_gradient_sums(plan: Plan, dy: Buffer, x: Buffer, mean: Buffer, rstd: Buffer) -> Buffer:
+    """The gradients of the weight and the bias, as (2, channels)."""
+    partial, _ = _plan_chunks(plan, batch_gradient_sums, [x, dy], x=x, dy=dy, mean=mean, rstd=rstd)
+    return plan_sum_parts(plan, partial, plan.empty((2, x.shape[1]), float32), float32)
+
+
+def plan_input_gradient(plan: Plan, dy: Buffer, x: Buffer, *vectors: Buffer) -> Buffer:
+    """Takes the operands of `input_gradient`."""
+    step = Step(input_gradient, tuple(range(8)), float32, x.dtype)
+    return plan_pointwise(plan, [step], [dy, x, *(_per_channel(v, x) for v in vectors)], x.shape)
 
 
 def plan_batch_norm_backward(
     plan: Plan, dy: Buffer, x: Buffer, weight: Buffer, mean: Buffer, rstd: Buffer, share: Buffer
 ) -> tuple[Buffer, Buffer, Buffer]:
     """The gradients of x, the weight and the bias. `share` is 1 / the values a channel has."""
-    channels = x.shape[1]
-    partial, _ = _plan_chunks(plan, batch_gradient_sums, [x, dy], x=x, dy=dy, mean=mean, rstd=rstd)
-    sums = plan_sum_parts(plan, partial, plan.empty((2, channels), float32), float32)
-    dweight, dbias = (sums.view((channels,), (1,), skip) for skip in (0, channels))
-    vectors = [_per_channel(vector, x) for vector in (mean, rstd, weight, dweight, dbias)]
-    step = Step(input_gradient, tuple(range(8)), float32, x.dtype)
-    return plan_pointwise(plan, [step], [dy, x, *vectors, share], x.shape), dweight, dbias
+    sums = plan_gradient_sums(plan, dy, x, mean, rstd)
+    dweight, dbias = (sums.view(x.shape[1:2], (1,), skip) for skip in (0, x.shape[1]))
+    dx = plan_input_gradient(plan, dy, x, mean, rstd, weight, dweight, dbias, share)
+    return dx, dweight, dbias
