@@ -1,7 +1,8 @@
 """Batch normalisation over every axis but the second.
 
 A channel's statistics need all programs to meet, so each direction is three launches: sums over
-chunks of rows, their merging, and a pointwise pass.
+chunks of rows, their merging, and a pointwise pass. A trace joins the first two with the
+convolution before them.
 """
 
 import math
@@ -12,12 +13,16 @@ import triton.language as tl
 
 from . import scalar
 from .dtypes import float32
+from .joining import Joining, by_rows
 from .layout import merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .pointwise import Step, plan_pointwise
 from .reduce import plan_sum_parts
 from .target import TILE, cdiv, fit
 from .tiles import block, offset, unravel
+
+_MOST_PARTIALS = 16_384  # parts × channels, since in a trace one program merges them all
+_ROW_UNIT = 64  # the height of a convolution's tile
 
 
 @triton.jit
@@ -201,7 +206,9 @@ def _plan_chunks(plan: Plan, kernel: Any, walked: list[Buffer], **args: Any) -> 
     block_channels = fit(channels, (16, 32, 64)) if channels_fast else 4
     block_rows = TILE // block_channels
     across = cdiv(channels, block_channels)
-    chunk = plan.target.split(rows, across // 2, block_rows, least=4 * block_rows)
+    parts = min(4 * plan.target.multiprocessors // across, _MOST_PARTIALS // channels)
+    unit = max(block_rows, _ROW_UNIT)
+    chunk = cdiv(max(cdiv(rows, max(parts, 1)), 4 * block_rows), unit) * unit
     chunk = min(chunk, 256 * block_rows)  # the first tile must stay a fair sample of its chunk
     partial = plan.empty((cdiv(rows, chunk), 2, channels), float32)
     width = vector_width(x.dtype, channels if channels_fast else row_sizes[-1])
@@ -209,6 +216,7 @@ def _plan_chunks(plan: Plan, kernel: Any, walked: list[Buffer], **args: Any) -> 
     plan.launch(
         kernel,
         partial.shape[0] * across,
+        Joining(by_rows(row_axes, chunk, across, x=x, dy=args.get("dy")), chunk // block_rows),
         strides=tuple(
             hint_strides((*s, y.strides[1]), width) for s, y in zip(strides, walked, strict=True)
         ),
@@ -257,7 +265,7 @@ def plan_moments(
         rows=x.size // channels,
         channels=Multiple(channels, vector_width(float32, channels)),
         chunk=chunk,
-        PARTS=64,
+        PARTS=256,
         CHANNELS=16,
     )
 

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from .depthwise import plan_depthwise, plan_depthwise_weight_gradient
 from .dtypes import TRITON_TYPES, DType, float32
+from .joining import Joining, by_rows
 from .layout import Ints
 from .plan import Buffer, Choice, Multiple, Plan, hint_strides, vector_width, writes
 from .pointwise import (
@@ -25,9 +26,12 @@ from .pointwise import (
     takes_epilogue,
 )
 from .reduce import plan_sum_parts
+from .target import cdiv
 from .tiles import at_least_one, block, offset, repeat, unravel
 from .tiling import Problem, Tiling
 from .window import CHANNELS_LAST, Pair, Window
+
+_PIXELS = 1, 2, 3  # of the five axes
 
 
 @triton.jit
@@ -250,9 +254,12 @@ def _launch_convolve(
 ) -> None:
     groups, filters, rows, columns, channels = w.shape
     channel_width, filter_width = (vector_width(problem.dtype, n) for n in (channels, filters))
+    strip = _PIXELS, tiling.m, cdiv(filters, tiling.n)
+    strips = by_rows(*strip, out=out, operands=epilogue.operands) if groups == 1 else None
     plan.launch(
         convolve,
         groups * tiling.tiles(problem.m, filters),
+        Joining(strips, cdiv(problem.k, tiling.k)),
         x=x,
         x_strides=hint_strides(x.strides, channel_width),
         w=w,
@@ -379,9 +386,11 @@ def _launch_weight_gradient(
     shape, split = (tiling.parts, *out.shape), tiling.parts > 1
     target = plan.empty(shape, float32) if split else out.broadcast(shape)
     channel_width, filter_width = (vector_width(problem.dtype, n) for n in (channels, filters))
+    chunk, tiles = tiling.chunk(problem.k), groups * tiling.tiles(problem.m, filters)
     plan.launch(
         convolve_weight_gradient,
-        tiling.parts * groups * tiling.tiles(problem.m, filters),
+        tiling.parts * tiles,
+        Joining(by_rows(_PIXELS, chunk, tiles, dy=dy), chunk // tiling.k),
         x=x,
         x_strides=hint_strides(x.strides, channel_width),
         dy=dy,
@@ -395,7 +404,7 @@ def _launch_weight_gradient(
         pixels=problem.k,
         filters=Multiple(filters, filter_width),
         terms=Multiple(problem.m, math.gcd(channels, tiling.m)),
-        chunk=Multiple(tiling.chunk(problem.k), tiling.k),
+        chunk=Multiple(chunk, tiling.k),
         RESULT=TRITON_TYPES[float32 if split else problem.dtype],
         **problem.arguments(tiling, x, dy),
     )

@@ -8,8 +8,9 @@ from triton.language.extra import libdevice
 
 from . import scalar
 from .dtypes import float32
+from .joining import Joining, by_rows
 from .plan import Buffer, Plan, writes
-from .softmax import LONGEST_BLOCK, load_block, peak_and_total, row_arguments, row_start
+from .softmax import load_block, peak_and_total, row_arguments, row_start
 from .target import cdiv
 from .tiles import block, report_fault
 
@@ -159,9 +160,6 @@ def plan_cross_entropy(
 ) -> tuple[Buffer, Buffer, Buffer]:
     """Returns the loss, the rows' statistics, and the weight of one row in the loss."""
     args = _row_arguments(logits, labels)
-    if args["ROWS"] < args["rows"] <= LONGEST_BLOCK // args["BLOCK"]:
-        # A small batch fits one large tile, which saves the second launch.
-        args.update(ROWS=LONGEST_BLOCK // args["BLOCK"], warps=8)
     programs = max(1, cdiv(args["rows"], args["ROWS"]))
     args["row_sizes"] = tuple(max(n, 1) for n in args["row_sizes"])
     loss = plan.empty(labels.shape if reduction == "none" else (), logits.dtype)
@@ -170,6 +168,7 @@ def plan_cross_entropy(
     plan.launch(
         cross_entropy,
         programs,
+        Joining(by_rows(range(logits.ndim - 1), args["ROWS"], logits=logits)),
         logits=logits,
         labels=labels,
         loss=loss,
@@ -209,9 +208,11 @@ def plan_cross_entropy_backward(
 ) -> Buffer:
     dlogits = plan.empty(logits.shape, logits.dtype, logits.layout.order)
     args = _row_arguments(logits, labels, dloss, dlogits)
+    across = cdiv(logits.shape[-1], args["BLOCK"])
     plan.launch(
         cross_entropy_backward,
-        cdiv(args["rows"], args["ROWS"]) * cdiv(logits.shape[-1], args["BLOCK"]),
+        cdiv(args["rows"], args["ROWS"]) * across,
+        Joining(by_rows(range(logits.ndim - 1), args["ROWS"], across, dlogits=dlogits)),
         logits=logits,
         labels=labels,
         dloss=dloss,

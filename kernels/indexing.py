@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from .dtypes import DType, int32, int64
+from .joining import Joining, by_rows
 from .layout import Ints, broadcast_shapes, merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .pointwise import plan_dense
@@ -134,9 +135,10 @@ def plan_take(plan: Plan, x: Buffer, rows: Buffer, axes: int) -> Buffer:
     source, columns = as_rows(x, axes)
     programs, tile = tiling(rows.size, math.prod(x.shape[axes:]))
     rows = plan_dense(plan, rows)
-    plan.launch(
-        take, programs, out=out, x=source, rows=rows, count=rows.size, columns=columns, **tile
-    )
+    across = cdiv(math.prod(x.shape[axes:]), tile["COLUMNS"])
+    joining = Joining(by_rows(range(rows.ndim), tile["ROWS"], across, out=out, rows=rows))
+    args = {"out": out, "x": source, "rows": rows, "count": rows.size, "columns": columns, **tile}
+    plan.launch(take, programs, joining, **args)
     return out
 
 

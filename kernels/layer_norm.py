@@ -12,6 +12,7 @@ import triton.language as tl
 
 from . import scalar
 from .dtypes import float32
+from .joining import Joining, Variant, by_rows
 from .layout import merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .reduce import plan_sum_parts
@@ -132,7 +133,7 @@ def layer_norm_backward(
     program: tl.tensor,
     x: tl.tuple,
     dy: tl.tuple,
-    dx: tl.tuple,
+    dx: tl.tuple | None,
     weight: tl.tuple | None,
     statistics: tl.tensor,
     partial: tl.tensor | None,
@@ -149,8 +150,8 @@ def layer_norm_backward(
     That holds each chunk's share of the gradients of the weight and the bias.
     """
     rows, width = shape[0], shape[1]
-    number = program - tl.cdiv(rows, ROWS)
-    if number < 0:
+    number = program if dx is None else program - tl.cdiv(rows, ROWS)
+    if dx is not None and number < 0:
         input_gradient_rows(
             program, (x, dy, dx), weight, statistics, shape, CENTER, LONG, ROWS, BLOCK
         )
@@ -170,13 +171,17 @@ def layer_norm_backward(
         tl.store(place + width, tl.sum(dbias, 0, keep_dims=True), column < width)
 
 
+def _row_axes(x: Buffer, axes: int) -> list[int]:
+    return [axis for axis in x.layout.order if axis < x.ndim - axes]
+
+
 def _arguments(axes: int, center: bool, **operands: Buffer | None) -> dict[str, Any]:
     """What both kernels take. Rows and columns are each numbered in the memory order of x."""
     given = {name: x for name, x in operands.items() if x}
     x = given["x"]
     strides = [y.broadcast(x.shape).strides for y in given.values()]
     first = x.ndim - axes
-    row_sizes, down = merge_axes(x.shape, strides, [a for a in x.layout.order if a < first])
+    row_sizes, down = merge_axes(x.shape, strides, _row_axes(x, axes))
     column_sizes, along = merge_axes(x.shape, strides, [a for a in x.layout.order if a >= first])
     width, vector = math.prod(column_sizes), vector_width(x.dtype, column_sizes[-1])
     hinted_sizes = (*column_sizes[:-1], Multiple(column_sizes[-1], vector))
@@ -210,7 +215,10 @@ def plan_layer_norm(
     args = _arguments(axes, center, x=x, y=y, weight=weight, bias=bias)
     rows = args["shape"][0]
     statistics = plan.empty((2, rows), float32)
-    plan.launch(layer_norm, cdiv(rows, args["ROWS"]), statistics=statistics, eps=eps, **args)
+    joining = Joining(by_rows(_row_axes(x, axes), args["ROWS"], x=x, y=y))
+    plan.launch(
+        layer_norm, cdiv(rows, args["ROWS"]), joining, statistics=statistics, eps=eps, **args
+    )
     return y, statistics
 
 
@@ -237,9 +245,13 @@ def plan_layer_norm_backward(
         return plan.empty((count, 2, *shape), float32, [0, 1, *(a + 2 for a in order)])
 
     partial = pairs(parts) if parameters else None
+    blocks = cdiv(rows, args["ROWS"])
+    of_rows = Joining(by_rows(_row_axes(x, axes), args["ROWS"], x=x, dy=dy, dx=dx))
+    pieces = Variant(blocks, {"partial": None}, of_rows), Variant(parts * across, {"dx": None})
     plan.launch(
         layer_norm_backward,
-        cdiv(rows, args["ROWS"]) + parts * across,
+        blocks + parts * across,
+        Joining(pieces=pieces) if partial and blocks else of_rows,
         statistics=statistics,
         partial=partial,
         chunk=chunk,

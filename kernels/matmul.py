@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from .dtypes import TRITON_TYPES, DType, float32
+from .joining import Joining, Variant, by_rows
 from .layout import Ints, merge_axes
 from .plan import Buffer, Choice, Multiple, Plan, hint_strides, vector_width, writes
 from .pointwise import (
@@ -18,17 +19,9 @@ from .pointwise import (
     takes_epilogue,
 )
 from .split_k import plan_add_parts
-from .tiles import at_least_one, block, offset, repeat, unravel
-from .tiling import Problem, Tiling
-
-
-@triton.jit
-def grouped_tile(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
-    """Walks the tiles in bands of eight rows, so that programs which run together share loads."""
-    first_row = tile // (8 * across) * 8
-    height = tl.minimum(down - first_row, 8)
-    within = tile % (8 * across)
-    return first_row + within % height, within // height
+from .target import cdiv
+from .tiles import at_least_one, block, grouped_tile, offset, repeat, unravel
+from .tiling import BAND, Problem, Tiling
 
 
 @triton.jit
@@ -63,6 +56,7 @@ def matmul(
     PRECISION: tl.constexpr,
     RESULT: tl.constexpr,
     STEPS: tl.constexpr,
+    BAND: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -76,7 +70,7 @@ def matmul(
     if row_sums is not None:
         across += 1
     part, matrix, tile = unravel(program, (0, batches, down * across))
-    tile_row, tile_column = grouped_tile(tile, down, across)
+    tile_row, tile_column = grouped_tile(tile, down, across, BAND)
     row, column = block(tile_row, BLOCK_M)[:, None], block(tile_column, BLOCK_N)[None, :]
     batch = unravel(matrix, batch_sizes)
     a += offset(batch, a_strides) + row * a_strides[len(batch)]
@@ -124,7 +118,7 @@ def plan_matmul(
     problem = Problem(plan.target, dtype or a.dtype, tf32, m, n, k, math.prod(batch))
     default = problem.default()
     # Two programs share one of a GPU's multiprocessors, and a core runs one.
-    programs = _tiles(problem, default, row_sums) * (1 if plan.target.is_gpu else 2)
+    programs = problem.tiles(default, bool(row_sums)) * (1 if plan.target.is_gpu else 2)
     candidates = problem.candidates(problem.split(default, programs), splits=True)
 
     order = "".join("T" if x.strides[-2] == 1 else "N" for x in (a, b))
@@ -136,10 +130,6 @@ def plan_matmul(
     outputs = (out, row_sums) if row_sums else (out,)
     plan.choose(Choice(name, candidates, fill, outputs, problem.dtype))
     return out
-
-
-def _tiles(problem: Problem, tiling: Tiling, row_sums: Buffer | None) -> int:
-    return problem.batches * tiling.tiles(problem.m, problem.n + (tiling.n if row_sums else 0))
 
 
 def _plan_tiled(
@@ -167,9 +157,12 @@ def _plan_tiled(
     )
     m_width = vector_width(problem.dtype, m) if a_strides[-2] == 1 else 1
     n_width, k_width = vector_width(problem.dtype, n), vector_width(problem.dtype, k)
+    whole_rows = parts == problem.batches == 1 and not row_sums
+    turns = tiling.chunk(k) // tiling.k
     plan.launch(
         matmul,
-        parts * _tiles(problem, tiling, row_sums),
+        parts * problem.tiles(tiling, bool(row_sums)),
+        _joining(problem, tiling, a, b, out, inline) if whole_rows else Joining(turns=turns),
         a=a,
         a_strides=hint_strides(a_strides, m_width if a_strides[-2] == 1 else k_width),
         b=b,
@@ -187,7 +180,28 @@ def _plan_tiled(
         chunk=Multiple(tiling.chunk(k), tiling.k),
         RESULT=TRITON_TYPES[problem.dtype if parts == 1 else float32],
         STEPS=constant_steps(inline.steps),
+        BAND=BAND,
         **problem.arguments(tiling, a, b),
     )
     if parts > 1:
-        plan_add_parts(plan, (target, target_sums), (out, row_sums), problem.dtype, epilogue)
+        plan_add_parts(plan, (target, target_sums), (out, row_sums), problem, tiling, epilogue)
+
+
+def _joining(
+    problem: Problem, tiling: Tiling, a: Buffer, b: Buffer, out: Buffer, epilogue: Epilogue
+) -> Joining:
+    operands = [x.broadcast(out.shape) for x in epilogue.operands]
+
+    def cut(tiling: Tiling, band: int) -> Joining:
+        across = cdiv(problem.n, tiling.n)
+        band = band if across > 1 else 1
+        walk = [out.ndim - 2], band * tiling.m, band * across
+        return Joining(by_rows(*walk, a=a, out=out, operands=operands), cdiv(problem.k, tiling.k))
+
+    if not (strip := problem.strip(tiling)):
+        return cut(tiling, BAND)
+    changes = problem.arguments(strip, a, b)
+    changes |= {"BAND": 1, "num_warps": strip.warps, "num_stages": changes["stages"]}
+    changes["chunk"] = Multiple(strip.chunk(problem.k), strip.k)
+    strips = Variant(strip.tiles(problem.m, problem.n), changes, cut(strip, 1))
+    return cut(tiling, BAND)._replace(strips=strips)

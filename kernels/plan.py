@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from .dtypes import DType, int32
+from .joining import Joining, Variant
 from .layout import VECTOR_BYTES, Ints, Layout
 from .target import Target
 
@@ -164,9 +165,11 @@ def buffers_in(arguments: Iterable[Any]) -> Iterator[Buffer]:
     for x in leaves(tuple(arguments)):
         if isinstance(x := x.value if isinstance(x, Multiple) else x, Buffer):
             yield x
+        elif isinstance(x, Launch):
+            yield from x.buffers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Launch:
     """One kernel launch. Integers in `args` are 64-bit if `wide`, and compiled in if `frozen`."""
 
@@ -177,11 +180,18 @@ class Launch:
     options: dict[str, Any]
     wide: bool = False
     frozen: bool = False
-    choice: Choice | None = None  # on the first of the launches that it led to
+    choices: tuple[Choice, ...] = ()  # each on the first of the launches that it led to
+    joining: Joining = Joining()  # noqa: RUF009, since it is immutable
+    op: str = ""  # in a trace, what it came from
 
     @property
     def name(self) -> str:
         return str(self.kernel.__name__)
+
+    @cached_property
+    def members(self) -> tuple[Launch, ...]:
+        """The launches that it joins, if it is `bodies.joined`."""
+        return tuple(x for x in leaves(tuple(self.args.values())) if isinstance(x, Launch))
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -189,7 +199,16 @@ class Launch:
 
     @cached_property
     def written(self) -> tuple[Buffer, ...]:
-        return tuple(buffers_in(x for name, x in self.args.items() if name in self.writes))
+        own = buffers_in(x for name, x in self.args.items() if name in self.writes)
+        return *own, *(x for member in self.members for x in member.written)
+
+    def varied(self, variant: Variant) -> Launch:
+        args, options = (
+            {name: variant.changes.get(name, x) for name, x in given.items()}
+            for given in (self.args, self.options)
+        )
+        grid = variant.programs, 1, 1
+        return replace(self, grid=grid, args=args, options=options, joining=variant.joining)
 
 
 @dataclass
@@ -226,12 +245,13 @@ class Plan:
         first = len(self.launches)
         choice.fill(self, choice.on(self.target))
         if first < len(self.launches):
-            self.launches[first] = replace(self.launches[first], choice=choice)
+            launch = self.launches[first]
+            self.launches[first] = replace(launch, choices=(choice, *launch.choices))
         self.mark_fusible(first, choice)
 
     @property
     def choices(self) -> list[Choice]:
-        return [launch.choice for launch in self.launches if launch.choice]
+        return [choice for launch in self.launches for choice in launch.choices]
 
     def suits(self, target: Target) -> bool:
         """Whether that target's table picks the same candidates as this plan's."""
@@ -244,7 +264,14 @@ class Plan:
         return Buffer(self.fault_slot, Layout((), (), int32)), INDEXING_OPS.index(op) + 1
 
     def launch(
-        self, kernel: Any, programs: int, *, warps: int = 4, stages: int = 1, **args: Any
+        self,
+        kernel: Any,
+        programs: int,
+        joining: Joining | None = None,
+        *,
+        warps: int = 4,
+        stages: int = 1,
+        **args: Any,
     ) -> None:
         """Adds a launch. Grids are one-dimensional, since CUDA's other axes stop at 65,535."""
         if not programs:
@@ -254,7 +281,8 @@ class Plan:
         options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
         options["enable_reflect_ftz"] = False  # or libdevice takes the tiniest numbers for zero
         wide = largest >= self.target.narrow_index_limit
-        self.launches.append(Launch(kernel, (programs, 1, 1), args, kernel.writes, options, wide))
+        launch = Launch(kernel, (programs, 1, 1), args, kernel.writes, options, wide)
+        self.launches.append(replace(launch, joining=joining) if joining else launch)
 
 
 def _magnitude(argument: Any) -> int:

@@ -15,6 +15,7 @@ import triton.language as tl
 
 from . import scalar
 from .dtypes import TRITON_TYPES, DType, working_dtype
+from .joining import Joining, by_rows
 from .layout import Ints, Layout, axis_order, merge_axes, reshaped_strides
 from .plan import Buffer, Const, Multiple, Plan, hint_strides, vector_width, writes
 from .target import TILE, cdiv, fit
@@ -68,11 +69,19 @@ class Chain:
 
 @dataclass(frozen=True)
 class Product:
-    """A matmul or a convolution. `plan(plan, epilogue)` plans it again, into a new buffer."""
+    """What takes an epilogue, as a matmul does. `plan` plans it again, into a new buffer."""
 
     plan: Callable[[Plan, Epilogue], Buffer]
     epilogue: Epilogue
     out: Buffer
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A kernel that computes its input as it loads it. `plan(plan, prologue)` plans it again."""
+
+    plan: Callable[[Plan, Chain], None]
+    source: Buffer
 
 
 def takes_epilogue(planner: Callable[..., Buffer]) -> Callable[..., Buffer]:
@@ -185,9 +194,15 @@ def plan_chain(
     narrowest = min((x.dtype for x in buffers if not x.by_value), key=lambda d: d.itemsize)
     width = vector_width(narrowest, columns)
     row_width = vector_width(narrowest, row_sizes[-1]) if any(s[-2] == 1 for s in strides) else 1
+    across = cdiv(columns, tile_columns)
+    seen = [
+        x.view((*(row_sizes or [1]), columns), s) for x, s in zip(buffers, strides, strict=True)
+    ]
+    walk = (range(len(row_sizes)), tile_rows, across) if row_sizes else ([1], tile_columns, 1)
     plan.launch(
         pointwise,
-        cdiv(rows, tile_rows) * cdiv(columns, tile_columns),
+        cdiv(rows, tile_rows) * across,
+        Joining(by_rows(*walk, out=seen[0], operands=seen[1:])),
         out=out,
         out_strides=hint_strides(strides[0], width),
         operands=tuple(buffers[1:]),

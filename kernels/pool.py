@@ -1,6 +1,7 @@
 """Max and average pooling."""
 
 import math
+from functools import partial
 from typing import Any
 
 import triton
@@ -8,10 +9,21 @@ import triton.language as tl
 
 from . import scalar
 from .dtypes import int32, uint8
+from .joining import Joining, by_rows
 from .layout import Ints
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
+from .pointwise import (
+    NO_EPILOGUE,
+    Chain,
+    Epilogue,
+    Reader,
+    constant_steps,
+    operand_strides,
+    run_chain,
+    takes_epilogue,
+)
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, unravel
+from .tiles import block, offset, repeat, unravel
 from .window import CHANNELS_LAST, Window
 
 # What is taken from a window. PICK takes the tap that won an earlier MAX.
@@ -51,8 +63,8 @@ def divisor(
 @triton.jit
 def pool(
     program: tl.tensor,
-    x: tl.tensor,
-    x_strides: tl.tuple,
+    operands: tl.tuple,
+    strides: tl.tuple,
     y: tl.tensor,
     y_strides: tl.tuple,
     winners: tl.tensor,
@@ -62,10 +74,14 @@ def pool(
     window: tl.tuple,
     channels: tl.tensor,
     MODE: tl.constexpr,
+    STEPS: tl.constexpr,
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """One program per block of output pixels and channels, which walks their windows."""
+    """One program per block of output pixels and channels, which walks their windows.
+
+    The image is a chain of the operands, so that a norm and an activation need not store it.
+    """
     size, stride, padding = window
     n, i, j, c, exists = pixel_tile(program, pooled, channels, PIXELS, CHANNELS)
     top, left = i * stride[0] - padding[0], j * stride[1] - padding[1]
@@ -77,9 +93,10 @@ def pool(
         winner = tl.broadcast_to(first.to(tl.int32), (PIXELS, CHANNELS))
     for tap in range(size[0] * size[1]):
         h, w = top + tap // size[1], left + tap % size[1]
-        inside = exists & ((h >= 0) & (h < image[1]) & (w >= 0) & (w < image[2]))
-        place = x + offset((n, h, w, c), x_strides)
-        value = tl.load(place, inside, other=-float("inf") if MODE == MAX else 0).to(tl.float32)
+        seen = (n < pooled[0]) & (h >= 0) & (h < image[1]) & (w >= 0) & (w < image[2])
+        inside = repeat(seen, 3) + (c < channels,)
+        value = run_chain((), operands, strides, (n, h, w, c), inside, STEPS).to(tl.float32)
+        value = tl.where(seen, value, -float("inf") if MODE == MAX else 0)
         if MODE == MAX:
             better = (value > result) | (value != value)
             result = tl.where(better, value, result)
@@ -101,6 +118,8 @@ def unpool(
     program: tl.tensor,
     x: tl.tensor,
     x_strides: tl.tuple,
+    operands: tl.tuple,
+    strides: tl.tuple,
     y: tl.tensor,
     y_strides: tl.tuple,
     winners: tl.tensor,
@@ -110,6 +129,7 @@ def unpool(
     window: tl.tuple,
     channels: tl.tensor,
     MODE: tl.constexpr,
+    STEPS: tl.constexpr,
     PIXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
@@ -133,7 +153,9 @@ def unpool(
             total += tl.where(winner == (h - top) * size[1] + (w - left), share, 0)
         else:
             total += scalar.div(share, divisor(top, left, image[1:], size, MODE))
-    tl.store(x + offset((n, h, w, c), x_strides), total, exists)
+    where, inside = (n, h, w, c), repeat(n < image[0], 3) + (c < channels,)
+    result = run_chain((total.to(y.dtype.element_ty),), operands, strides, where, inside, STEPS)
+    tl.store(x + offset(where, x_strides), result, exists)
 
 
 def pixel_tiling(x: Buffer) -> tuple[int, dict[str, Any], int]:
@@ -148,27 +170,37 @@ def pixel_tiling(x: Buffer) -> tuple[int, dict[str, Any], int]:
     return cdiv(math.prod(pixels), TILE // across) * cdiv(channels, across), arguments, width
 
 
-def _launch(
-    plan: Plan, kernel: Any, mode: Any, x: Buffer, y: Buffer, winners: Buffer | None, window: Window
+def _arguments(
+    mode: Any, x: Buffer, y: Buffer, winners: Buffer | None, window: Window, chain: Chain | Epilogue
+) -> dict[str, Any]:
+    """What both kernels take. `x` is the larger image, to which the chain's operands broadcast."""
+    width = vector_width(y.dtype, y.shape[1])
+    y, winners = y.permute(CHANNELS_LAST), winners and winners.permute(CHANNELS_LAST)
+    return {
+        "operands": chain.operands,
+        "strides": tuple(operand_strides(z.strides, width) for z in _pixels(x, chain)),
+        "y": y,
+        "y_strides": hint_strides(y.strides, width),
+        "winners": winners,
+        "winner_strides": winners and hint_strides(winners.strides, width),
+        "image": x.permute(CHANNELS_LAST).shape[:3],
+        "pooled": y.shape[:3],
+        "window": window[:3],
+        "MODE": mode.value,
+        "STEPS": constant_steps(chain.steps),
+    }
+
+
+def _pixels(x: Buffer, chain: Chain | Epilogue) -> list[Buffer]:
+    return [z.broadcast(x.shape).permute(CHANNELS_LAST) for z in chain.operands]
+
+
+def _launch_pool(
+    mode: Any, y: Buffer, winners: Buffer | None, window: Window, plan: Plan, prologue: Chain
 ) -> None:
-    x, y = x.permute(CHANNELS_LAST), y.permute(CHANNELS_LAST)
-    winners = winners and winners.permute(CHANNELS_LAST)
-    programs, tile, width = pixel_tiling(y if kernel is pool else x)
-    plan.launch(
-        kernel,
-        programs,
-        x=x,
-        x_strides=hint_strides(x.strides, width),
-        y=y,
-        y_strides=hint_strides(y.strides, width),
-        winners=winners,
-        winner_strides=winners and hint_strides(winners.strides, width),
-        image=x.shape[:3],
-        pooled=y.shape[:3],
-        window=window[:3],
-        MODE=mode.value,
-        **tile,
-    )
+    programs, tile, _ = pixel_tiling(y.permute(CHANNELS_LAST))
+    args = _arguments(mode, prologue.out, y, winners, window, prologue)
+    plan.launch(pool, programs, **args, **tile)
 
 
 def plan_pool(
@@ -176,7 +208,9 @@ def plan_pool(
 ) -> Buffer:
     """Pools (N, C, H, W). MAX fills `winners` and PICK reads it."""
     y = plan.empty((*x.shape[:2], *window.positions(*x.shape[2:])), x.dtype, CHANNELS_LAST)
-    _launch(plan, pool, mode, x, y, winners, window)
+    first, launch = len(plan.launches), partial(_launch_pool, mode, y, winners, window)
+    launch(plan, Chain((), (x,), x))
+    plan.mark_fusible(first, Reader(launch, x))
     return y
 
 
@@ -187,10 +221,28 @@ def plan_max_pool(plan: Plan, x: Buffer, window: Window) -> tuple[Buffer, Buffer
     return plan_pool(plan, MAX, x, window, winners), winners
 
 
+@takes_epilogue
 def plan_unpool(
-    plan: Plan, mode: Any, dy: Buffer, shape: Ints, window: Window, winners: Buffer | None = None
+    plan: Plan,
+    mode: Any,
+    dy: Buffer,
+    shape: Ints,
+    window: Window,
+    winners: Buffer | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Buffer:
     """The gradient of `plan_pool` for an input of this shape."""
-    dx = plan.empty(shape, dy.dtype, CHANNELS_LAST)
-    _launch(plan, unpool, mode, dx, dy, winners, window)
+    dx = plan.empty(shape, epilogue.dtype(dy.dtype), CHANNELS_LAST)
+    x = dx.permute(CHANNELS_LAST)
+    programs, tile, width = pixel_tiling(x)
+    strip = range(3), tile["PIXELS"], cdiv(shape[1], tile["CHANNELS"])
+    plan.launch(
+        unpool,
+        programs,
+        Joining(by_rows(*strip, x=x, operands=_pixels(dx, epilogue))),
+        x=x,
+        x_strides=hint_strides(x.strides, width),
+        **_arguments(mode, dx, dy, winners, window, epilogue),
+        **tile,
+    )
     return dx

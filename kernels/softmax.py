@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from . import scalar
+from .joining import Joining, by_rows
 from .layout import merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .target import TILE, cdiv, fit
@@ -140,10 +141,11 @@ def row_arguments(buffers: list[Buffer], axis: int, row_axes: list[int]) -> dict
 
 def _plan_rows(plan: Plan, kernel: Any, axis: int, log: bool, **buffers: Buffer) -> None:
     x = next(iter(buffers.values()))
-    args = row_arguments([*buffers.values()], axis, [a for a in x.layout.order if a != axis])
+    row_axes = [a for a in x.layout.order if a != axis]
+    args = row_arguments([*buffers.values()], axis, row_axes)
     programs = cdiv(args["rows"], args["ROWS"]) if x.size else 0
     args.update(buffers, LOG=log, LONG=x.shape[axis] > LONGEST_BLOCK)
-    plan.launch(kernel, programs, **args)
+    plan.launch(kernel, programs, Joining(by_rows(row_axes, args["ROWS"], 1, **buffers)), **args)
 
 
 def plan_softmax(plan: Plan, x: Buffer, axis: int, log: bool) -> Buffer:

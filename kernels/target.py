@@ -20,6 +20,11 @@ class Target:
     def is_gpu(self) -> bool:
         return self.arch > 0
 
+    @property
+    def resident_programs(self) -> int:
+        """How many programs of four warps can run at once."""
+        return self.multiprocessors * (16 if self.is_gpu else 1)
+
     def split(self, length: int, programs: int, block: int, least: int) -> int:
         """How much of a sum of `length` terms one program takes, in whole blocks.
 

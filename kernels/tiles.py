@@ -11,6 +11,17 @@ def block(number: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def grouped_tile(
+    tile: tl.tensor, down: tl.tensor, across: tl.tensor, BAND: tl.constexpr
+) -> tl.tuple:
+    """Walks the tiles in bands of rows, so that programs which run together share loads."""
+    first_row = tile // (BAND * across) * BAND
+    height = tl.minimum(down - first_row, BAND)
+    within = tile % (BAND * across)
+    return first_row + within % height, within // height
+
+
+@triton.jit
 def unravel(index: tl.tensor, sizes: tl.tuple) -> tl.tuple:
     """The coordinates of a flat index. The first size is not needed, so one axis costs nothing."""
     coordinates: tl.tuple = ()

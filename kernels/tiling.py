@@ -10,6 +10,9 @@ from .target import Target, cdiv, fit
 # A loop this short ends before a second launch, to add up its parts, could have paid for itself.
 _UNSPLIT_TURNS = 16
 _MOST_LOADS = 96  # the elements of a GPU's thread in one turn
+_LARGEST_LAYER = 2**17  # weights that every program of a launch can afford to read
+
+BAND = 8  # the rows of tiles that a matmul walks together
 
 
 class Tiling(NamedTuple):
@@ -77,6 +80,9 @@ class Problem(NamedTuple):
             warps = min(warps, in_line if self.precision == "tf32x3" else down * across)
         return Tiling(rows, columns, depth, warps, 3)
 
+    def tiles(self, tiling: Tiling, row_sums: bool) -> int:
+        return self.batches * tiling.tiles(self.m, self.n + (tiling.n if row_sums else 0))
+
     def default(self) -> Tiling:
         """The largest tile that still gives every multiprocessor a program."""
         target, depth = self.target, fit(self.k, (16, 32, 64))
@@ -104,6 +110,18 @@ class Problem(NamedTuple):
             return tiling
         chunk = self.target.split(self.k, programs, tiling.k, least=256)
         return tiling.split(self.k, cdiv(self.k, chunk))
+
+    def strip(self, tiling: Tiling) -> Tiling | None:
+        """For a small layer, a low and wide tile, so that a program can take whole rows.
+
+        It is the highest that leaves hardly a multiprocessor without a strip.
+        """
+        if self.n * self.k > _LARGEST_LAYER:
+            return None
+        enough = self.target.multiprocessors * 7 // 8
+        rows = next((x for x in (64, 32) if self.m >= x * enough), 16)
+        columns = min(fit(self.n, (16, 32, 64, 128)), 4096 // rows)
+        return self.tiling(rows, columns, min(tiling.k, 128 // self.dtype.itemsize))
 
     def candidates(self, default: Tiling, splits: bool) -> list[Tiling]:
         """The default, and then its neighbours, with the likeliest to win first."""

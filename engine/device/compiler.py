@@ -26,7 +26,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from ...kernels.bodies import alone
+from ...kernels.bodies import alone, is_body
 from ...kernels.dtypes import TRITON_TYPES, DType, bool_
 from ...kernels.layout import VECTOR_BYTES
 from ...kernels.plan import Buffer, Const, Launch, Multiple
@@ -115,7 +115,7 @@ class Specialization:
         self._compiled: dict[int, Any] = {}
         _check_grid(self.name, launch.grid)
         self._entry, args = self.kernel, launch.args
-        if self._is_own:
+        if is_body(launch):
             index = tl.int64 if launch.wide else tl.int32
             self._entry = alone
             args = {"arguments": launch, "BODY": self.kernel, "INDEX": index, "NAME": self.name}
@@ -126,8 +126,9 @@ class Specialization:
     def _declare(self, name: str, path: tuple[int, ...], value: Any, written: bool) -> Any:
         """Notes one argument, and returns its type. A launch stands for its body's arguments."""
         if isinstance(value, Launch):
+            body, args = "" if self._entry is alone else f"{value.name}.", value.args
             return tuple(
-                self._declare(p.name, (*path, i), _passed(p, value.args), p.name in value.writes)
+                self._declare(body + p.name, (*path, i), _passed(p, args), p.name in value.writes)
                 for i, p in enumerate(value.kernel.params[1:])
             )
         if isinstance(value, tuple):

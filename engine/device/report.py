@@ -3,8 +3,10 @@
 import re
 from dataclasses import dataclass
 
+from ...kernels.plan import Launch
 from ...kernels.target import CHIPS, cdiv
-from .compiler import Binary
+from .base import Device
+from .compiler import UNFIT_CONFIG, Binary
 
 # These read the PTX, since disassembling takes half a second a kernel. Each instruction of the
 # tensor cores is named for the machine instruction that it becomes.
@@ -33,6 +35,15 @@ def _occupancy(arch: int, warps: int, registers: int, shared_bytes: int) -> floa
     chip = min(CHIPS.values(), key=lambda chip: abs(chip.arch - arch))
     by_shared = (chip.shared_bytes + reserved) // (shared_bytes + reserved)
     return min(most_blocks, most_warps // warps, by_registers, by_shared) * warps / most_warps
+
+
+def fits(device: Device, launch: Launch) -> bool:
+    """Compiles it, and says whether the chip holds it with no spill. Any thread may ask."""
+    try:
+        found = device.compile(launch)
+    except UNFIT_CONFIG:
+        return False
+    return not (found and (found.spill_bytes or found.shared_bytes > device.target.shared_bytes))
 
 
 def report(binary: Binary) -> KernelReport:

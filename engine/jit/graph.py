@@ -14,7 +14,7 @@ from ...kernels.target import Target
 
 @dataclass(frozen=True)
 class Node:
-    """An `Op` at first. Once ops are expanded: a `Chain`, a `Product`, a `Choice` or a `Launch`."""
+    """An `Op` at first. Once ops are expanded: a `Launch`, or what `Plan.fusible` calls some."""
 
     name: str
     work: Any
@@ -36,6 +36,7 @@ class Graph:
     nodes: list[Node]
     made: dict[int, Buffer]  # each slot that a node allocates, as a whole
     kept: frozenset[int]  # the slots that matter afterwards: results, state and fault flags
+    exact: bool = True  # whether every bit must stay as eager ops give it
 
     def with_nodes(self, nodes: list[Node]) -> Graph:
         return replace(self, nodes=nodes)
@@ -49,12 +50,13 @@ class Graph:
         return found
 
 
+def bytes_of(x: Buffer) -> int:
+    return min(x.size, x.layout.reach[1] - x.layout.reach[0]) * x.dtype.itemsize
+
+
 def bytes_moved(launch: Launch) -> int:
-    """What a launch reads and writes, counting each argument once."""
-    return sum(
-        min(x.size, x.layout.reach[1] - x.layout.reach[0]) * x.dtype.itemsize
-        for x in set(launch.buffers)
-    )
+    """What a launch reads and writes, counting each stretch of memory once."""
+    return sum(size for *_, size in {(x.slot, x.offset, bytes_of(x)) for x in launch.buffers})
 
 
 def renamed(value: Any, slots: Mapping[int, int]) -> Any:

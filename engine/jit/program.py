@@ -9,14 +9,18 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ...kernels.bodies import TICKETS
 from ...kernels.layout import VECTOR_BYTES
 from ...kernels.plan import Buffer, Choice, Launch, Plan
-from ...kernels.pointwise import Chain, Product, plan_chain
+from ...kernels.pointwise import Chain, Product, Reader, plan_chain
 from ..device.base import Device, Run, Storage, open_scopes
 from ..dispatch import load_each, run_timed
 from ..observers import observers
 from .arena import Arena, packed
 from .graph import Graph, renamed
+from .joining import joined
 from .passes.expand import plan_from
 
 # An input this large is read where it is for as long as it stays there, and not copied each time.
@@ -35,41 +39,33 @@ class Interface(NamedTuple):
     faults: list[int]
 
 
-class Scheduled(NamedTuple):
-    op: str
-    launch: Launch
-    writes: frozenset[int]  # the slots that it may write
-    node: int  # launches of one node write different parts of a slot, as a stride's phases do
-
-
-def scheduled(graph: Graph, interface: Interface) -> tuple[list[Scheduled], dict[int, Buffer]]:
+def lowered(graph: Graph, interface: Interface) -> tuple[list[Launch], dict[int, Buffer]]:
     """Plans what fusion or tuning has changed. Returns the launches, and all that they allocate."""
     launches, made = [], dict(graph.made)
     free = 1 + max((*made, *(x.slot for x in (*interface.windows, *interface.fixed))), default=0)
-    for number, node in enumerate(graph.nodes):
+    for node in graph.nodes:
         plan, work, slots = plan_from(graph.target, free), node.work, {}
         if isinstance(work, Chain):
             plan_chain(plan, work.steps, work.operands, work.out)
         elif isinstance(work, Product):
             slots[work.plan(plan, work.epilogue).slot] = work.out.slot
+        elif isinstance(work, Reader):
+            work.plan(plan, Chain((), (work.source,), work.source))
         elif isinstance(work, Choice):
             plan.choose(work)
         else:
             plan.launches.append(work)
         made.update((x.slot, x) for x in plan.allocations)
         free += len(plan.allocations)
-        unwritten = {x.slot for x in plan.allocations}
-        for launch in renamed(tuple(plan.launches), slots):
-            seen = {x.slot for x in launch.buffers}
-            launches.append(Scheduled(node.name, launch, (node.writes | unwritten) & seen, number))
-            unwritten -= seen
+        launches += [replace(renamed(x, slots), op=node.name) for x in plan.launches]
     return launches, made
 
 
 class Program:
-    """Its plan's slots are the windows, the fixed ones, the results, and then the temporaries.
+    """Its plan's slots are the windows, the fixed ones, any tickets, the results and the rest.
 
-    If `frozen`, its kernels are compiled for their very sizes and strides.
+    If `frozen`, its kernels are compiled for their very sizes and strides. Then, and at
+    `opt_level=1`, its launches are joined, which also takes kernels of its own.
     """
 
     def __init__(
@@ -77,11 +73,18 @@ class Program:
     ) -> None:
         self.device, self.interface, self._arena = device, interface, arena
         inputs = [*interface.windows, *interface.fixed]
-        self.launches, made = scheduled(graph, interface)
+        launches, made = lowered(graph, interface)
+        launches = [replace(x, frozen=frozen) for x in launches]
+        if frozen or not graph.exact:
+            launches = joined(launches, device, graph.exact)
         lives: dict[int, range] = {}
-        for i, step in enumerate(self.launches):
-            for x in step.launch.buffers:
+        for i, launch in enumerate(launches):
+            for x in launch.buffers:
                 lives[x.slot] = range(lives.get(x.slot, range(i, i)).start, i + 1)
+        self._tickets: Storage | None = None
+        if TICKETS.slot in lives:
+            inputs.append(TICKETS)
+            self._tickets = device.upload(np.zeros(TICKETS.shape, TICKETS.dtype))
         sizes = {s: made[s].layout.nbytes for s in lives if s in made and s not in graph.kept}
         self._offsets, self.arena_bytes = packed(sizes, lives)
 
@@ -94,11 +97,12 @@ class Program:
         slots |= dict.fromkeys(interface.faults, len(slots) - 1)
         self.plan = plan = Plan(graph.target, renamed(tuple(inputs), slots))
         plan.overwritten = [slots[x.slot] for x in interface.fixed if x.slot in graph.kept]
+        plan.overwritten += [len(inputs) - 1] if self._tickets else []
         plan.allocations = [*renamed(tuple(own), slots)]
-        plan.launches = [replace(renamed(x.launch, slots), frozen=frozen) for x in self.launches]
+        plan.launches = [*renamed(tuple(launches), slots)]
         plan.outputs = renamed(tuple(interface.results), slots)
         plan.fault_slot = slots[interface.faults[0]] if interface.faults else None
-        self.ops = [x.op for x in self.launches]
+        self.launches = launches  # with the graph's slots, in which each op has its own fault flag
 
         self.has_run, self._suits = False, graph.target
         self._result_sizes = [x.layout.nbytes for x in interface.results]
@@ -119,7 +123,7 @@ class Program:
 
     @cached_property
     def _each_launch(self) -> list[tuple[str, str, Run]]:
-        return load_each(self.device, self.plan, self.ops)
+        return load_each(self.device, self.plan, [x.op for x in self.launches])
 
     def _move_to_arena(self) -> None:
         self._arena.reserve(self.arena_bytes)
@@ -134,6 +138,8 @@ class Program:
         if arena.address != self._base or arena.nbytes < self.arena_bytes:
             self._move_to_arena()
         results = [*map(device.allocate, self._result_sizes)]
+        if self._tickets:
+            fixed = [*fixed, self._tickets.address]
         watched = observers.profilers or open_scopes
         if watched or not (self._replayer and self._replayer.replay(windows, fixed, results)):
             values = [storage.address + start for storage, start in windows]

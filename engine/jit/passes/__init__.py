@@ -1,5 +1,7 @@
 """The passes, each a function from a graph to a graph."""
 
+from dataclasses import replace
+
 from ..graph import Graph
 from .casts import fuse_casts
 from .chains import fuse_chains
@@ -7,6 +9,7 @@ from .common import share_common
 from .dead import drop_dead
 from .epilogues import fuse_epilogues
 from .expand import expand
+from .prologues import fuse_prologues
 from .rewrites import rewrite
 
 
@@ -14,6 +17,7 @@ def optimized(graph: Graph, opt_level: int) -> Graph:
     """Turns a graph of ops into one of launches. Level 0 changes no bit of any result."""
     graph = share_common(drop_dead(graph))
     if opt_level:
-        graph = rewrite(graph)
+        graph = replace(rewrite(graph), exact=False)
     graph = drop_dead(fuse_casts(graph))
-    return fuse_epilogues(fuse_chains(drop_dead(expand(graph))))
+    graph = fuse_prologues(fuse_chains(drop_dead(expand(graph))))
+    return fuse_epilogues(fuse_chains(drop_dead(graph)))

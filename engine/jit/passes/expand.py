@@ -1,8 +1,9 @@
 """Replaces each op with its launches, keeping together those that can be fused."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from ....kernels.plan import Plan
+from ....kernels.plan import Launch, Plan
 from ....kernels.pointwise import Chain
 from ....kernels.target import Target
 from ..graph import Graph, Node
@@ -10,6 +11,12 @@ from ..graph import Graph, Node
 
 def chain_node(name: str, chain: Chain) -> Node:
     return Node(name, chain, chain.operands, (chain.out,), frozenset({chain.out.slot}))
+
+
+def launches_node(name: str, work: Any, launches: Sequence[Launch]) -> Node:
+    seen = tuple(x for launch in launches for x in launch.buffers)
+    writes = frozenset(x.slot for launch in launches for x in launch.written)
+    return Node(name, work, seen, (), writes)
 
 
 def plan_from(target: Target, slot: int) -> Plan:
@@ -26,10 +33,7 @@ def _expanded(graph: Graph, node: Node) -> Iterator[Node]:
         if isinstance(work, Chain):
             yield chain_node(node.name, work)
         else:
-            launches = plan.launches[first:end]
-            seen = tuple(x for launch in launches for x in launch.buffers)
-            writes = frozenset(x.slot for launch in launches for x in launch.written)
-            yield Node(node.name, work, seen, (), writes)
+            yield launches_node(node.name, work, plan.launches[first:end])
         first = end
 
 

@@ -15,7 +15,7 @@ from ....kernels.dtypes import FLOATS
 from ....kernels.layout import VECTOR_BYTES, Layout
 from ....kernels.plan import Buffer, Choice, Launch, Plan
 from ...device.base import Device, Storage
-from ...device.compiler import UNFIT_CONFIG
+from ...device.report import fits
 from ..graph import renamed
 from ..passes.expand import plan_from
 
@@ -48,7 +48,8 @@ class Scratch:
         if slot not in self._blocks:
             low, high = _span(views)
             drawn = self._rng.random((high - low) // x.dtype.itemsize, np.float32) - 0.5
-            data = (drawn if x.dtype in FLOATS else drawn > 0).astype(x.dtype)
+            # Zero is a valid index, and is how a ticket must start.
+            data = (drawn if x.dtype in FLOATS else (drawn > 0) & (x.dtype == bool)).astype(x.dtype)
             self._blocks[slot] = self.device.upload(data), low, x
         storage, low, _ = self._blocks[slot]
         return storage.address - low
@@ -76,12 +77,7 @@ class Trial:
 
     def fits(self) -> bool:
         """Compiles it, and says whether the chip holds it with no spill. Any thread may ask."""
-        try:
-            reports = [report for x in self.launches if (report := self._device.compile(x))]
-        except UNFIT_CONFIG:
-            return False
-        room = self._device.target.shared_bytes
-        return not any(x.spill_bytes or x.shared_bytes > room for x in reports)
+        return all(fits(self._device, x) for x in self.launches)
 
     @cached_property
     def _run(self) -> Callable[[], None]:
@@ -92,7 +88,7 @@ class Trial:
         given = [slot for slot in views if slot < _WORKSPACE]
         slots = {slot: i for i, slot in enumerate(given + [x.slot for x in self._plan.allocations])}
         plan = Plan(device.target, [_whole(slots[slot], views[slot]) for slot in given])
-        plan.overwritten = [slots[y.slot] for y in self._scratch.choice.outputs]
+        plan.overwritten = [slots[y.slot] for x in self.launches for y in x.written]
         plan.allocations = [*renamed(tuple(self._plan.allocations), slots)]
         plan.launches = [*renamed(tuple(self.launches), slots)]
         self._workspace = [device.allocate(x.layout.nbytes) for x in plan.allocations]
