@@ -178,17 +178,20 @@ def attend_backward(
     HEAD: tl.constexpr,
     OWN: tl.constexpr,
     OTHER: tl.constexpr,
+    ONE_TILE: tl.constexpr,
 ) -> None:
     """A program owns a block of keys, for dk and dv, or a block of queries, for dq.
 
-    Both kinds make the weights again. That is the price of having no atomics.
+    Both kinds make the weights again. That is the price of having no atomics. Keys that fit in
+    ONE_TILE do not pay it: their program sees all that dq needs, and there is no second kind.
     """
     queries, keys = q[1], k[1]
-    key_blocks = tl.cdiv(keys, OWN)
-    matrix, number = unravel(program, (0, key_blocks + tl.cdiv(queries, OWN)))
+    key_blocks, matrix, number = tl.cdiv(keys, OWN), program, 0
+    if not ONE_TILE:
+        matrix, number = unravel(program, (0, key_blocks + tl.cdiv(queries, OWN)))
     batch = unravel(matrix, batch_sizes)
     statistics += 2 * matrix * queries
-    if number < key_blocks:
+    if ONE_TILE or number < key_blocks:
         own, first = block(number, OWN), number * OWN if CAUSAL else 0
         seen = own + tl.where(first < queries, 0, keys)  # or a NaN that no query sees would spread
         own_k, own_v = load_heads(k, batch, seen, HEAD), load_heads(v, batch, seen, HEAD)
@@ -205,8 +208,11 @@ def attend_backward(
             kept = dropped(weights, dropout, matrix, query, key)
             dv_sum = tl.dot(kept.to(qs.dtype), douts, dv_sum, PRECISION)
             dkept = tl.dot(own_v, tl.trans(douts), None, PRECISION)
-            dscores = kept * dkept - weights * mean[None, :]
-            dk_sum = tl.dot(dscores.to(qs.dtype), qs, dk_sum, PRECISION)
+            dscores = (kept * dkept - weights * mean[None, :]).to(qs.dtype)
+            dk_sum = tl.dot(dscores, qs, dk_sum, PRECISION)
+            if ONE_TILE:
+                dq_sum = tl.dot(tl.trans(dscores), own_k, None, PRECISION)
+                store_heads(dq, batch, other, dq_sum * scale)
         store_heads(dk, batch, own, dk_sum * scale)
         store_heads(dv, batch, own, dv_sum)
     else:
@@ -290,8 +296,11 @@ def _launch(
 
     def fill(plan: Plan, blocks: Blocks) -> None:
         own, other, warps, stages = blocks
-        programs = math.prod(batch) * (cdiv(queries, own) + (0 if forward else cdiv(keys, own)))
-        plan.launch(kernel, programs, warps=warps, stages=stages, OWN=own, OTHER=other, **args)
+        each, sizes = cdiv(queries, own), {"OWN": own, "OTHER": other}
+        if not forward:
+            sizes["ONE_TILE"] = 0 < keys <= own
+            each = 1 if sizes["ONE_TILE"] else each + cdiv(keys, own)
+        plan.launch(kernel, math.prod(batch) * each, warps=warps, stages=stages, **sizes, **args)
 
     table = _FORWARD_BLOCKS if forward else _BACKWARD_BLOCKS
     default = table[q.dtype.itemsize, head] if on_gpu else Blocks(32, 32)
