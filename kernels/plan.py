@@ -268,6 +268,7 @@ class Plan:
         kernel: Any,
         programs: int,
         joining: Joining | None = None,
+        /,
         *,
         warps: int = 4,
         stages: int = 1,

@@ -20,7 +20,7 @@ def _bytes(x: Buffer) -> np.ndarray:
 
 @lru_cache(4096)
 def _share_bytes(a: Buffer, b: Buffer) -> bool:
-    return bool(np.may_share_memory(_bytes(a), _bytes(b), max_work=1000))
+    return bool(np.may_share_memory(_bytes(a), _bytes(b), max_work=1000))  # type: ignore[arg-type]
 
 
 def overlap(a: Buffer, b: Buffer) -> bool:

@@ -15,7 +15,7 @@ from ...kernels.bodies import TICKETS
 from ...kernels.layout import VECTOR_BYTES
 from ...kernels.plan import Buffer, Choice, Launch, Plan
 from ...kernels.pointwise import Chain, Product, Reader, plan_chain
-from ..device.base import Device, Run, Storage, open_scopes
+from ..device.base import Device, KernelFault, Run, Storage, open_scopes
 from ..dispatch import load_each, run_timed
 from ..observers import observers
 from .arena import Arena, packed
@@ -26,6 +26,7 @@ from .passes.expand import plan_from
 # An input this large is read where it is for as long as it stays there, and not copied each time.
 _LARGE_BYTES = 1 << 20
 _MOST_GRAPHS = 4
+_NO_TICKETS_TAKEN = np.zeros(TICKETS.shape, TICKETS.dtype)
 
 Window = tuple[Storage, int]  # a storage, and where in it an input starts
 
@@ -84,7 +85,7 @@ class Program:
         self._tickets: Storage | None = None
         if TICKETS.slot in lives:
             inputs.append(TICKETS)
-            self._tickets = device.upload(np.zeros(TICKETS.shape, TICKETS.dtype))
+            self._tickets = device.upload(_NO_TICKETS_TAKEN)
         sizes = {s: made[s].layout.nbytes for s in lives if s in made and s not in graph.kept}
         self._offsets, self.arena_bytes = packed(sizes, lives)
 
@@ -146,10 +147,15 @@ class Program:
             values += fixed
             values += [storage.address for storage in results]
             values += self._temporaries
-            if observers.profilers:
-                run_timed(device, self._each_launch, values)
-            else:
-                self._run(values)
+            try:
+                if observers.profilers:
+                    run_timed(device, self._each_launch, values)
+                else:
+                    self._run(values)
+            except KernelFault:  # which ends a launch with some of its tickets taken
+                if self._tickets:
+                    device.write(self._tickets, _NO_TICKETS_TAKEN)
+                raise
         if self.interface.faults:
             device.may_have_faulted = True
         self.has_run = True

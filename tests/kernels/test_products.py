@@ -57,7 +57,9 @@ def test_a_static_step_wastes_nothing(name, bfloat16, tmp_path):
         binary = compiled(launch)
         assert binary.metadata["shared"] <= plan.target.shared_bytes
         found = [*shortcomings(plan, launch, binary), *waste(binary, tmp_path), *divisions(binary)]
-        faults += [f"{launch.choice.name if launch.choice else binary.name}: {x}" for x in found]
+        faults += [
+            f"{launch.choices[0].name if launch.choices else binary.name}: {x}" for x in found
+        ]
     assert not faults
 
 
@@ -97,7 +99,7 @@ def test_attention_wastes_nothing(chip, dtype, head, causal, tmp_path):
             gm.backward(F.scaled_dot_product_attention(q, q, q, is_causal=causal))
 
     forward, backward = (
-        compiled(x, int(chip[3:])) for x in launches_of(both_ways, chip) if x.choice
+        compiled(x, int(chip[3:])) for x in launches_of(both_ways, chip) if x.choices
     )
     assert (report(forward).spill_bytes, report(backward).spill_bytes) == (0, 0)
     assert not [*waste(forward, tmp_path), *ptxas_warnings(backward, tmp_path)]

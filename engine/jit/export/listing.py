@@ -12,7 +12,7 @@ from ...device.base import Device
 from ...dispatch import NUMBERS, Op, apply, planned
 from ...tensor import Tensor, layout_of
 from ..graph import Graph, Node
-from ..passes.dead import drop_dead
+from ..passes.dead_code import eliminate_dead_code
 
 # Is given a new listing, a node, and that node's inputs there. Returns its outputs there.
 Translate = Callable[["Listing", Node, list[Any]], Sequence[Buffer]]
@@ -79,11 +79,11 @@ class Listing:
             self.device, self.inputs, dict(self.constants), [], {}, self.single, self.slots
         )
         values: dict[Any, Buffer] = {}
-        for node in drop_dead(self.as_graph()).nodes:
+        for node in eliminate_dead_code(self.as_graph()).nodes:
             outputs = translate(new, node, [values.get(x, x) for x in node.inputs])
             values.update(zip(node.outputs, outputs, strict=True))
         new.outputs = {name: values.get(y, y) for name, y in self.outputs.items()}
-        new.nodes = drop_dead(new.as_graph()).nodes
+        new.nodes = eliminate_dead_code(new.as_graph()).nodes
         used = {*new.outputs.values(), *(x for node in new.nodes for x in node.inputs)}
         new.constants = {x: value for x, value in new.constants.items() if x in used}
         return new

@@ -47,17 +47,19 @@ class _Schedule:
         if sum(x.layout.nbytes for x in launch.written) > LAUNCH_BYTES:
             floor = next((homes[i].position for i in reversed(range(number)) if i in homes), 0)
         start, needed = max(last + 1, floor), {self.launches[i] for i in waits}
-        options = [(x, [*x.branches, alone(launch)]) for x in self.groups[start : start + _REACH]]
+        # Each is a group, the branches that it would keep, and the one with this launch.
+        options: list[tuple[_Group, list[Branch], Branch | None]]
+        options = [(x, x.branches, alone(launch)) for x in self.groups[start : start + _REACH]]
         if last >= max(floor - _REACH, 0):
             group = self.groups[last]
             rest, before = self._split(group, needed)
             if launch.joining.groups and before == [alone(first := self.launches[number - 1])]:
-                options.insert(0, (group, [*rest, self.rules.with_second_stage(first, launch)]))
+                options.insert(0, (group, rest, self.rules.with_second_stage(first, launch)))
             in_tail = any(x.tail and not needed.isdisjoint(x.tail.launches) for x in before)
-            options.append((group, [*rest, self.rules.extended(before, launch, in_tail)]))
-        for group, branches in options:
-            if all(branches) and self.rules.may_share_a_grid(branches):
-                group.branches, homes[number] = branches, group
+            options.append((group, rest, self.rules.extended(before, launch, in_tail)))
+        for group, kept, branch in options:
+            if branch and self.rules.may_share_a_grid([*kept, branch]):
+                group.branches, homes[number] = [*kept, branch], group
                 return
         start = max(last + 1, floor + bool(floor))
         homes[number] = _Group(start, [alone(launch)])

@@ -5,8 +5,8 @@ from dataclasses import replace
 from ..graph import Graph
 from .casts import fuse_casts
 from .chains import fuse_chains
-from .common import share_common
-from .dead import drop_dead
+from .common_subexpressions import eliminate_common_subexpressions
+from .dead_code import eliminate_dead_code
 from .epilogues import fuse_epilogues
 from .expand import expand
 from .prologues import fuse_prologues
@@ -15,9 +15,9 @@ from .rewrites import rewrite
 
 def optimized(graph: Graph, opt_level: int) -> Graph:
     """Turns a graph of ops into one of launches. Level 0 changes no bit of any result."""
-    graph = share_common(drop_dead(graph))
+    graph = eliminate_common_subexpressions(eliminate_dead_code(graph))
     if opt_level:
         graph = replace(rewrite(graph), exact=False)
-    graph = drop_dead(fuse_casts(graph))
-    graph = fuse_prologues(fuse_chains(drop_dead(expand(graph))))
-    return fuse_epilogues(fuse_chains(drop_dead(graph)))
+    graph = eliminate_dead_code(fuse_casts(graph))
+    graph = fuse_prologues(fuse_chains(eliminate_dead_code(expand(graph))))
+    return fuse_epilogues(fuse_chains(eliminate_dead_code(graph)))

@@ -226,7 +226,7 @@ def every_kind_of_product():
 def test_the_candidates_agree_and_stay_within_their_memory(step):
     with default_device(Planning("sm_90")) as planning:
         every_kind_of_product()
-    choices = [launch.choice for _, launch in planning.launches if launch.choice]
+    choices = [choice for _, launch in planning.launches for choice in launch.choices]
     assert len(choices) == 8
     for choice in choices:
         scratch = Scratch(planning_for("sm_90"), choice)

@@ -7,7 +7,7 @@ from typing import Any
 from ..graph import Graph, Node, renamed
 
 
-def share_common(graph: Graph) -> Graph:
+def eliminate_common_subexpressions(graph: Graph) -> Graph:
     """Random ops never match, since their counter is overwritten between any two."""
     writers = graph.positions("writes")
     versions: Counter[int] = Counter()

@@ -3,7 +3,7 @@
 from ..graph import Graph
 
 
-def drop_dead(graph: Graph) -> Graph:
+def eliminate_dead_code(graph: Graph) -> Graph:
     needed, alive = set(graph.kept), []
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.writes):
