@@ -104,10 +104,10 @@ def contestants(
 ) -> dict[str, Step]:
     """All have made one step, with the same loss. Those of PyTorch start with "torch"."""
     our, their = partial(ours, name, size, precision), partial(theirs, name, size, precision)
-    steps: dict[str, Step] = {"static": our(static=True)}
+    steps: dict[str, Step] = {"static": our(static=True, opt_level=1)}
     if tune:
         steps["static"] = with_own_table(steps["static"])  # so that both pay for that
-        steps["tuned"] = with_own_table(our(static=True, tune=tune))
+        steps["tuned"] = with_own_table(our(static=True, opt_level=1, tune=tune))
     steps |= {"traced": our(static=False), "eager": our(), "torch eager": their()}
     if compiles:
         torch.compiler.reset()

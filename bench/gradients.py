@@ -40,7 +40,7 @@ def _compare(name: str, size: int, precision: str, tune: float) -> Row:
     training = Training(name, size, bfloat16=precision == "bfloat16")
     named = dict(training.model.named_parameters())
 
-    @trace(static=True, tune=tune)
+    @trace(static=True, opt_level=1, tune=tune)
     def gradients(x: Tensor, labels: Tensor) -> list[Tensor | None]:
         training.backward(x, labels)
         found = [p.grad for p in named.values()]

@@ -21,7 +21,7 @@ import time, torch, tilegrad.bench.training
 tilegrad.get_default_device()
 start = time.perf_counter()
 training = tilegrad.bench.training.Training({!r})
-tilegrad.jit.trace(training.step, static=True)(*training.batch(0)).item()
+tilegrad.jit.trace(training.step, static=True, opt_level=1)(*training.batch(0)).item()
 print(time.perf_counter() - start)
 """
 
@@ -54,7 +54,8 @@ def _show_times(row: Row) -> str:
 
 def _costs(name: str, size: int) -> Row:
     """Memory is what a step needs beyond the weights, the optimizer's state and the batch."""
-    eager, static, other = ours(name, size), ours(name, size, static=True), theirs(name, size)
+    eager, other = ours(name, size), theirs(name, size)
+    static = ours(name, size, static=True, opt_level=1)
     eager(), other(), static.func.__wrapped__(*static.args)  # type: ignore[attr-defined]
     row: Row = {"torch bytes": rival.peak_bytes(other)}
     for who, step in {"eager": eager, "static": static}.items():

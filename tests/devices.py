@@ -11,7 +11,12 @@ from pathlib import Path
 import pytest
 
 import tilegrad
+from bench.training import Training
+from tilegrad import Tensor
+from tilegrad.engine.device.compiler import Specialization
 from tilegrad.engine.device.cpu.device import CpuDevice
+from tilegrad.engine.device.report import report
+from tilegrad.jit import trace
 from tilegrad.kernels.target import CHIPS, Target
 
 ROOT = Path(__file__).parent.parent
@@ -35,9 +40,12 @@ def planning_for(target):
 class Planning(CpuDevice):
     """Keeps a chip's launches, each with its plan, and runs none."""
 
-    def __init__(self, chip):
+    def __init__(self, chip, compiles=False):
         super().__init__(CHIPS[chip])
-        self.name, self.launches = f"plans for {chip}", []
+        self.name, self.launches, self._compiles = f"plans for {chip}", [], compiles
+
+    def compile(self, launch):
+        return report(Specialization(launch).binary(self.target.arch)) if self._compiles else None
 
     def load(self, plan, part):
         self.launches += [(plan, launch) for launch in plan.launches]
@@ -52,6 +60,17 @@ def default_device(device):
         yield tilegrad.get_default_device()
     finally:
         tilegrad.set_default_device(before)
+
+
+@cache
+def static_step(name, bfloat16, opt_level=0, compiles=False):
+    """A workload's plan for sm_90, once the optimizer has its state."""
+    with default_device(Planning("sm_90", compiles)) as device:
+        training = Training(name, bfloat16=bfloat16)
+        step = trace(training.step, static=True, opt_level=opt_level)
+        for _ in range(2):
+            step(*map(Tensor, training.batch(0)))
+    return device.launches[-1][0]
 
 
 def simulated(name):

@@ -1,14 +1,12 @@
 """The products waste nothing on sm_90, and keep the order of their sums when they are traced."""
 
 from dataclasses import replace
-from functools import cache
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import tilegrad.functional as F
-from bench.training import Training
 from tilegrad import Tensor
 from tilegrad.amp import autocast
 from tilegrad.autodiff import GradManager
@@ -17,7 +15,7 @@ from tilegrad.engine.device.report import report
 from tilegrad.jit import trace
 from tilegrad.models import WORKLOADS
 
-from ..devices import Planning, default_device
+from ..devices import Planning, default_device, static_step
 from .binaries import divisions, ptxas_warnings, repeated_dots, sum_orders
 from .test_chips import shortcomings
 
@@ -26,15 +24,8 @@ def compiled(launch, arch=90):
     return Specialization(launch).binary(arch)
 
 
-@cache
-def static_step(name, bfloat16):
-    """Its plan, once the optimizer has its state."""
-    with default_device(Planning("sm_90")) as device:
-        training = Training(name, bfloat16=bfloat16)
-        step = trace(training.step, static=True)
-        for _ in range(2):
-            step(*map(Tensor, training.batch(0)))
-    return device.launches[-1][0]
+def apart(launches):
+    return [x for launch in launches for x in launch.members or [launch]]
 
 
 def launches_of(f, chip="sm_90"):
@@ -48,19 +39,38 @@ def waste(binary, folder):
     yield from ptxas_warnings(binary, folder)
 
 
-@pytest.mark.parametrize("bfloat16", [False, True], ids=["float32", "bfloat16"])
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_a_static_step_wastes_nothing(name, bfloat16, tmp_path):
-    plan, faults = static_step(name, bfloat16), []
-    assert {"matmul", "update"} <= {launch.kernel.__name__ for launch in plan.launches}
-    for launch in {Specialization(x).key: x for x in plan.launches}.values():
+def faults_of(plan, launches, folder):
+    for launch in {Specialization(x).key: x for x in launches}.values():
         binary = compiled(launch)
         assert binary.metadata["shared"] <= plan.target.shared_bytes
-        found = [*shortcomings(plan, launch, binary), *waste(binary, tmp_path), *divisions(binary)]
-        faults += [
-            f"{launch.choices[0].name if launch.choices else binary.name}: {x}" for x in found
-        ]
-    assert not faults
+        found = [*shortcomings(plan, launch, binary), *waste(binary, folder), *divisions(binary)]
+        yield from (
+            f"{launch.choices[0].name if launch.choices else launch.name}: {x}" for x in found
+        )
+
+
+@pytest.mark.parametrize("bfloat16", [False, True], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_the_bodies_of_a_static_step_waste_nothing(name, bfloat16, tmp_path):
+    plan = static_step(name, bfloat16)
+    assert {"matmul", "update"} <= {launch.name for launch in apart(plan.launches)}
+    assert not [*faults_of(plan, apart(plan.launches), tmp_path)]
+
+
+def joined_steps():
+    for name in WORKLOADS:
+        for bfloat16 in (False, True):
+            for level in (0, 1):
+                usual = (name, bfloat16, level) in {("mlp", False, 1), ("cnn", True, 1)}
+                yield pytest.param(name, bfloat16, level, marks=() if usual else pytest.mark.full)
+
+
+@pytest.mark.parametrize(("name", "bfloat16", "opt_level"), list(joined_steps()))
+def test_nor_do_its_joined_launches(name, bfloat16, opt_level, tmp_path):
+    plan = static_step(name, bfloat16, opt_level, compiles=True)
+    joined = [x for x in plan.launches if x.members]
+    assert joined
+    assert not [*faults_of(plan, joined, tmp_path)]
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -70,7 +80,7 @@ def test_autocast_adds_at_most_two_launches(name):
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_few_programs_never_run_a_long_loop(name):
-    for x in static_step(name, False).launches:
+    for x in apart(static_step(name, False).launches):
         if x.kernel.__name__ == "matmul" and x.grid[0] < 132:
             assert min(x.args["chunk"].value, x.args["K"].value) <= 16 * x.args["BLOCK_K"]
 
@@ -92,10 +102,11 @@ def attention_cases():
                     yield pytest.param(chip, dtype, head, causal, marks=marks)
 
 
+@pytest.mark.parametrize("keys", [256, 16], ids=["long", "one tile"])
 @pytest.mark.parametrize(("chip", "dtype", "head", "causal"), list(attention_cases()))
-def test_attention_wastes_nothing(chip, dtype, head, causal, tmp_path):
+def test_attention_wastes_nothing(chip, dtype, head, causal, keys, tmp_path):
     def both_ways():
-        with GradManager().attach(q := F.zeros((4, 256, head), dtype)) as gm:
+        with GradManager().attach(q := F.zeros((4, keys, head), dtype)) as gm:
             gm.backward(F.scaled_dot_product_attention(q, q, q, is_causal=causal))
 
     forward, backward = (
@@ -141,17 +152,16 @@ def test_no_sum_changes_its_order_in_a_static_trace(m, k, n, transposed):
             shapes = (m, k), (n, k), (n, m) if transposed else (m, n), (n,)
             f(*map(F.zeros, shapes))
 
-        launches = [x for x in launches_of(call) if x.kernel.__name__ != "pointwise"]
-        return [(x.kernel.__name__, sum_orders(compiled(x))) for x in launches]
+        launches = [x for x in launches_of(call) if x.name != "pointwise"]
+        assert "add_parts" in [x.name for x in apart(launches)]
+        return {order for x in launches for order in sum_orders(compiled(x))}
 
-    eager, traced = orders(step), orders(trace(step, static=True))
-    assert ("add_parts", []) in traced
-    assert eager == traced
+    assert orders(step) == orders(trace(step, static=True)) != set()
 
 
 @pytest.mark.parametrize("name", ["cnn", pytest.param("gpt", marks=pytest.mark.full)])
 def test_freezing_changes_no_layout(name):
-    launches = {x.kernel: x for x in static_step(name, False).launches}.values()
+    launches = {x.kernel: x for x in apart(static_step(name, False).launches)}.values()
     orders = [[sum_orders(compiled(replace(x, frozen=f))) for x in launches] for f in (False, True)]
     assert orders[0] == orders[1]
     assert sum(map(bool, orders[0])) > 3

@@ -13,7 +13,7 @@ from tilegrad.autodiff import GradManager
 from tilegrad.jit import trace
 from tilegrad.models import WORKLOADS
 
-from ...devices import default_device, planning_for, simulated
+from ...devices import default_device, planning_for
 from .modes import MODES, compare, kernels_of
 
 
@@ -104,10 +104,9 @@ def test_a_workload_on_a_gpu(name, gpu):
     compare(workload(name, 3, None), *MODES)
 
 
-@pytest.mark.parametrize("target", ["cpu", "sm_90"])
 @pytest.mark.parametrize(("name", "most"), [("xor", 13), ("mlp", 24), ("gpt", 140)])
-def test_a_static_step_has_few_launches(name, most, target):
-    with default_device("cpu" if target == "cpu" else simulated("sim:sm_90")):
+def test_fusion_alone_leaves_few_launches(name, most):
+    with default_device("cpu"):
         training = Training(name)
         step, batch = trace(training.step, static=True), [*map(Tensor, training.batch(0))]
         step(*batch)

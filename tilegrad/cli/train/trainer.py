@@ -44,7 +44,8 @@ class Trainer:
         self._scaler = GradScaler(2.0**12) if settings.amp == "float16" else None
         self._loss_sum = F.zeros(())  # over this epoch
         make_state(self._loss_sum)
-        self._run_update = trace(self._update, static=True, tune=tune)
+        level = 1 if tune and not eager else 0
+        self._run_update = trace(self._update, static=True, opt_level=level, tune=tune)
         self._run_update.enabled = bool(tune) or not eager  # only a trace sees a step's products
 
     def _join_ranks(self) -> slice:

@@ -1,0 +1,199 @@
+"""Joined launches: how few they are, and that they do what the launches apart do."""
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import tilegrad
+import tilegrad.functional as F
+from tilegrad import Tensor, nn, optim
+from tilegrad.autodiff import GradManager
+from tilegrad.engine.device.report import KernelReport
+from tilegrad.engine.jit.dependencies import dependencies
+from tilegrad.engine.jit.graph import bytes_moved
+from tilegrad.engine.jit.joining import rules
+from tilegrad.jit import trace
+from tilegrad.kernels.dtypes import float32
+from tilegrad.kernels.layout import Layout
+from tilegrad.kernels.plan import Buffer, Launch
+from tilegrad.testing import KernelFault, checked
+
+from ...devices import Planning, default_device, planning_for, static_step
+from .modes import bits
+
+MOST_LAUNCHES = {"xor": 2, "mlp": 6, "cnn": 18, "resnet": 110, "gpt": 60}
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("bfloat16", [False, True], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("name", MOST_LAUNCHES)
+def test_a_step_on_sm_90_has_few_launches(name, bfloat16, compiles):
+    """Only with the compiler's reports are the joins that spill cut up again."""
+    launches = static_step(name, bfloat16, 1, compiles).launches
+    assert len(launches) <= MOST_LAUNCHES[name]
+    assert name != "cnn" or sum(map(bytes_moved, launches)) <= 200e6
+
+
+ACTIVATIONS = {"relu": F.relu, "tanh": F.tanh, "gelu": F.gelu, "sigmoid": F.sigmoid}
+OPTIMIZERS = {
+    "sgd": lambda weights: optim.SGD(weights, 0.1, momentum=0.9),
+    # With a small eps, these turn the rounding of a gradient near zero into a whole step.
+    "adam": lambda weights: optim.Adam(weights, 0.01, eps=0.01),
+    "adagrad": lambda weights: optim.Adagrad(weights, 0.01, eps=0.01),
+}
+
+
+class Dense(nn.Module):
+    def __init__(self, widths, activation, norm):
+        super().__init__()
+        self.shape, self.activation = (widths[0],), activation
+        self.layers = [nn.Linear(*pair) for pair in zip(widths, widths[1:], strict=False)]
+        self.norms = [nn.LayerNorm(width) if norm else nn.Identity() for width in widths[1:-1]]
+
+    def forward(self, x):
+        for layer, norm in zip(self.layers, self.norms, strict=False):
+            y = ACTIVATIONS[self.activation](norm(layer(x)))
+            x = x + y if x.shape == y.shape else y
+        return self.layers[-1](x)
+
+
+class Convolutional(nn.Module):
+    def __init__(self, channels, side, stride, activation):
+        super().__init__()
+        self.shape, self.activation = (3, side, side), activation
+        self.first, self.norm = nn.Conv2d(3, channels, 3, 1, 1), nn.BatchNorm2d(channels)
+        self.second, self.last = nn.Conv2d(channels, 8, 3, stride, 1), nn.Linear(8, 2)
+
+    def forward(self, x):
+        x = F.avg_pool2d(ACTIVATIONS[self.activation](self.norm(self.first(x))), 2)
+        return self.last(self.second(x).mean((2, 3)))
+
+
+def training(network, optimizer, batch_size, **mode):
+    """Its step, the batch, and the model."""
+    tilegrad.random.seed(0)
+    model = network[0](*network[1:])
+    gm, update = GradManager().attach(model.parameters()), OPTIMIZERS[optimizer](model.parameters())
+
+    def step(x, labels):
+        with gm:
+            gm.backward(loss := F.cross_entropy(model(x), labels))
+        update.step().clear_grad()
+        return loss
+
+    rng = np.random.default_rng(0)
+    x, labels = rng.normal(size=(batch_size, *model.shape)), rng.integers(0, 2, batch_size)
+    return trace(step, static=True, **mode) if mode else step, (Tensor(x), Tensor(labels)), model
+
+
+def trained(*args, **mode):
+    step, batch, model = training(*args, **mode)
+    return [step(*batch).numpy() for _ in range(3)] + [*model.state_dict().values()]
+
+
+def planned(*args, **mode):
+    with default_device(Planning("sm_90")) as device:
+        step, batch, _ = training(*args, **mode)
+        step(*batch)
+    return device.launches[-1][0].launches
+
+
+def members(launches):
+    return [x for launch in launches for x in launch.members or [launch]]
+
+
+activations, optimizers = st.sampled_from(list(ACTIVATIONS)), st.sampled_from(list(OPTIMIZERS))
+widths = st.lists(st.integers(2, 130), min_size=2, max_size=5)
+dense = st.tuples(st.just(Dense), widths, activations, st.booleans())
+convolutional = st.tuples(
+    st.just(Convolutional), st.integers(1, 40), st.integers(4, 20), st.integers(1, 3), activations
+)
+TINY = (Dense, [3, 9, 2], "tanh", False), "sgd", 7
+
+
+@settings(max_examples=20)
+@given(dense, optimizers, st.integers(1, 300))
+def test_any_small_dense_network_takes_few_launches(network, optimizer, batch_size):
+    launches = planned(network, optimizer, batch_size, opt_level=1)
+    assert len(launches) <= 2 * len(network[1])
+    assert 2 * len(launches) <= len(members(launches))
+
+
+def test_drawn_networks_train_as_in_eager_code(pytestconfig):
+    @example((Dense, [700, 40, 40, 3], "gelu", True), "adam", 150)
+    @example((Convolutional, 12, 10, 2, "tanh"), "sgd", 24)
+    @given(dense | convolutional, optimizers, st.integers(2, 300))
+    def check(network, optimizer, batch_size):
+        args = network, optimizer, batch_size
+        with default_device(planning_for("sm_90")), checked():
+            eager = trained(*args)
+            assert bits(trained(*args, opt_level=0)) == bits(eager)
+            for ours, theirs in zip(trained(*args, opt_level=1), eager, strict=True):
+                np.testing.assert_allclose(ours, theirs, 1e-4, 1e-5)
+
+    drawn = {"max_examples": 12} if pytestconfig.getoption("--full") else {"phases": ["explicit"]}
+    settings(**drawn)(check)()
+
+
+def test_a_joined_step_replays_on_a_gpu(gpu):
+    for ours, theirs in zip(trained(*TINY, opt_level=1), trained(*TINY), strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-4, 1e-5)
+
+
+def test_a_profile_and_a_fault_name_the_ops_inside():
+    with default_device(planning_for("sm_90")):
+        step, (x, labels), _ = training(*TINY, opt_level=1)
+        step(x, labels)
+        with tilegrad.profile() as profile:
+            step(x, labels)
+        (launch,) = profile.launches
+        assert launch.kernel == "joined"
+        assert {"matmul", "cross_entropy"} <= set(launch.op.replace(" + ", ", ").split(", "))
+        with pytest.raises(IndexError, match="cross_entropy"):
+            step(x, labels + 5).item()
+
+
+def test_checked_mode_catches_a_false_promise_of_rows(monkeypatch):
+    def across(x):
+        return F.softmax(F.softmax(x, 1)[::-1], 1)
+
+    def as_if_by_rows(self, launches):
+        return rules.Run(launches[0].grid[0], tuple(launches), (1,) * len(launches))
+
+    x = np.random.default_rng(0).normal(size=(512, 64))
+    with default_device(planning_for("sm_90")), checked():
+        assert bits(trace(across, opt_level=1)(x)) == bits(across(Tensor(x)))
+        monkeypatch.setattr(rules.Rules, "_by_rows", as_if_by_rows)
+        with pytest.raises(KernelFault, match="softmax"):
+            trace(across, opt_level=1)(x)
+
+
+def test_a_join_that_spills_is_cut_up(monkeypatch):
+    def spills_past_four(self, launch):
+        return KernelReport("joined", 255, 8 * (len(launch.members) > 4), 0, 1.0, False, (), 128)
+
+    whole = planned(*TINY, opt_level=1)
+    monkeypatch.setattr(Planning, "compile", spills_past_four)
+    cut = planned(*TINY, opt_level=1)
+    assert len(whole) == 1
+    assert max(len(x.members) for x in cut) in (3, 4)
+    assert sorted(x.name for x in members(cut)) == sorted(x.name for x in members(whole))
+
+
+def test_a_full_chip_is_left_alone():
+    with default_device(Planning("sm_90")) as device:
+        a, b = F.zeros((4096, 4096)), F.zeros((4096, 1024))
+        trace(lambda a, b: (F.softmax(a, 0), b @ b.T), opt_level=1)(a, b)
+    assert not any(x.members for x in device.launches[-1][0].launches)
+
+
+def test_launches_wait_only_for_those_whose_bytes_they_share():
+    whole = Buffer(0, Layout.dense((8,), float32))
+    even, odd = (whole.slice(0, range(first, 8, 2)) for first in (0, 1))
+
+    def launch(**args):
+        return Launch(None, (1, 1, 1), args, frozenset({"out"}), {})
+
+    launches = launch(out=even), launch(out=odd), launch(x=whole), launch(x=odd), launch(out=even)
+    assert dependencies(launches) == [set(), set(), {0, 1}, {1}, {0, 2}]
