@@ -75,6 +75,7 @@ def _compile(name: str, source: str, flags: tuple[str, ...], out: Path) -> None:
     # Integers wrap and floats round after every op, as they do in Triton.
     exact = ["-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
     command = [*_compiler(), "-shared", "-fPIC", "-pipe", "-w", "-O2", "-ftree-vectorize"]
+    command += ["-fno-tree-ter"]  # which would undo the interleaving of prelude.h
     command += [*native, *exact, f"-I{HERE}", "-xc", "-", "-o", str(out), *flags]
     # In a group of its own, it outlives a Ctrl-C that the program handles.
     done = subprocess.run(command, input=source, capture_output=True, text=True, process_group=0)

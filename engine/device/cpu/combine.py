@@ -10,6 +10,8 @@ from .ttir import Op, Value
 # Writes the ops of an op's region, and returns the values that it yields.
 LowerRegion = Callable[[Op], list[Value]]
 
+_PARTS = 4  # of an axis, that one loop folds into one
+
 
 def _in_array(w: Writer, value: Value) -> Array:
     kept = w.kept.get(value)
@@ -59,13 +61,17 @@ def _plain_dot(w: Writer, op: Op) -> None:
             w.line(f"{out.at((*batch, i, j))} += {product};")
 
 
-def _apply(w: Writer, op: Op, lower: LowerRegion, operands: list[str], into: list[str]) -> None:
-    """Writes the op's region once, on these operands."""
+def _apply(w: Writer, op: Op, lower: LowerRegion, operands: list[str]) -> list[str]:
+    """Writes the op's region once, on these operands, and returns its results."""
     region = op.regions[0][0]
     for argument, operand in zip(region.arguments, operands, strict=True):
         w.kept[argument] = Array(w.variable(c_type(argument.element), operand), ())
-    for place, value in zip(into, lower(op), strict=True):
-        w.line(f"{place} = {w.element(value, ())};")
+    return [w.element(value, ()) for value in lower(op)]
+
+
+def _put(w: Writer, places: list[str], values: list[str]) -> None:
+    for place, value in zip(places, values, strict=True):
+        w.line(f"{place} = {value};")
 
 
 def reduce(w: Writer, op: Op, lower: LowerRegion) -> None:
@@ -78,30 +84,40 @@ def reduce(w: Writer, op: Op, lower: LowerRegion) -> None:
         with w.loops(op.results[0].shape) as index:
             places = [(*index[:axis], i, *index[axis:]) for i in "01"]
             pairs = [w.element(x, place) for place in places for x in op.operands]
-            _apply(w, op, lower, pairs, [y.at(index) for y in results])
+            _put(w, [y.at(index) for y in results], _apply(w, op, lower, pairs))
         return
 
-    def fold(rows: list[Array], length: int, left: int, inner: int) -> None:
-        while (length := length // 2) >= left:
+    def fold(values: list[list[str]], into: list[str]) -> None:
+        """Halves the parts down to one, in registers."""
+        while half := len(values) // 2:
+            pairs = zip(values[:half], values[half:], strict=True)
+            values = [_apply(w, op, lower, low + high) for low, high in pairs]
+        _put(w, into, values[0])
+
+    def fold_in_place(rows: list[Array], length: int, left: int, inner: int) -> None:
+        while (parts := min(length // left, _PARTS)) > 1:
+            length //= parts
             with w.loop(length * inner, independent=True) as i:
-                low = [f"{row.name}[{i}]" for row in rows]
-                high = [f"{row.name}[{i} + {length * inner}]" for row in rows]
-                _apply(w, op, lower, low + high, low)
+                places = [[f"{x.name}[{i} + {j * length * inner}]" for x in rows] for j in range(parts)]
+                fold(places, places[0])
 
     # A row's last folds are too short for a vector, so they are made across the rows instead.
     count = math.prod(op.results[0].shape)
     left = min(length, 4) if inner == 1 and count >= 8 else 1
-    rows = [w.array(shape[axis:], x.element) for x in op.operands]
+    parts = min(length // left, _PARTS) if length * inner >= 32 * _PARTS else 1
+    folded = (length // parts, *shape[axis + 1 :])
+    rows = [w.array(folded, x.element) for x in op.operands]
     tails = [w.array((left, *y.shape), y.element) for y in op.results]
     with w.loops(shape[:axis], independent=False) as outer:
-        with w.loops(shape[axis:]) as index:
-            for row, x in zip(rows, op.operands, strict=True):
-                w.line(f"{row.at(index)} = {w.element(x, outer + index)};")
-        fold(rows, length, left, inner)
+        with w.loops(folded) as (i, *rest):
+            places = [(*outer, f"({i} + {j * folded[0]})", *rest) for j in range(parts)]
+            values = [[w.element(x, place) for x in op.operands] for place in places]
+            fold(values, [row.at((i, *rest)) for row in rows])
+        fold_in_place(rows, folded[0], left, inner)
         with w.loops((left, *shape[axis + 1 :])) as index:
             for row, tail in zip(rows, tails, strict=True):
                 w.line(f"{tail.at((index[0], *outer, *index[1:]))} = {row.at(index)};")
-    fold(tails, left, 1, count)
+    fold_in_place(tails, left, 1, count)
     for y, tail in zip(op.results, tails, strict=True):
         first = Array(tail.name, tail.strides[1:])
         w.kept[y] = first if y.shape else Array(w.variable(c_type(y.element), tail.at(("0",))), ())
@@ -119,7 +135,7 @@ def scan(w: Writer, op: Op, lower: LowerRegion) -> None:
             done, next_ = (
                 [y.at(with_axis(index, axis, i)) for y in results] for i in (before, here)
             )
-            _apply(w, op, lower, done + next_, next_)
+            _put(w, next_, _apply(w, op, lower, done + next_))
     w.kept.update(zip(op.results, results, strict=True))
 
 
@@ -144,5 +160,5 @@ def map_elementwise(w: Writer, op: Op, lower: LowerRegion) -> None:
             [f"{x.name}[{i} + {j}]" if shape else x.name for x in arrays for j in range(pack)]
             for arrays in (operands, results)
         )
-        _apply(w, op, lower, taken, given)
+        _put(w, given, _apply(w, op, lower, taken))
     w.kept.update(zip(op.results, results, strict=True))

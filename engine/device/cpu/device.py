@@ -24,6 +24,8 @@ from ..compiler import Specialization, in_parallel
 from . import native
 from .checks import Watch, checked_code
 
+_LEAST_IN_HUGE_PAGES = 4 << 20  # as in NumPy
+
 
 class CpuDevice(Device):
     """Runs each launch at once, on all cores."""
@@ -42,9 +44,12 @@ class CpuDevice(Device):
 
     def _obtain(self, nbytes: int) -> Any:
         try:
-            return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+            memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
         except RuntimeError:
             raise MemoryError(f"{self.name} cannot allocate {nbytes:,} bytes") from None
+        if nbytes >= _LEAST_IN_HUGE_PAGES:
+            native.ask_for_huge_pages(memory.data_ptr(), nbytes)
+        return memory
 
     def write(self, storage: Storage, data: np.ndarray) -> None:
         ctypes.memmove(storage.address, data.ctypes.data, data.nbytes)

@@ -22,7 +22,7 @@ typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 /* Keeps rows x width vectors of c in registers for the whole of k. Unrolled, GCC spills them. */
 INLINE void block(float *c, const float *a, long a_row, long a_step, const float *b, long n, long k,
                   const int rows, const int width) {
-  vector sums[6][4];
+  vector sums[8][4];
   for (int r = 0; r < rows; r++)
     for (int v = 0; v < width; v++) sums[r][v] = ((vector *)(c + r * n))[v];
   for (long p = 0; p < k; p++, a += a_step, b += n) {
@@ -39,6 +39,9 @@ INLINE void blocks(float *c, const float *a, long a_row, long a_step, const floa
                    long n, long k, const int width) {
   for (long j = 0; j < n; j += width * LANES) {
     long i = 0; /* a power of two is some sixes, and then one four or two */
+    /* It takes eight sums to keep two multipliers busy. */
+    for (; width * 8 <= WIDTH * 6 && m - i >= 8; i += 8)
+      block(c + i * n + j, a + i * a_row, a_row, a_step, b + j, n, k, 8, width);
     for (; m - i > 8; i += 6) block(c + i * n + j, a + i * a_row, a_row, a_step, b + j, n, k, 6, width);
     for (; i < m; i += 4) block(c + i * n + j, a + i * a_row, a_row, a_step, b + j, n, k, 4, width);
   }
@@ -50,6 +53,11 @@ void tg_dot(float *c, const float *a, int a_row, int a_step, const float *b, int
     blocks(c, a, a_row, a_step, b, m, n, k, WIDTH);
   } else if (m >= 4 && n >= 2 * LANES) {
     blocks(c, a, a_row, a_step, b, m, n, k, 2);
+  } else if (m >= 4 && n == LANES && a_row == 1) {
+    /* One vector wide, a product is bound by its loads, which are quicker at known offsets. */
+    blocks(c, a, 1, a_step, b, m, LANES, k, 1);
+  } else if (m >= 4 && n == LANES && a_row == 16 && a_step == 1 && k == 16) {
+    blocks(c, a, 16, 1, b, m, LANES, 16, 1);
   } else if (m >= 4 && n >= LANES) {
     blocks(c, a, a_row, a_step, b, m, n, k, 1);
   } else {

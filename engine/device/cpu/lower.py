@@ -18,7 +18,7 @@ from .ttir import Block, Op, Value, parse
 
 _FUNCTION = """\
 struct tiles {{
-  char none;
+  _Alignas(64) char bytes[64]; /* see INTERLEAVED */
   {fields}
 }};
 
@@ -69,6 +69,8 @@ class Lowering:
             "gpu.barrier": self.memory.barrier,
             "ttg.barrier": self.memory.barrier,
             "tt.dot": self.dot,
+            "math.exp": self.function_of_tile,
+            "tt.extern_elementwise": self.function_of_tile,
             "tt.reduce": lambda op: combine.reduce(w, op, self.region),
             "tt.scan": lambda op: combine.scan(w, op, self.region),
             "tt.map_elementwise": lambda op: combine.map_elementwise(w, op, self.region),
@@ -184,6 +186,15 @@ class Lowering:
 
     def dot(self, op: Op) -> None:
         combine.dot(self.w, op, "tg_dot")
+
+    def function_of_tile(self, op: Op) -> None:
+        """The runtime has an exponential of whole tiles. Any other is elementwise."""
+        w, (result,), count = self.w, op.results, math.prod(op.results[0].shape)
+        is_exp = op.name == "math.exp" or op.attribute("symbol") == "__nv_expf"
+        if not (is_exp and result.element == "f32" and count >= 64):
+            return w.define(op)
+        tile = w.kept[result] = w.copy(op.operands[0])
+        w.line(f"tg_exp_in_place({tile.name}, {count});")
 
     def bind(self, scalar: Value, expression: str) -> None:
         self.w.kept[scalar] = Array(self.w.variable(c_type(scalar.element), expression), ())

@@ -116,7 +116,7 @@ class CheckedLowering(Lowering):
         super().__init__()
         self.blame, self.plain_print = Blame(), self.handlers["tt.print"]
         self.handlers |= {"llvm.intr.assume": self.assume, "tt.print": self.hint_or_print}
-        self.handlers["tg.uses"] = self.uses
+        self.handlers |= {"tg.uses": self.uses, "math.exp": self.w.define}  # which is approximate
 
     def body(self, function: Op) -> None:
         w, functions = self.w, function.block.ops

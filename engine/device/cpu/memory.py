@@ -10,10 +10,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from . import flow
-from .elementwise import bits, c_type, narrow, unsupported
+from .borrowing import can_borrow
+from .elementwise import bits, c_type, narrow, size_of, unsupported
 from .runs import Runs
-from .tiles import REARRANGING, Array, Index, Writer, with_axis
+from .tiles import REARRANGING, Array, Borrowed, Index, Writer, with_axis
 from .ttir import Op, Value
+
+_SHORTEST_BORROWED = 16  # rows.c fills this many elements at a time
+_PIECE = 128
 
 # For a < b, a <= b, a > b and a >= b where a counts up: the bound, and what to add to b - a.
 _BOUNDS = {2: ("end", 0), 3: ("end", 1), 4: ("first", 1), 5: ("first", 0)}
@@ -81,6 +85,8 @@ class Memory:
         mask, other, kind = mask_of(op), next(iter(op.operands[2:]), None), stored_type(op)
         volatile = "volatile " * flow.is_polled(op)
         runs = None if volatile else self._runs(pointers, mask, other)
+        if runs and self._is_borrowed(op, *runs):
+            return self._borrow(op)
         out = w.kept[result] = w.array(result.shape, result.element, runs and runs[0])
 
         def by_runs(axis: int, run: int) -> None:
@@ -98,20 +104,68 @@ class Memory:
 
         self._choose(op, runs, by_runs, by_elements)
 
+    def _is_borrowed(self, load: Op, axis: int, run: int) -> bool:
+        (result,), others = load.results, load.operands[2:]
+        return (
+            result.element == "f32"
+            and (axis, run) == (len(result.shape) - 1, result.shape[-1])
+            and run >= _SHORTEST_BORROWED
+            and all(x.op and x.op.name in ("arith.constant", "tt.splat") for x in others)
+            and not self.runs.dividends(load.operands[:2], axis, run)
+            and can_borrow(load, self.runs)
+        )
+
+    def _borrow(self, load: Op) -> None:
+        w, (result,), shape = self.writer, load.results, load.results[0].shape
+        tables = [w.array((*shape[:-1], 1), element) for element in ("*f32", "i32", "i32")]
+        with w.loops((*shape[:-1], 1)) as index:
+            extent = self._extent(load.operands[0], mask_of(load), index, len(shape) - 1, shape[-1])
+            for table, value in zip(tables, extent, strict=True):
+                w.line(f"{table.at(index)} = {value};")
+        (rows, first, end), own = tables, w.array(shape, "f32")
+        tile = w.kept[result] = Borrowed(rows.name, rows.strides, own.name, shape, w.name("span"))
+        fill = w.element(load.operands[2], ("0",) * len(shape)) if load.operands[2:] else "0"
+        mask = f"{first.name}, {end.name}, {fill}"
+        w.line(f"struct span {tile.span} = tg_borrow({tile.arguments}, {mask});")
+
     def store(self, op: Op) -> None:
         w, (pointers, value, *_) = self.writer, op.operands
         mask, kind = mask_of(op), stored_type(op)
+        read = {x for operand in op.operands for x, _ in w.arrays_read(operand)}
+        borrowed = sorted((x for x in read if isinstance(x, Borrowed)), key=lambda x: x.name)
 
         def by_runs(axis: int, run: int) -> None:
-            row = w.array((run,), value.element)
+            size = min(run, _PIECE)
+            row = w.array((size,), value.element)
             with self._each_run(pointers, mask, axis, run) as (index, address, first, end):
-                with w.scope(f"if ({first} < {end})"):
-                    with w.loop(run, independent=True) as j:
-                        element = w.element(value, with_axis(index, axis, f"({index[axis]} + {j})"))
-                        w.line(f"{row.at((j,))} = {element};")
-                    w.line(f"store_{kind}({address}, {row.name}, {run}, {first}, {end});")
+                for x in borrowed:
+                    beyond = f"{address} + {run * size_of(kind)}"
+                    overlaps = f"{address} < {x.span}.high && {beyond} > {x.span}.low"
+                    w.line(f"if ({overlaps}) {x.span} = tg_own({x.arguments});")
+                with w.loop(run, size) as at:
+                    piece = with_axis(index, axis, f"({index[axis]} + {at})")
+                    start = w.variable("pointer", f"{address} + {at} * {size_of(kind)}")
+                    first = w.variable("int32_t", f"greatest({first} - {at}, 0)")
+                    end = w.variable("int32_t", f"least({end} - {at}, {size})")
+                    with w.scope(f"if ({first} < {end})"):
+                        write(piece, axis, size, row.name, start, first, end)
+
+        def write(index: Index, axis: int, n: int, row: str, start: str, *interval: str) -> None:
+            """A whole piece of float32 is computed straight into memory."""
+            (first, end), is_direct = interval, kind == "f32" and n >= _SHORTEST_BORROWED
+            whole = f"{end} - {first} == {n}"
+            out = w.variable("float *", f"{whole} ? (float *){start} : {row}") if is_direct else row
+            with w.loop(n, independent=True) as j:
+                element = w.element(value, with_axis(index, axis, f"({index[axis]} + {j})"))
+                w.line(f"{out}[{j}] = {element};")
+            if is_direct:
+                w.line(f"if (!({whole})) tg_store_part({start}, {row}, {first}, {end});")
+            else:
+                w.line(f"store_{kind}({start}, {row}, {n}, {first}, {end});")
 
         def by_elements() -> None:
+            for x in borrowed:
+                w.line(f"tg_own({x.arguments});")
             with w.loops(value.shape, independent=False) as index, self._masked(mask, index):
                 place = f"*(bits_{kind} *){w.element(pointers, index)}"
                 w.line(f"{place} = to_{kind}({w.element(value, index)});")

@@ -1,6 +1,7 @@
 """The native side of the CPU device: its runtime library and its compiled kernels."""
 
 import ctypes
+import mmap
 import os
 import struct
 import threading
@@ -13,7 +14,8 @@ from .elementwise import LoweringError
 from .faults import program_name, quoted
 from .lower import Lowering
 
-_RUNTIME_FILES = ("stop.c", "pool.c", "turns.c", "dot.c", "loose.c", "races.c", "check.c")
+_RUNTIME_FILES: tuple[str, ...] = ("stop.c", "pool.c", "turns.c", "dot.c", "exp.c", "rows.c")
+_RUNTIME_FILES += ("loose.c", "races.c", "check.c")
 
 _lock = threading.RLock()
 _runtime: ctypes.CDLL | None = None
@@ -31,6 +33,12 @@ os.register_at_fork(after_in_child=_renew_lock)
 def thread_count() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return int(asked) if asked.isdigit() and int(asked) else len(os.sched_getaffinity(0))
+
+
+def ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """A tile's rows often lie a page apart. The system is free to refuse."""
+    start = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+    ctypes.CDLL(None).madvise(start, ctypes.c_size_t(nbytes), mmap.MADV_HUGEPAGE)
 
 
 class _Stop(ctypes.Structure):

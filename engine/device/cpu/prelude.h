@@ -2,6 +2,8 @@
  *
  * It includes no header, since reading those takes as long as compiling a small kernel. */
 
+#pragma once
+
 #define INTEGERS(width)                        \
   typedef __INT##width##_TYPE__ int##width##_t; \
   typedef __UINT##width##_TYPE__ uint##width##_t;
@@ -17,10 +19,20 @@ LIBM(float, f) LIBM(double, )
 typedef int64_t pointer; /* arithmetic on real pointers does not always vectorise */
 
 #define INLINE static inline __attribute__((always_inline))
+
+/* VECTOR is for a short body, which is worth unrolling. A long chain of operations waits on itself
+ * unless several vectors go through it side by side. clang arranges that unasked, and GCC takes four
+ * at a time if the loop also has an operation on bytes. */
 #ifdef __clang__
 #define VECTOR _Pragma("clang loop vectorize(assume_safety)")
+#define ROLLED VECTOR
+#define INTERLEAVED(i, n) VECTOR for (int64_t i = 0; i < n; i++)
 #else
-#define VECTOR _Pragma("GCC ivdep") _Pragma("GCC unroll 4") /* clang unrolls unasked */
+#define VECTOR ROLLED _Pragma("GCC unroll 4")
+#define ROLLED _Pragma("GCC ivdep")
+#define INTERLEAVED(i, n)                         \
+  for (int64_t piece = 0; piece < n; piece += 64) \
+    ROLLED for (int64_t lane = 0, i = piece; lane < 64; t->bytes[lane++] ^= 1, i++)
 #endif
 
 typedef void programs(const int64_t *parameters, const int32_t *grid, int64_t first, int64_t end);
@@ -35,6 +47,16 @@ void tg_take_turns(const char *name, programs *run, const int64_t *parameters, c
 void *tg_scratch(uint64_t bytes);
 void tg_transpose(float *out, const float *in, int rows, int columns);
 void tg_dot(float *c, const float *a, int a_row, int a_step, const float *b, int m, int n, int k);
+
+/* From rows.c and exp.c. */
+struct span {
+  pointer low, high;
+};
+struct span tg_borrow(pointer *rows, float *own, int count, int n, const int32_t *first,
+                      const int32_t *end, float other);
+struct span tg_own(pointer *rows, float *own, int count, int n);
+void tg_store_part(pointer address, const float *in, int32_t first, int32_t end);
+void tg_exp_in_place(float *tile, int count);
 
 INLINE int32_t least(int32_t a, int32_t b) { return a < b ? a : b; }
 INLINE int32_t greatest(int32_t a, int32_t b) { return a > b ? a : b; }
@@ -208,17 +230,30 @@ INLINE uint64_t truncate_u64(double x) { return x > 0 ? x < 0x1p64 ? (uint64_t)x
     result;                                     \
   })
 
+#if defined(__FMA__) || defined(__aarch64__)
+#define MULTIPLY_ADD fmaf
+#else
+#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+#endif
+
 /* exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, and Taylor's series for exp(r). Within 1 ulp. */
+INLINE float exp_fraction(float x, int32_t *exponent) {
+  float shifted = MULTIPLY_ADD(x, 1.44269504f, 0x1.8p23f), n = shifted - 0x1.8p23f;
+  float r = MULTIPLY_ADD(n, -0x1.7f7d1cp-20f, MULTIPLY_ADD(n, -0x1.62e4p-1f, x)), square = r * r;
+  float series = MULTIPLY_ADD(r, 1.0f / 5040, 1.0f / 720);
+  series = MULTIPLY_ADD(square, series, MULTIPLY_ADD(r, 1.0f / 120, 1.0f / 24));
+  series = MULTIPLY_ADD(square, series, MULTIPLY_ADD(r, 1.0f / 6, 0.5f));
+  *exponent = to_f32(shifted) - to_f32(0x1.8p23f);
+  return 1.0f + MULTIPLY_ADD(square, series, r);
+}
+
 INLINE float tg_expf(float x) {
+  int32_t exponent;
   /* Results that underflow are slow to compute on x86, and every masked lane would be one. */
-  float clamped = x < -104.0f ? 0.0f : x > 89.0f ? 89.0f : x;
-  float shifted = clamped * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
-  float r = clamped - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
-  float tail = 1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040));
-  float series = 1.0f + (r + r * r * (0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * tail))));
+  float fraction = exp_fraction(x < -104.0f ? 0.0f : x > 89.0f ? 89.0f : x, &exponent);
   /* 2^n goes on in two halves, since by itself it may be out of range. */
-  int32_t exponent = to_f32(shifted) - to_f32(0x1.8p23f), half = exponent >> 1;
-  float result = series * from_f32((127 + half) << 23) * from_f32((127 + exponent - half) << 23);
+  int32_t half = exponent >> 1;
+  float result = fraction * from_f32((127 + half) << 23) * from_f32((127 + exponent - half) << 23);
   return x < -104.0f ? 0.0f : result;
 }
 INLINE double tg_exp(double x) { return exp(x); }

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ REARRANGING = frozenset({"tt.splat", "tt.broadcast", "tt.expand_dims", "tt.trans
 INDEXING = REARRANGING | {"tt.reshape", "tt.unsplat", "tt.join", "tt.split", "tt.cat", "tt.gather"}
 _SOURCES = frozenset({"arith.constant", "tt.make_range", "ub.poison"})
 _FREE = REARRANGING | {"tt.reshape", "arith.constant"}  # they need no variable of their own
+_LONG_CHAIN = 16  # operations on floats, each of which needs the one before
+_VARIABLE = re.compile(r"\bv\d+")
+_LONG_BODY = 16  # lines
 
 
 class _Bits(str):
@@ -76,6 +80,24 @@ class Array:
         return f"{self.name}[{_offset(index, self.strides)}]" if self.strides else self.name
 
 
+@dataclass(frozen=True, eq=False)
+class Borrowed(Array):
+    """A loaded tile that is a table of its rows' addresses. A row is in memory, or in `own`."""
+
+    own: str
+    shape: Shape
+    span: str  # the variable that bounds the rows in memory
+
+    def at(self, index: Index) -> str:
+        # Naming `own` keeps other arrays out of its place.
+        return f"((float *){super().at((*index[:-1], '0'))} /* {self.own} */)[{index[-1]}]"
+
+    @property
+    def arguments(self) -> str:
+        """How the routines of rows.c take it."""
+        return f"{self.name}, {self.own}, {math.prod(self.shape[:-1])}, {self.shape[-1]}"
+
+
 @dataclass(frozen=True)
 class Shifted:
     """A loop-carried tile that is its first value plus one scalar, held in `amount`."""
@@ -113,6 +135,8 @@ class Writer:
         self.kept: dict[Value, Array | Shifted] = {}
         self._scopes: list[dict[tuple[Value, Index], str]] = [{}]
         self._numbers = itertools.count()
+        self._chains: dict[str, int] = {}  # the operations on floats that lead to each variable
+        self._longest_chain = 0
 
     def line(self, text: str) -> None:
         self.lines.append("  " * len(self._scopes) + text)
@@ -141,8 +165,16 @@ class Writer:
             return
         i = self.name("i")
         head = f"for (int64_t {i} = 0; {i} < {count}; {i} += {step})"
-        with self.scope("VECTOR " * independent + head):
+        first, self._longest_chain = len(self.lines), 0
+        with self.scope(head):
             yield i
+        if not independent:
+            return
+        if count >= 64 and self._longest_chain >= _LONG_CHAIN:
+            vectorised = f"INTERLEAVED({i}, {count})"
+        else:
+            vectorised = f"{'ROLLED' if len(self.lines) - first > _LONG_BODY else 'VECTOR'} {head}"
+        self.lines[first] = self.lines[first].replace(head, vectorised)
 
     @contextmanager
     def loops(self, shape: Shape, *, independent: bool = True) -> Iterator[Index]:
@@ -212,7 +244,11 @@ class Writer:
                 return scope[value, index]
         name = self.compute(value, index)
         if not (value.op and value.op.name in _FREE):
+            before = max((self._chains.get(x, 0) for x in _VARIABLE.findall(name)), default=0)
             name = self.variable(c_type(value.element), name)
+            if index and c_type(value.element) == "float":
+                self._chains[name] = before + 1
+                self._longest_chain = max(self._longest_chain, before + 1)
         self._scopes[-1][value, index] = name
         return name
 
@@ -271,16 +307,26 @@ class Writer:
 
     def assign(self, arrays: Sequence[Array], values: Sequence[Value]) -> None:
         """Overwrites the arrays all at once, although the values may read them."""
-        changes = [(a, v) for a, v in zip(arrays, values, strict=True) if self.kept.get(v) is not a]
-        staged = {}
-        for position, (array, value) in enumerate(changes):
-            overwritten = {earlier for earlier, _ in changes[:position]}
-            reads = self.arrays_read(value)
-            if (array, True) in reads or any(read in overwritten for read, _ in reads):
-                staged[array] = Value(value.shape, value.element)
-                self.kept[staged[array]] = self.copy(value)
-        for array, value in changes:
-            self.fill(array, staged.get(array, value))
+        by_shape: dict[Shape, dict[Array, Value]] = {}
+        for array, value in zip(arrays, values, strict=True):
+            if self.kept.get(value) is not array:
+                by_shape.setdefault(value.shape, {})[array] = value
+        overwritten: set[Array] = set()
+        for changes in by_shape.values():
+            for array, value in changes.items():
+                reads = self.arrays_read(value)
+                if any(x in overwritten or (moved and x in changes) for x, moved in reads):
+                    changes[array] = Value(value.shape, value.element)
+                    self.kept[changes[array]] = self.copy(value)
+            overwritten.update(changes)
+        for shape, changes in by_shape.items():
+            with self.loops(shape) as index:
+                new = [
+                    self.variable(c_type(x.element), self.element(x, index))
+                    for x in changes.values()
+                ]
+                for array, name in zip(changes, new, strict=True):
+                    self.line(f"{array.at(index)} = {name};")
 
 
 def _reshaped(index: Index, shape: Shape, source: Shape) -> Index:

@@ -1,0 +1,29 @@
+/* The exponential of a whole tile, with the bits of `tg_expf`. */
+
+#include "prelude.h"
+
+#define PIECE 64
+#define LARGEST_PLAIN 86.0f /* up to this magnitude, a result is a normal number */
+
+/* `count` is a multiple of PIECE. Few pieces need the care that special values take. */
+void tg_exp_in_place(float *tile, int count) {
+  struct { char bytes[64]; } spare, *volatile hidden = &spare, *t = hidden;
+  for (float *x = tile; x < tile + count; x += PIECE) {
+    int32_t largest = 0, vanishing = 0;
+    for (int i = 0; i < PIECE; i++) largest = greatest(largest, to_f32(x[i]) & 0x7fffffff);
+    if (largest <= to_f32(LARGEST_PLAIN)) {
+      INTERLEAVED(i, PIECE) {
+        int32_t exponent;
+        float fraction = exp_fraction(x[i], &exponent);
+        x[i] = from_f32(to_f32(fraction) + (exponent << 23));
+      }
+      continue;
+    }
+    for (int i = 0; i < PIECE; i++) vanishing += x[i] < -104.0f;
+    if (vanishing == PIECE) { /* as masked lanes do */
+      for (int i = 0; i < PIECE; i++) x[i] = 0;
+    } else {
+      INTERLEAVED(i, PIECE) x[i] = tg_expf(x[i]);
+    }
+  }
+}
