@@ -82,9 +82,7 @@ def _drawn(shape: tuple[int, ...], dtype: str, channels_last: bool = False) -> T
 def _twin(x: Tensor) -> Any:
     """PyTorch's copy, with the same strides."""
     order = layout_of(x).order
-    return torch.from_dlpack(x.transpose(order) if order else x).permute(
-        np.argsort(order).tolist()
-    )
+    return torch.from_dlpack(x.transpose(order) if order else x).permute(np.argsort(order).tolist())
 
 
 class _Ours:

@@ -98,7 +98,9 @@ def reduce(w: Writer, op: Op, lower: LowerRegion) -> None:
         while (parts := min(length // left, _PARTS)) > 1:
             length //= parts
             with w.loop(length * inner, independent=True) as i:
-                places = [[f"{x.name}[{i} + {j * length * inner}]" for x in rows] for j in range(parts)]
+                places = [
+                    [f"{x.name}[{i} + {j * length * inner}]" for x in rows] for j in range(parts)
+                ]
                 fold(places, places[0])
 
     # A row's last folds are too short for a vector, so they are made across the rows instead.

@@ -138,7 +138,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         type=at_least(0, float),
         metavar="SECONDS",
         help="join more launches, which may round otherwise; first time other tiles and joins on "
-        f"this device, and keep the winners for later runs with --tune (default: {USUAL_SECONDS:.0f} seconds)",
+        "this device, and keep the winners for later runs with --tune "
+        f"(default: {USUAL_SECONDS:.0f} seconds)",
     )
     option("--device", help="cpu, gpu0, ... (default: a GPU if there is one)")
     option("--ranks", type=at_least(1, int), default=1, help="processes that share each batch")
