@@ -73,7 +73,7 @@ class autocast(ContextDecorator):
         if not FLOATS.issuperset((low, high)):
             raise TypeError(f"autocast: needs float dtypes, got {low} and {high}")
         self._policy = Policy(low, high) if enabled else None
-        self._outer: tuple[Policy | None, ...] = ()
+        self._outer: tuple[Any, ...] = ()
 
     def _recreate_cm(self) -> Self:
         return copy.copy(self)  # threads may be inside one decorated function at once

@@ -13,6 +13,7 @@ from ..kernels.layout import Layout
 from ..kernels.plan import Buffer, Plan
 from .device import get_device
 from .device.base import NOT_RUN, Device, Run, Storage
+from .mutation import make_state
 from .observers import observers
 from .tensor import Tensor, wrap
 
@@ -27,7 +28,7 @@ NUMBERS = {float: float32, int: int64, bool: bool_}
 
 @dataclass(slots=True)
 class Call:
-    """A recorded call of an op, as its gradient rule sees it.
+    """A recorded call of an op, as its VJP sees it.
 
     A tensor that was not saved shows as its layout, which still has `shape` and `dtype`.
     """
@@ -35,11 +36,11 @@ class Call:
     inputs: list[Any]
     outputs: list[Any]
     wanted: list[bool]  # for each input, whether its gradient is
-    autocast: Any = None  # what was in force, and so is for the rule too
+    autocast: Any = None  # what was in force, and so is for the VJP too
 
 
 class Op:
-    """A computation, with its planner and its gradient rule. Equal ops share plans."""
+    """A computation, with its planner and its VJP. Equal ops share plans."""
 
     # The inputs that the op overwrites. Only `assign` and its fused forms have any.
     writes: ClassVar[Sequence[int]] = ()
@@ -67,7 +68,7 @@ class Op:
         return self._saved_places
 
     def backward(self, call: Call, /, *grads: Any) -> Gradients:
-        """A gradient for each input, given one for each output. Trailing Nones may be left out."""
+        """The VJP: each input's gradient, from each output's. Trailing Nones may be left out."""
         raise NotImplementedError(f"the gradient of {self.name} is not implemented")
 
 
@@ -180,9 +181,8 @@ def apply(op: Op, *inputs: Any, device: Device | None = None) -> Any:
         op, inputs = observers.autocast.cast(op, inputs)
     tracer = observers.tracer
     if op.writes:
-        claim = Tensor._claim if tracer is None else tracer.claim
         for position in op.writes:
-            claim(inputs[position])
+            make_state(inputs[position])
 
     key: list[Any] = [op]
     for x in inputs:

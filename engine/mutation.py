@@ -1,6 +1,99 @@
-"""Who else holds a storage, and what happens before it is written."""
+"""Every change to a tensor: who else holds its storage, copy-on-write, and telling the tracer.
 
-from .tensor import Tensor
+A tensor changes in one of two ways. *State* is overwritten in place, and keeps its address because
+a captured graph has frozen it. Any other tensor *moves* to the storage of its new value.
+No other module counts references.
+"""
+
+from __future__ import annotations
+
+import dis
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from functools import partial
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from ..kernels.layout import VECTOR_BYTES
+from .caller import warn_user
+from .device.base import NO_BLOCK, Storage
+from .observers import observers
+
+if TYPE_CHECKING:
+    from .tensor import Tensor
+
+new_key = itertools.count().__next__
+
+
+class _Version:
+    """Moves on when a module, a gradient or a flag changes, or state gets an alias.
+
+    While it stands still, a static trace need not check any of them again.
+    """
+
+    stamp = -1
+
+    def bump(self) -> None:
+        self.stamp = new_key()
+
+
+version = _Version()
+
+
+class Journal:
+    """Undoes what a traced call has done to the tensors before it, if its ops never run."""
+
+    def __init__(self) -> None:
+        self.commit()
+
+    def commit(self) -> None:
+        self.undo: dict[Any, Callable[[], Any]] = {}
+        self.first_key, self.overwrites = new_key(), False
+
+    def roll_back(self) -> None:
+        while self.undo:
+            self.undo.popitem()[1]()
+        version.bump()
+
+
+def will_set(table: MutableMapping[Any, Any], key: Any) -> None:
+    """Is called before an item changes, so that a trace which fails can put it back."""
+    if (tracer := observers.tracer) and (id(table), key) not in (undo := tracer.journal.undo):
+        put_back: Any = table.__setitem__ if key in table else table.pop
+        undo[id(table), key] = partial(put_back, key, table.get(key))
+
+
+# Aliases
+
+
+def _is_shared(x: Tensor) -> bool:
+    """Whether a view, a `detach()` or a tape holds its storage too."""
+    tracer = observers.tracer
+    own = 3 if tracer and tracer.holds(x._storage) else 2  # with the attribute and the argument
+    return sys.getrefcount(x._storage) > own
+
+
+def still_held(storages: list[Storage]) -> list[bool]:
+    """For each, whether anything but this list refers to it."""
+    return [count > 2 for count in map(sys.getrefcount, storages)]
+
+
+def _is_sole_owner(x: Tensor) -> bool:
+    is_whole = x._storage.nbytes == x._layout.nbytes and x._layout.is_dense
+    return is_whole and x._storage.slot is None and not _is_shared(x)
+
+
+def unshare(x: Tensor) -> None:
+    """Moves `x` to a copy of what it shows, at the same alignment, and tells no one."""
+    low, high = (end * x.dtype.itemsize for end in x._layout.reach)
+    phase = (x._offset + low) % VECTOR_BYTES
+    x._storage, x._offset = x._storage.copied(x._offset + low, high - low, phase), phase - low
+
+
+# State
 
 
 def is_state(x: Tensor) -> bool:
@@ -8,14 +101,174 @@ def is_state(x: Tensor) -> bool:
 
 
 def make_state(x: Tensor) -> Tensor:
-    """Makes `x` the only holder of its memory, which it then keeps for life."""
-    x._claim()
+    """Makes `x` the only holder of its memory, which it then keeps, and which may be written."""
+    tracer = observers.tracer
+    if observers.recorder is not None:
+        observers.recorder.note_write(x)
+    if not x._pinned:
+        if not _is_sole_owner(x):
+            move(x, x.detach().to(x.device))
+        elif tracer:
+            tracer.note_upload(x._storage, is_current=False)
+        x._pinned = x._storage.is_state = True
+    elif _is_shared(x):
+        _copy_on_write(x)
     return x
+
+
+def make_all_state(state: list[Tensor]) -> None:
+    """`make_state` for what is state already, and seldom has an alias."""
+    if sum(map(sys.getrefcount, map(attrgetter("_storage"), state))) > 2 * len(state):
+        for x in state:
+            make_state(x)
+
+
+def _copy_on_write(x: Tensor) -> None:
+    """State keeps its address, so the storage that its aliases hold is what becomes the copy."""
+    tracer, old = observers.tracer, x._storage
+    new = tracer.defer_copy(x) if tracer else old.copied()
+    if tracer:
+        tracer.journal.undo[new_key()] = partial(_swap_back, weakref.ref(x), weakref.ref(old))
+    version.bump()
+    x._storage, new.is_state = new, True
+    old.swap(new)
+    old.is_state = False
+    if tracer:
+        tracer.note_swap(old, new)
+
+
+def _swap_back(owner: weakref.ref[Tensor], shared: weakref.ref[Storage]) -> None:
+    if (x := owner()) is not None and (old := shared()):
+        if old.block is NO_BLOCK:
+            old.swap(x._storage)
+        x._storage, old.is_state = old, True
+
+
+def keeps_address(x: Tensor, value: Tensor) -> bool:
+    """Whether `value` is to be copied into `x`. Loose state moves if it does not fit."""
+    if x._loose and (x.shape, x.dtype, x.device) != (value.shape, value.dtype, value.device):
+        _release(x)
+    return x._pinned
+
+
+def may_write_part(x: Tensor) -> bool:
+    """Whether `writing_part` can spare a copy of `x`."""
+    tracer = observers.tracer
+    return x._pinned or (tracer.will_meet_again(x) if tracer else _is_sole_owner(x))
+
+
+@contextmanager
+def writing_part(x: Tensor) -> Iterator[None]:
+    """Around an op that overwrites some of `x`, which need not be state.
+
+    Under a trace it then stays *loose* state, so that the next call finds it where it was.
+    """
+    was_state = x._pinned
+    try:
+        yield
+    finally:
+        if not was_state and observers.tracer:
+            x._loose = x._pinned
+        elif not was_state:
+            x._pinned = x._storage.is_state = False
+    rekey(x)
+
+
+# Moves
+
+
+def _note_fields(x: Tensor) -> None:
+    tracer = observers.tracer
+    if tracer and x._born < tracer.journal.first_key:
+        fields = x._storage, x._offset, x._layout, x._key, x._pinned, x._loose
+        tracer.journal.undo.setdefault(id(x), partial(_restore, x, fields))
+
+
+def _restore(x: Tensor, fields: tuple[Any, ...]) -> None:
+    x._storage, x._offset, x._layout, x._key, x._pinned, x._loose = fields
+
+
+def _release(x: Tensor) -> None:
+    _note_fields(x)
+    x._pinned = x._loose = False
+    version.bump()
+
+
+def move(x: Tensor, value: Tensor) -> None:
+    """Makes `x` an alias of `value`."""
+    if observers.recorder is not None:
+        observers.recorder.note_move(x, value)
+    _note_fields(x)
+    x._storage, x._offset, x._layout = value._storage, value._offset, value._layout
+    if x._storage.is_state:
+        version.bump()
 
 
 def relocate(x: Tensor, value: Tensor) -> None:
     """Gives `x` another dtype, device or order in memory. State then owns its new memory too."""
-    was_state, x._pinned = x._pinned, False
-    x._hold(value)
+    was_state = x._pinned and not x._loose
+    _release(x)
+    move(x, value)
     if was_state:
         make_state(x)
+
+
+def rekey(x: Tensor, recorded: Tensor | None = None) -> None:
+    """After a write, tapes take `x` for the `recorded` value, or for a new one.
+
+    An attached weight stays attached when it is loaded or updated.
+    """
+    if recorded is not None:
+        x._key = recorded._key
+    elif any(x._key in tape.tracked and not tape.is_leaf(x) for tape in observers.tapes):
+        x._key = new_key()
+
+
+@contextmanager
+def rewound(x: Tensor, then: Tensor) -> Iterator[None]:
+    """Gives `x` the value of a snapshot for a while. What is written to it meanwhile is lost."""
+    now, pinned = x._snapshot(), x._pinned
+    try:
+        move(x, then)
+        x._key, x._pinned = then._key, False
+        yield
+    finally:
+        move(x, now)
+        x._key, x._pinned = now._key, pinned
+
+
+# Attributes that hold a tensor or None, as `.grad` does. A static trace must see them read and set.
+
+
+def get_attribute(field: str, x: Tensor) -> Any:
+    if observers.recorder is not None:
+        observers.recorder.note_attribute(x, field, written=False)
+    return getattr(x, field, None)
+
+
+def set_attribute(field: str, x: Tensor, value: Tensor | None) -> None:
+    if observers.recorder is not None:
+        observers.recorder.note_attribute(x, field, written=True)
+    if getattr(x, field, None) is not value:
+        if (tracer := observers.tracer) and x._born < tracer.journal.first_key:
+            will_set(vars(x), field)
+        setattr(x, field, value)
+        version.stamp = new_key()
+
+
+# Writes that would be lost
+
+
+def warn_if_lost(x: Tensor, whole: bool) -> None:
+    """Is called by a method that writes to `x`, some of it or the `whole`."""
+    names = sys.getrefcount(x) - 3  # less that method's, ours and the argument
+    if names == 1:
+        caller = sys._getframe(2)  # `a[i] = b` also has `a` on its stack
+        names -= caller.f_code.co_code[caller.f_lasti] == dis.opmap["STORE_SUBSCR"]
+    is_temporary = not names and sys.version_info < (3, 14)  # which counts no local's reference
+    is_part = whole and not x._pinned and x._storage.is_state
+    if x._is_data or is_temporary or (is_part and x._layout.nbytes < x._storage.nbytes):
+        warn_user(
+            "this write is lost: x.data, x.detach() and x[i] are values of their own, and x stays "
+            "as it is. Write to x itself: x[i] = value, x[i, j] = value, x += y or x.set_value(y)"
+        )

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import copy
-import itertools
-import sys
+import operator
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from ..kernels.dtypes import DType
 from ..kernels.layout import Ints, Layout, Shape
+from . import mutation
+from .caller import warn_user
 from .conversion import as_array
 from .device import DeviceLike, get_device
 from .device.base import NOT_RUN, Device, Storage
+from .mutation import new_key, version
 from .observers import observers
 
 if TYPE_CHECKING:
@@ -23,8 +26,9 @@ if TYPE_CHECKING:
 
 Axes = int | tuple[int, ...] | list[int] | None
 
-new_key = itertools.count().__next__
 _new = object.__new__
+TRACKING = "gradients are for attached tensors, so write gm.attach(x), with gm a GradManager"
+NOT_OPERANDS: set[type] = {type(None), str}  # operators leave these to the other side
 
 
 def bind_ops(module: Any) -> None:
@@ -34,38 +38,21 @@ def bind_ops(module: Any) -> None:
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Any:
-        if other is None or type(other) is str:
+        if type(other) in NOT_OPERANDS:
             return NotImplemented
         return getattr(ops, name)(other, self) if swapped else getattr(ops, name)(self, other)
 
     return method
 
 
-def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
+def _in_place(operate: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
-        ops.assign(self, getattr(ops, name)(self, other))
+        if self._is_data:
+            mutation.warn_if_lost(self, whole=True)
+        ops.assign(self, operate(self, other))
         return self
 
     return method
-
-
-class _Attached:
-    """An attribute that holds another tensor or None. A static trace must see it read and set."""
-
-    def __init__(self, field: str) -> None:
-        self.field = field
-
-    def __get__(self, x: Tensor | None, owner: type | None = None) -> Any:
-        if x is None:
-            return self
-        if observers.recorder is not None:
-            observers.recorder.note_attribute(x, self.field, written=False)
-        return getattr(x, self.field)
-
-    def __set__(self, x: Tensor, value: Tensor | None) -> None:
-        if observers.recorder is not None:
-            observers.recorder.note_attribute(x, self.field, written=True)
-        setattr(x, self.field, value)
 
 
 class Tensor:
@@ -73,6 +60,7 @@ class Tensor:
 
     A tensor is a value: no view, `detach()` or `numpy()` result shows a later write to it.
     float64 data becomes float32 and int64 data int32, unless `dtype` says otherwise.
+    `no_cache` has no effect, since no constant is cached.
 
         x = Tensor([[1.0, 2.0], [3.0, 4.0]])
         (x @ x.T).sum().item()
@@ -86,64 +74,46 @@ class Tensor:
     _key: int  # names the present value to the tapes; a write brings a new one
 
     _pinned = False  # whether it is state, which keeps its address and strides for life
+    _loose = False  # whether it is state only until it gets another shape or dtype
+    _is_data = False  # whether `.data` gave it
     _hooks: tuple[Handle, ...] = ()
-    grad = _Attached("_grad")
-    _skip = _Attached("_verdict")  # see optim/verdict.py
-    _scaled_by = _Attached("_scale")  # a loss scaler's scale, while `.grad` awaits `unscale`
-    _grad = _verdict = _scale = None
+    _attached = False  # whether anything has been set up to give it a gradient
+    _requires_grad: Any = None
+    grad: Any = property(
+        partial(mutation.get_attribute, "_grad"), partial(mutation.set_attribute, "_grad"), doc=""
+    )
     name: str | None = None
 
     __array_priority__ = 1000  # `array + tensor` is ours to compute
 
     def __init__(
-        self, data: Any, dtype: Any = None, device: DeviceLike = None, name: str | None = None
+        self,
+        data: Any,
+        dtype: Any = None,
+        device: DeviceLike = None,
+        name: str | None = None,
+        *,
+        no_cache: bool = False,
     ) -> None:
         self._born = self._key = new_key()
         if isinstance(data, Tensor):
             source = data.detach()
             source = source if dtype is None else source.astype(dtype)
-            self._hold(source if device is None else source.to(device))
+            mutation.move(self, source if device is None else source.to(device))
         else:
             array = as_array(data, dtype)
             self._storage, self._offset = get_device(device).upload(array), 0
             self._layout = Layout.dense(array.shape, array.dtype)
             if observers.tracer is not None:
-                observers.tracer.note_upload(self)
+                observers.tracer.note_upload(self._storage)
         if name is not None:
             self.name = name
-
-    def _hold(self, other: Tensor) -> None:
-        if observers.recorder is not None:
-            observers.recorder.note_move(self, other)
-        self._storage, self._offset, self._layout = other._storage, other._offset, other._layout
 
     def _snapshot(self) -> Tensor:
         """The present value, which the tapes take for this tensor, safe from later writes."""
         snapshot = self.detach()
         snapshot._key = self._key
         return snapshot
-
-    def _claim(self) -> None:
-        """Makes this the only holder of its memory, which may then be written."""
-        if observers.tracer is not None:
-            observers.tracer.claim(self)
-            return
-        shared = sys.getrefcount(self._storage) > 2  # the attribute and the argument
-        if self._pinned:
-            if shared:
-                self._storage = self._storage.hand_over()
-            return
-        if shared or self._storage.nbytes != self._layout.nbytes or not self._layout.is_dense:
-            self._hold(ops.copy(self.detach()))
-        self._pinned = self._storage.is_state = True
-
-    def _settled(self) -> Tensor:
-        """This tensor, once its memory may be read by the host."""
-        if observers.tracer is not None:
-            observers.tracer.before_read(self)
-        if self._storage.slot is not None:
-            raise RuntimeError(NOT_RUN)
-        return self
 
     @property
     def shape(self) -> Shape:
@@ -173,21 +143,38 @@ class Tensor:
 
     @property
     def data(self) -> Tensor:
-        """The same as `detach()`."""
-        return self.detach()
+        """The same as `detach()`. A write to it warns, since it would not reach this tensor."""
+        data = self.detach()
+        data._is_data = True
+        return data
 
     @data.setter
     def data(self, value: Any) -> None:
         raise AttributeError("a tensor's data cannot be set: use x.set_value(value)")
 
+    @property
+    def requires_grad(self) -> Any:
+        """Whether a Parameter is trained. Any other tensor gets gradients by being attached."""
+        if self._requires_grad is None:
+            raise AttributeError(f"a {type(self).__name__} has no requires_grad: {TRACKING}")
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: Any) -> None:
+        if value is True and self._requires_grad is None and not self._attached:
+            warn_user(f"requires_grad = True does nothing on a plain Tensor: {TRACKING}")
+        self._requires_grad = value
+        version.bump()
+
     # Reading
 
     def numpy(self) -> np.ndarray:
         """A row-major copy on the host. It waits for the device."""
-        source = (self if self._layout.is_dense else ops.copy(self.detach()))._settled()
+        source = self if self._layout.is_dense else ops.copy(self.detach())
+        storage, offset = readable(source)
         order = source._layout.order
         out = np.empty([self.shape[axis] for axis in order], self.dtype)
-        self.device.download(source._storage, source._offset, out)
+        self.device.download(storage, offset, out)
         return np.asarray(
             out.transpose([order.index(axis) for axis in range(self.ndim)]), order="C"
         )
@@ -246,10 +233,12 @@ class Tensor:
 
     def set_value(self, value: Any) -> None:
         """Replaces what this tensor holds. The value is cast to this tensor's dtype."""
+        mutation.warn_if_lost(self, whole=True)
         ops.assign(self, ops.as_tensor(value, self.dtype, self.device))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        ops.assign(self, ops.with_item(self, index, value))
+        mutation.warn_if_lost(self, whole=False)
+        ops.set_item(self, index, value)
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Handle:
         """Calls `hook(grad)` with this tensor's whole gradient. A result replaces the gradient.
@@ -273,16 +262,17 @@ class Tensor:
         return ops.copy(self, get_device(device))
 
     def _attributes(self) -> dict[str, Any]:
-        """What a copy takes along. Hooks stay with the original."""
-        return {name: value for name, value in vars(self).items() if name != "_hooks"}
+        """What a copy takes along. Hooks and managers stay with the original."""
+        left = "_hooks", "_attached", "_is_data"
+        return {name: value for name, value in vars(self).items() if name not in left}
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         twin._born = twin._key = new_key()
-        twin._hold(self)
+        mutation.move(twin, self)
         vars(twin).update(self._attributes(), _pinned=False)
         if self._pinned:
-            twin._claim()
+            mutation.make_state(twin)
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -300,8 +290,10 @@ class Tensor:
         shape = tuple(values.shape[order.index(axis)] for axis in range(values.ndim))
         self._layout = Layout.dense(shape, self.dtype, order)
         vars(self).update(attributes, _pinned=False)
+        if "requires_grad" in attributes:  # as earlier releases pickled it
+            self._requires_grad = vars(self).pop("requires_grad")
         if attributes.get("_pinned"):
-            self._claim()
+            mutation.make_state(self)
 
     # Views
 
@@ -382,11 +374,12 @@ class Tensor:
     __ne__ = _operator("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
 
-    __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("sub"), _in_place("mul")
-    __itruediv__, __ifloordiv__ = _in_place("div"), _in_place("floor_div")
-    __imod__, __ipow__, __imatmul__ = _in_place("mod"), _in_place("pow"), _in_place("matmul")
-    __iand__, __ior__ = _in_place("logical_and"), _in_place("logical_or")
-    __ixor__ = _in_place("logical_xor")
+    __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
+    __imul__, __imatmul__ = _in_place(operator.mul), _in_place(operator.matmul)
+    __itruediv__, __ifloordiv__ = _in_place(operator.truediv), _in_place(operator.floordiv)
+    __imod__, __ipow__ = _in_place(operator.mod), _in_place(operator.pow)
+    __iand__, __ior__ = _in_place(operator.and_), _in_place(operator.or_)
+    __ixor__ = _in_place(operator.xor)
 
 
 class Parameter(Tensor):
@@ -396,7 +389,7 @@ class Parameter(Tensor):
     """
 
     __slots__ = ()
-    requires_grad = True
+    _requires_grad = True
 
     def __init__(
         self,
@@ -406,11 +399,29 @@ class Parameter(Tensor):
         name: str | None = None,
         *,
         requires_grad: bool = True,
+        no_cache: bool = False,
     ) -> None:
         super().__init__(data, dtype, device, name)
         if not requires_grad:
-            self.requires_grad = False
-        self._claim()
+            self._requires_grad = False
+        mutation.make_state(self)
+
+
+def is_attached(x: Tensor) -> bool:
+    return x._attached
+
+
+def note_attached(x: Tensor) -> None:
+    x._attached = True
+
+
+def hooks_on(x: Tensor) -> tuple[Handle, ...]:
+    return x._hooks
+
+
+def set_hooks(x: Tensor, hooks: tuple[Handle, ...]) -> None:
+    x._hooks = hooks
+    version.bump()
 
 
 def layout_of(x: Tensor) -> Layout:
@@ -427,9 +438,16 @@ def memory_of(x: Tensor) -> tuple[Storage, int]:
     return x._storage, x._offset
 
 
-def readable(x: Tensor) -> tuple[Storage, int]:
-    """`memory_of`, once the host may read it. In a trace this is a graph break."""
-    return memory_of(x._settled())
+def readable(x: Tensor, is_size: bool = False) -> tuple[Storage, int]:
+    """`memory_of`, once the host may read it. In a trace this is a graph break.
+
+    A symbolic trace allows one only if the value `is_size` of a result.
+    """
+    if observers.tracer is not None:
+        observers.tracer.before_read(x, is_size)
+    if x._storage.slot is not None:
+        raise RuntimeError(NOT_RUN)
+    return x._storage, x._offset
 
 
 def laid_out(array: np.ndarray, order: Ints, device: DeviceLike = None) -> Tensor:
@@ -445,5 +463,7 @@ def wrap(storage: Storage, offset: int, layout: Layout) -> Tensor:
     tensor._storage = storage
     tensor._offset = offset
     tensor._layout = layout
-    tensor._born = tensor._key = new_key()
+    tensor._born = tensor._key = key = new_key()
+    if storage.is_state:
+        version.stamp = key
     return tensor

@@ -13,7 +13,7 @@ from ..engine.autodiff.tape import no_grad
 from ..engine.caller import warn_user
 from ..engine.conversion import as_dtype
 from ..engine.device import DeviceLike, get_device
-from ..engine.mutation import relocate
+from ..engine.mutation import relocate, version
 from ..engine.observers import observers
 from ..engine.ops.hooks import Handle, with_handle
 from ..engine.state import fitted
@@ -103,7 +103,7 @@ class Module:
 
     def _add_guards(self, guards: Any, name: str) -> None:
         """Tells a static trace what it depends on."""
-        guards.everything(self, name)
+        guards.module(self, name, versioned=type(self).__setattr__ is Module.__setattr__)
 
     def __setattr__(self, name: str, value: Any) -> None:
         replaced = vars(self).get(name)
@@ -114,6 +114,12 @@ class Module:
             )
         _warn_if_from_torch(self, name, value)
         super().__setattr__(name, value)
+        if replaced is not value or value is None:
+            version.bump()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        version.bump()
 
     def register_buffer(self, name: str, tensor: Tensor, persistent: bool = True) -> None:
         """Sets a tensor that is not trained. With `persistent=False` it is not saved either."""

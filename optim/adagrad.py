@@ -1,4 +1,4 @@
-"""Adagrad, and Adadelta, which lets its sum of squares fade."""
+"""Adagrad, and Adadelta, which lets its sum of squares decay."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -3,14 +3,19 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ..engine.device.base import Device
-from ..engine.mutation import make_state
+from ..engine.jit.static.numbers import as_sent
+from ..engine.mutation import make_state, will_set
+from ..engine.observers import observers
 from ..engine.ops.copies import as_tensor
 from ..engine.ops.optimizer import update
 from ..engine.tensor import Tensor
 from ..kernels.dtypes import bool_
-from .optimizer import Group, Optimizer
-from .verdict import verdict_on
+from .optimizer import Group, Optimizer, found_inf
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class FusedOptimizer(Optimizer):
@@ -43,6 +48,10 @@ class FusedOptimizer(Optimizer):
                 )
             if not value >= 0:
                 raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, got {value}")
+            if value > _FLOAT32_MAX:
+                raise ValueError(
+                    f"{type(self).__name__}: {name} is past float32's limit of {_FLOAT32_MAX:.2g}"
+                )
         return tuple(float(group[name]) for name in names)
 
     def _rates(self, group: Group) -> tuple[float, float]:
@@ -65,17 +74,17 @@ class FusedOptimizer(Optimizer):
 
     def _send_settings(self, group: Group) -> dict[Device, Tensor]:
         """Brings the group's numbers up to date on its devices, where the kernels read them."""
-        settings = self._settings(group)
+        settings = self._settings(group if observers.recorder is None else as_sent(group))
         firsts = {p.device: p for p in reversed(group["params"])}
         for device, first in firsts.items():
             sent, tensor = self._sent.get(first, (None, None))
             if tensor is None or tensor.device is not device:
-                tensor = Tensor(settings, "float32", device)
-                make_state(tensor)
+                tensor = make_state(Tensor(settings, "float32", device))
             elif sent != settings:
                 tensor.set_value(settings)
             else:
                 continue
+            will_set(self._sent, first)
             self._sent[first] = settings, tensor
         return {device: self._sent[first][1] for device, first in firsts.items()}
 
@@ -85,11 +94,11 @@ class FusedOptimizer(Optimizer):
             return self._form(group), id(group["params"]), [*map(id, places)]
 
         # Sending now also keeps today's numbers from being recorded as constants.
-        before, built_in = send(), type(self)._updates is FusedOptimizer._updates
+        before = send()
         firsts = [p for p in group["params"] if p in self._sent]
         return (
             lambda: (*group.values(), *map(self._sent.get, firsts)),
-            lambda: built_in and send() == before,
+            lambda: send() == before,
         )
 
     def _updates(self, group: Group) -> None:
@@ -101,9 +110,9 @@ class FusedOptimizer(Optimizer):
                 if any(name not in self._state.get(p, ()) for name in names):
                     self._create_state(group)  # momentum has just been turned on
                 member = [p, *(self._state[p][key] for key in keys)]
-                launches.setdefault((p.device, verdict_on(p)), []).append(member)
-        for (device, verdict), members in launches.items():
-            skip = None if verdict is None else as_tensor(verdict, bool_, device)
+                launches.setdefault((p.device, found_inf(p)), []).append(member)
+        for (device, flag), members in launches.items():
+            skip = None if flag is None else as_tensor(flag, bool_, device)
             self._launch(group, settings[device], skip, members)
 
     def _launch(
@@ -114,7 +123,10 @@ class FusedOptimizer(Optimizer):
         update(self._rule, settings, skip, members, states, self._counts_steps)
 
     def _updates_unless_skipped(self, group: Group) -> None:
-        if type(self)._updates is FusedOptimizer._updates:
-            self._updates(group)  # the kernel reads the verdict itself
-        else:
+        if self._is_custom():
             super()._updates_unless_skipped(group)
+        else:
+            self._updates(group)  # the kernel reads `found_inf` itself
+
+    def _is_custom(self) -> bool:
+        return type(self)._updates is not FusedOptimizer._updates

@@ -5,30 +5,36 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any, Self
 
 import numpy as np
 
 from ..engine.autodiff.tape import paused
+from ..engine.caller import warn_user
 from ..engine.dispatch import observers
-from ..engine.mutation import make_state
+from ..engine.mutation import get_attribute, make_state, set_attribute, version, will_set
 from ..engine.ops.copies import as_tensor, astype
 from ..engine.ops.creation import zeros_like
 from ..engine.ops.pointwise import where
 from ..engine.state import check_keys, fitted
-from ..engine.tensor import Parameter, Tensor
+from ..engine.tensor import Parameter, Tensor, is_attached, note_attached
 from ..kernels.dtypes import FLOATS, bool_
-from .verdict import forget_verdicts, verdict_on
 
 Group = dict[str, Any]
 
 _PYTORCH_ONLY = ("amsgrad", "dampening", "maximize")  # settings that change its updates
 
 
-def _unless_read(follow: Callable[[], bool], named: set[str]) -> bool:
-    """The kernels can follow a new rate, but a trace's own Python that reads it cannot."""
-    return follow() and "param_groups" not in named
+# A loss scaler and an optimizer know nothing of each other, so `found_inf` rides on the parameters,
+# as `.grad` does. It is a bool on the device, set if the step must be skipped, and lasts until
+# `step` or `clear_grad`.
+found_inf: Callable[[Tensor], Tensor | None] = partial(get_attribute, "_found_inf")
+
+
+def set_found_inf(tensors: Iterable[Tensor], flag: Tensor | None) -> None:
+    for x in tensors:
+        set_attribute("_found_inf", x, flag)
 
 
 class Optimizer:
@@ -96,22 +102,23 @@ class Optimizer:
             state = astype(zeros_like(param), "float32")
         else:
             state = Tensor(initializer, "float32", param.device)
-        make_state(state)
-        self._state.setdefault(param, {})[name] = state
+        will_set(self._state, param)
+        will_set(self._state.setdefault(param, {}), name)
+        self._state[param][name] = make_state(state)
+        version.bump()
 
     def _add_guards(self, guards: Any, name: str) -> None:
         """Tells a static trace what it depends on."""
         for i, group in enumerate(self.param_groups):
             label = f"{name}.param_groups[{i}]"
             guards.reach(group["params"], f"{label}['params']")
-            read, follow = self._follower(group)
-            names = [*(f"{label}[{key!r}]" for key in group), label]
-            guards.probe(names, read, partial(_unless_read, follow, guards.named))
+            guards.settings(group, label, *self._follower(group), self._is_custom())
         guards.probe([f"{name}.param_groups"], lambda: self.param_groups)
         guards.weights(self._parameters())
         guards.probe(
             [f"the state of {name}"],
             lambda: chain.from_iterable(map(dict.values, self._state.values())),
+            versioned=not self._is_custom(),
         )
         for key in vars(self).keys() - {"_defaults", "_state", "param_groups", "_sent"}:
             guards.reach(*guards.attributes(self, [key], name), f"{name}.{key}")
@@ -119,25 +126,39 @@ class Optimizer:
         guards.reach(type(self).step, name)
 
     def _follower(self, group: Group) -> tuple[Callable[[], Iterable[Any]], Callable[[], bool]]:
-        """What to watch of a group, and what tells whether a replay can follow a change in that."""
-        return group.values, lambda: False
+        """What to watch of a group, and what brings the device up to date with it, if it can."""
+        return group.values, lambda: True
+
+    def _is_custom(self) -> bool:
+        """Whether Python that is not ours computes with the settings and the state."""
+        return True
 
     def _updates(self, group: Group) -> None:
         raise NotImplementedError(f"{type(self).__name__} does not define _updates")
 
     def _updates_unless_skipped(self, group: Group) -> None:
-        """Only the device knows a loss scaler's verdict, so the update is made and then undone."""
+        """Only the device knows `found_inf`, so the update is made and then undone."""
         before = [
             (skip, p, p.detach(), {name: x.detach() for name, x in self._state.get(p, {}).items()})
             for p in group["params"]
-            if (skip := verdict_on(p)) is not None
+            if (skip := found_inf(p)) is not None
         ]
         self._updates(group)
-        for verdict, p, old, old_state in before:
-            skip = as_tensor(verdict, bool_, p.device)
+        for flag, p, old, old_state in before:
+            skip = as_tensor(flag, bool_, p.device)
             p.set_value(where(skip, old, p))
             for name, x in self._state.get(p, {}).items():
                 x.set_value(where(skip, old_state.get(name, 0.0), x))
+
+    def _warn_unless_fed(self, p: Parameter) -> None:
+        if p.requires_grad:
+            note_attached(p)  # either its gradients are set by hand, or once is enough
+            if p.grad is None:
+                warn_user(
+                    f"{type(self).__name__}: the parameter {p.name or f'of shape {p.shape}'} is "
+                    "never trained, since no GradManager has attached it: write gm.attach(p), or "
+                    "set p.requires_grad = False"
+                )
 
     def step(self) -> Self:
         """Updates each parameter that has a gradient and is not frozen."""
@@ -145,6 +166,8 @@ class Optimizer:
             observers.recorder.watch(self)
         with paused(observers.tapes):
             for group in self.param_groups:
+                for p in filterfalse(is_attached, group["params"]):
+                    self._warn_unless_fed(p)
                 frozen = [(p, p.grad) for p in group["params"] if not p.requires_grad]
                 for p, _ in frozen:
                     p.grad = None
@@ -153,14 +176,14 @@ class Optimizer:
                 finally:
                     for p, grad in frozen:
                         p.grad = grad
-        forget_verdicts(self._parameters())
+        set_found_inf(self._parameters(), None)
         return self
 
     def clear_grad(self) -> Self:
         """Sets every gradient to None."""
         for p in self._parameters():
             p.grad = None
-        forget_verdicts(self._parameters())
+        set_found_inf(self._parameters(), None)
         return self
 
     def state_dict(self) -> dict[str, Any]:
@@ -203,6 +226,7 @@ class Optimizer:
                     kept.set_value(values[name])  # state keeps its address
                     values[name] = kept
         self._state = staged._state
+        version.bump()
         for own, group in zip(self.param_groups, groups, strict=True):
             own.update(group)
 

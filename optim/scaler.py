@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any, Self
-from weakref import WeakValueDictionary
 
 from ..engine.autodiff.manager import GradManager, Tensors, seeds
 from ..engine.dispatch import apply
-from ..engine.mutation import make_state
+from ..engine.mutation import get_attribute, make_state, set_attribute
 from ..engine.observers import observers
 from ..engine.ops.copies import as_tensor
 from ..engine.ops.gradients import gradient_norm, map_gradients, with_gradients
@@ -19,10 +18,10 @@ from ..engine.tensor import Tensor
 from ..kernels.dtypes import float32
 from ..kernels.gradients import scaled
 from ..kernels.loss_scale import LEAST_SCALE, MOST_SCALE
-from .verdict import forget_verdicts, give_verdict, verdict_on
+from .optimizer import found_inf, set_found_inf
 
-# The gradients that `unscale` has made, by id. Dividing one again would silently shrink the step.
-_unscaled: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+_SCALE = "_grad_scale"  # on a tensor, while its gradient awaits `unscale`
+_UNSCALED = "_is_unscaled"  # on a gradient. Dividing it again would silently shrink the step
 
 
 def _checked_scale(scale: float) -> float:
@@ -56,8 +55,8 @@ class GradScaler:
         self._overflowed = Tensor(False)  # since the last update
         for state in (self._scale, self._good_steps, self._overflowed):
             make_state(state)
-        # One verdict for each set of tensors, by the id of its first: a GAN has two at a time.
-        self._verdicts: dict[int, Tensor] = {}
+        # One `found_inf` for each set of tensors, by the id of its first: a GAN has two at a time.
+        self._flags: dict[int, Tensor] = {}
 
     def _configure(self, growth_factor: float, backoff_factor: float, growth_interval: int) -> None:
         if not (growth_factor >= 1 and 0 < backoff_factor <= 1 and growth_interval >= 0):
@@ -99,13 +98,13 @@ class GradScaler:
         earlier = with_gradients("backward", attached)
         ys, dys = seeds("backward", y, dy)
         # What earlier calls have left must be in the same units as what is about to be added.
-        map_gradients([x for x in earlier if x._scaled_by is None], scaled, self._scale)
-        forget_verdicts(x for x in attached if x.grad is None)
+        map_gradients([x for x in earlier if get_attribute(_SCALE, x) is None], scaled, self._scale)
+        set_found_inf([x for x in attached if x.grad is None], None)
         try:
             gm.backward(ys, [dy * as_tensor(self._scale, float32, dy.device) for dy in dys])
         finally:  # an exception must not leave scaled gradients behind either
             for x in attached:
-                x._scaled_by = None if x.grad is None else self._scale
+                set_attribute(_SCALE, x, None if x.grad is None else self._scale)
             if unscale_grad:
                 self.unscale(attached)
         if unscale_grad and update_scale:
@@ -116,27 +115,26 @@ class GradScaler:
         owners = with_gradients("unscale", grad_tensors)
         if not owners:
             return self
-        if any(id(x.grad) in _unscaled for x in owners):
+        if any(hasattr(x.grad, _UNSCALED) for x in owners):
             raise RuntimeError(
                 "unscale: these gradients have been unscaled already: backward does that itself, "
                 "unless it gets unscale_grad=False"
             )
         for x in owners:
-            x._scaled_by = None
+            set_attribute(_SCALE, x, None)
         device = self._scale.device
-        if (skip := self._verdicts.get(id(owners[0]))) is None:
-            skip = self._verdicts[id(owners[0])] = Tensor(False, device=device)
-            make_state(skip)
-        # Verdicts on earlier shares of the same gradients still stand.
-        earlier = [v for v in dict.fromkeys(map(verdict_on, owners)) if v is not None]
-        if any(verdict is not skip for verdict in earlier):
+        if (skip := self._flags.get(id(owners[0]))) is None:
+            skip = self._flags[id(owners[0])] = make_state(Tensor(False, device=device))
+        # What was found in earlier shares of the same gradients still counts.
+        earlier = [v for v in dict.fromkeys(map(found_inf, owners)) if v is not None]
+        if any(flag is not skip for flag in earlier):
             skip.set_value(reduce(logical_or, earlier))
         largest = as_tensor(gradient_norm(owners, math.inf), float32, device)
         factor = apply(JUDGE_STEP, skip, self._overflowed, self._scale, largest, bool(earlier))
         map_gradients(owners, scaled, factor)
+        set_found_inf(owners, skip)
         for x in owners:
-            give_verdict(x, skip)
-            _unscaled[id(x.grad)] = x.grad
+            setattr(x.grad, _UNSCALED, True)
         return self
 
     def update(self, new_scale: float | None = None) -> None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ..dispatch import Call, Gradients, Op, is_recorded, observers
+from ..mutation import rewound
 from ..nested import leaves, map_leaves
-from ..tensor import Tensor
+from ..tensor import Tensor, memory_of
 from .function import check_output, snapshots
 from .tape import External, Tape, is_recording, no_grad
 
@@ -46,26 +47,8 @@ class _Reader(Tape):
             raise RuntimeError(f"checkpoint: f runs twice, so {op.once} must stay outside it")
 
 
-@contextmanager
-def _rewound(reads: Sequence[_Read]) -> Iterator[None]:
-    """Gives tensors their earlier values for a while. What is written to them meanwhile is lost."""
-    present = []
-    for read in reversed(reads):  # so that a tensor's earliest value is the one that stays
-        x, then = read.tensor(), read.value
-        if x is not None and (read.written or not _is_same(x, then)):
-            present.append((x, x._snapshot(), x._pinned))
-            x._hold(then)
-            x._key, x._pinned = then._key, False
-    try:
-        yield
-    finally:
-        for x, now, pinned in reversed(present):
-            x._hold(now)
-            x._key, x._pinned = now._key, pinned
-
-
 def _is_same(x: Tensor, y: Tensor) -> bool:
-    return (x._key, x._storage, x._offset, x._layout) == (y._key, y._storage, y._offset, y._layout)
+    return (x._key, x._layout, memory_of(x)) == (y._key, y._layout, memory_of(y))
 
 
 def _tensors(nest: Any) -> list[Tensor]:
@@ -91,7 +74,11 @@ class _Recompute(Op):
                 if wanted:
                     tape.watch(x, partial(found.__setitem__, x._key))
             args, kwargs = snapshots(self.arguments)
-            with _rewound(self.reads):
+            with ExitStack() as scopes:
+                for read in reversed(self.reads):  # a tensor's earliest value is to stay
+                    tensor = read.tensor()
+                    if tensor is not None and (read.written or not _is_same(tensor, read.value)):
+                        scopes.enter_context(rewound(tensor, read.value))
                 ys = snapshots(_tensors(self.f(*args, **kwargs)))
             before, now = ([y.shape for y in outputs] for outputs in (call.outputs, ys))
             if before != now:

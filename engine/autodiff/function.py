@@ -13,15 +13,21 @@ import numpy as np
 from ...kernels.dtypes import FLOATS
 from ..device.base import Device
 from ..dispatch import Call, Gradients, Op, is_recorded, observers
+from ..mutation import new_key
 from ..nested import leaves, map_leaves, with_leaves
 from ..ops import alias
 from ..ops.hooks import as_gradient
-from ..tensor import Tensor, new_key
-from .tape import Node, Tape, no_grad
+from ..tensor import Tensor
+from .tape import Refusal, Tape, no_grad
+
+_UNRECORDED = (
+    " cannot be differentiated: it uses a value that forward computed and did not return. Compute "
+    "that value again from saved inputs or outputs, or detach() it if it is constant"
+)
 
 
 class Function:
-    """An op with a gradient rule of your own. Subclasses define `forward` and `backward`.
+    """An op with a gradient rule (VJP) of your own. Subclasses define `forward` and `backward`.
 
         class Sigmoid(Function):
             def forward(self, x):
@@ -148,8 +154,11 @@ def _run(
 class _Trail(Tape):
     """Notes which values derive from the tracked ones, and keeps none of them."""
 
-    def _add(self, node: Node) -> None:
-        pass
+    def record(self, op: Op, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+        if any(self.tracks(x) for x in inputs if isinstance(x, Tensor)):
+            self.tracked.update(y._key for y in outputs if y._layout.is_float)
+
+    def _add(self, node: Any) -> None: ...
 
 
 @dataclass(eq=False)
@@ -165,7 +174,7 @@ class _FunctionCall(Op):
     def backward(self, call: Call, *grads: Tensor | None) -> Gradients:
         name = self.function._rule_name()
         for tape in observers.tapes:
-            tape.record_barrier(_Unrecorded(name), self.input_keys, self.inner_keys)
+            tape.record_barrier(Refusal(name + _UNRECORDED), self.input_keys, self.inner_keys)
         aliases = (None if grad is None else alias(grad) for grad in grads)
         dys = [next(aliases) if is_tensor else None for is_tensor in self.is_tensor]
         result = _run(self.state.backward, self.state, self.function, *dys)
@@ -183,17 +192,3 @@ class _FunctionCall(Op):
             as_gradient(name, dx, x, device) if dx is not None and x.dtype in FLOATS else None
             for dx, x, device in zip(dxs, call.inputs, self.devices.values(), strict=True)
         ]
-
-
-@dataclass
-class _Unrecorded(Op):
-    """How the inner values of a `forward` depend on its inputs, which no tape knows."""
-
-    rule: str
-
-    def backward(self, call: Call, *grads: Any) -> Gradients:
-        raise NotImplementedError(
-            f"{self.rule} cannot be differentiated: it uses a value that forward computed and did "
-            "not return. Compute that value again from saved inputs or outputs, or detach() it if "
-            "it is constant"
-        )

@@ -5,19 +5,20 @@ from __future__ import annotations
 import copy
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
 from ...kernels.dtypes import FLOATS
+from ..mutation import version
 from ..observers import observers
 from ..ops import alias, as_tensor
 from ..ops.creation import ones_like, zeros_like
 from ..ops.hooks import as_gradient
 from ..ops.views import broadcast_to, check_broadcasts
-from ..tensor import Tensor
+from ..tensor import Tensor, note_attached
 from .tape import Tape
 
 Callback = Callable[[Tensor, Tensor], Tensor | None]
@@ -100,7 +101,7 @@ class GradManager:
         return twin
 
     def _add_guards(self, guards: Any, name: str) -> None:
-        guards.probe([f"what {name} has attached"], lambda: [self._edition])
+        guards.probe([f"what {name} has attached"], lambda: [self._edition], versioned=True)
         tensors = self.attached_tensors()
         guards.weights(tensors)
         for x in tensors:
@@ -120,6 +121,7 @@ class GradManager:
         listed = tensor_list("attach", tensors)
         if observers.recorder is None:
             self._edition = object()
+            version.bump()
         for x in listed:
             if x.dtype not in FLOATS:
                 raise TypeError(f"attach: only float tensors have gradients, got {x.dtype}")
@@ -127,6 +129,7 @@ class GradManager:
             known = self._attached.get(id(x))
             if known is None or known[0]() is not x:
                 self._attached[id(x)] = weakref.ref(x), []
+                note_attached(x)
                 self._watch(x)
             elif self._tape and x._key not in self._tape.tracked:
                 self._watch(x)  # it was frozen when the recording began, or was overwritten since
@@ -147,12 +150,9 @@ class GradManager:
 
     def record(self) -> AbstractContextManager[GradManager]:
         """Starts recording now. `with gm:` and `with gm.record():` also end it."""
-        self._start(group=None)
-        return _Recording(self)
+        return _Recording(self.__enter__())
 
     def _start(self, group: object) -> None:
-        if self._tape:
-            raise RuntimeError("this GradManager is already recording")
         if observers.recorder is not None:
             observers.recorder.watch(self)
         self._tape, self._passes = Tape(group), {}
@@ -161,9 +161,9 @@ class GradManager:
 
     def release(self) -> None:
         """Ends the recording, if there is one, and frees what it saved."""
-        tape, self._tape = self._tape, None
-        if tape:
-            tape.close()
+        if self._tape:
+            self._tape.close()
+            self._tape = None
 
     def backward(self, y: Tensors | None = None, dy: Any = None) -> None:
         """Adds the gradients of `y` to the attached tensors' `.grad`, and ends the recording.
@@ -176,17 +176,19 @@ class GradManager:
                 "once inside `with gm:`"
             )
         ys, dys = seeds("backward", y, dy)
-        tape, self._tape = self._tape, None
-        with self._late_callbacks(tape):
-            reached = tape.backward(ys, dys)
+        tape = self._tape
+        try:
+            self._tape = None
+            reached = self._backward(tape, ys, dys)
+        finally:
+            tape.close()
         if ys and not reached:
             warnings.warn(
                 "backward reached no attached tensor: was y computed from them while recording?",
                 stacklevel=2,
             )
 
-    @contextmanager
-    def _late_callbacks(self, tape: Tape) -> Iterator[None]:
+    def _backward(self, tape: Tape, ys: list[Tensor], dys: list[Tensor]) -> bool:
         """Lets a callback, such as the all-reduce, gather gradients and answer for them later.
 
         Its `_begin_backward(tensors)` gives an object with `add(tensor, grad, deliver)`, which is
@@ -202,13 +204,13 @@ class GradManager:
             passes.update(
                 {key: callback._begin_backward(xs) for key, (callback, xs) in late.items()}
             )
-            yield
+            reached = tape.backward(ys, dys)
             with tape.alone():
                 while any(each.finish() for each in passes.values()):  # one may feed another
                     pass
+            return reached
         finally:
             passes.clear()
-            tape.close()
 
     def grad(self, ys: Tensors, xs: Tensors, dys: Any = None) -> Any:
         """The gradients of `ys` with respect to `xs`: a tensor for a tensor, or else a list.
@@ -246,8 +248,14 @@ class GradManager:
         return JoinedManagers([self]).__or__(other)
 
     def __enter__(self) -> Self:
-        self.record()
-        return self
+        if self._tape:
+            raise RuntimeError("this GradManager is already recording")
+        try:
+            self._start(group=None)
+            return self
+        except BaseException:  # Ctrl-C, after which no `__exit__` comes
+            self.release()
+            raise
 
     def __exit__(self, *exception: object) -> None:
         self.release()
@@ -271,12 +279,7 @@ class JoinedManagers:
 
     def record(self) -> AbstractContextManager[JoinedManagers]:
         """Starts all the recordings, or none if one is under way."""
-        if any(manager._tape for manager in self._managers):
-            raise RuntimeError("one of the joined GradManagers is already recording")
-        group = object()
-        for manager in self._managers:
-            manager._start(group)
-        return _Recording(self)
+        return _Recording(self.__enter__())
 
     def release(self) -> None:
         """Ends the recordings that are left."""
@@ -284,8 +287,15 @@ class JoinedManagers:
             manager.release()
 
     def __enter__(self) -> Self:
-        self.record()
-        return self
+        if any(manager._tape for manager in self._managers):
+            raise RuntimeError("one of the joined GradManagers is already recording")
+        try:
+            for manager in self._managers:
+                manager._start(group=self)
+            return self
+        except BaseException:
+            self.release()
+            raise
 
     def __exit__(self, *exception: object) -> None:
         self.release()

@@ -34,7 +34,7 @@ class Node:
     call: Call
     input_keys: list[int | None]  # None where the input is not tracked
     output_keys: list[int]
-    always: bool = False  # whether its rule runs even if no gradient reaches it
+    always: bool = False  # whether its VJP runs even if no gradient reaches it
 
 
 class Watch(NamedTuple):
@@ -120,7 +120,7 @@ class Tape:
         self._entries.append(Node(op, Call(kept, made, wanted, observers.autocast), keys, results))
 
     def record_identity(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        """Records that each output is its input's value, with a rule that every walk runs."""
+        """Records that each output is its input's value, with a VJP that every walk runs."""
         if self.pauses:
             return
         wanted = [self.tracks(x) for x in inputs]
@@ -130,7 +130,7 @@ class Tape:
         self._add(Node(op, Call(layouts, layouts, wanted), keys, [y._key for y in outputs], True))
 
     def record_barrier(self, op: Op, inputs: Iterable[int], outputs: Collection[int]) -> None:
-        """Records that some keys depend on others through `op`, whose rule is to raise."""
+        """Records that some keys depend on others through `op`, whose VJP is to raise."""
         keys: list[int | None] = [key for key in inputs if key in self.tracked]
         if keys and outputs and not self.pauses:
             self.tracked.update(outputs)
@@ -165,7 +165,7 @@ class Tape:
         self.tracked, self._entries, self._unused, self._hooks = set(), [], {}, {}
 
     def note_gradients(self, node: Node, grads: Gradients) -> None:
-        """Is shown what a rule gave, in the backward of this tape or of another."""
+        """Is shown what a VJP gave, in the backward of this tape or of another."""
 
     # Walking back
 
@@ -272,7 +272,7 @@ def _pull_back(node: Node, grads: dict[int, Tensor]) -> None:
         dys.append(grads.pop(key, None))
     if not due:
         return
-    # A rule runs under its forward's autocast, whichever is in force now.
+    # A VJP runs under its forward's autocast, whichever is in force now.
     outer, observers.autocast = observers.autocast, node.call.autocast
     try:
         dxs = node.op.backward(node.call, *dys)

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,9 +41,11 @@ class KernelFault(RuntimeError):
 class Block:
     memory: Any
     address: int
-    kept: bool  # whether it waits for another storage once this one has gone
+    nbytes: int
+    release: Callable[[], Any] = int  # is called once its storage has gone
 
 
+NO_BLOCK = Block(None, 0, 0)
 NOT_RUN = "this tensor has no value yet: it is of a trace that failed, or runs in another thread"
 
 
@@ -54,12 +57,12 @@ class Storage:
 
     __slots__ = ("__weakref__", "address", "block", "device", "is_state", "nbytes", "slot")
 
-    def __init__(self, device: Device, block: Any, nbytes: int) -> None:
+    def __init__(self, device: Device, block: Block, nbytes: int) -> None:
         self.device = device
         self.block = block
         self.nbytes = nbytes
         self.slot: int | None = None
-        self.address: int = block and block.address
+        self.address = block.address
         self.is_state = False  # whether one tensor owns it and may overwrite it
 
     @property
@@ -67,25 +70,22 @@ class Storage:
         """A torch tensor of bytes. It may be handed out again as soon as this storage has gone."""
         return self.block.memory
 
-    def __del__(self) -> None:
-        if block := self.block:
-            self.device.allocated -= self.nbytes
-            if block.kept:
-                self.device._spare[self.nbytes].append(block)
+    # A finalizer swallows any exception, Ctrl-C too. This one runs no Python, so none lands in it.
+    __del__ = property(attrgetter("block.release"))
 
     def swap(self, other: Storage) -> None:
         """Exchanges the memory of two storages of one size, behind the backs of their holders."""
-        self.address, other.address = other.address, self.address
-        self.block, other.block = other.block, self.block
-        self.slot, other.slot = other.slot, self.slot
-        self.is_state, other.is_state = other.is_state, self.is_state
+        a, b = self, other
+        a.block, a.slot, b.block, b.slot = b.block, b.slot, a.block, a.slot
+        a.address, b.address = b.address, a.address
 
-    def hand_over(self) -> Storage:
-        """Gives this memory to a new storage, and moves all who hold this one to a copy."""
-        heir = self.device.allocate(self.nbytes)
-        self.device.copy(self, 0, heir, 0, self.nbytes)
-        self.swap(heir)
-        return heir
+    def copied(self, start: int = 0, nbytes: int | None = None, place: int = 0) -> Storage:
+        """A new storage with some or all of these bytes, from `place` on."""
+        nbytes = self.nbytes if nbytes is None else nbytes
+        copy = self.device.allocate(place + nbytes)
+        if nbytes:
+            self.device.copy(self, start, copy, place, nbytes)
+        return copy
 
 
 class Device(ABC):
@@ -102,7 +102,8 @@ class Device(ABC):
     def __init__(self, names: tuple[str, ...], target: Target) -> None:
         self.name, self._names, self.target = names[0], names, target
         self.plans: dict[Any, Any] = {}  # the dispatcher's cache
-        self.allocated = self.peak_allocated = 0
+        self._allocated = self.peak_allocated = 0
+        self._freed: list[Block] = []  # which still count as allocated
         self.may_have_faulted = False
         self._side_stream: Callable[[], int] | None = None  # gives 0 for the default one
         self._spare: defaultdict[int, list[Block]] = defaultdict(list)
@@ -136,7 +137,24 @@ class Device(ABC):
     def hold(self, thing: Any) -> None:  # noqa: B027
         """Keeps another library's array, which it could reuse, until the work so far has ended."""
 
+    @property
+    def allocated(self) -> int:
+        self._collect()
+        return self._allocated
+
+    def _collect(self) -> None:
+        try:
+            while self._freed:
+                block = self._freed.pop()
+                self._allocated -= block.nbytes
+                if block.memory is not None:
+                    self._spare[block.nbytes].append(block)
+        except IndexError:  # another thread has taken the last
+            pass
+
     def allocate(self, nbytes: int) -> Storage:
+        if self._freed:
+            self._collect()
         if self._side_stream and self._side_stream():  # reuse is safe only on the same stream
             block = self._new_block(nbytes, kept=False)
         else:
@@ -144,7 +162,7 @@ class Device(ABC):
                 block = self._spare[nbytes].pop()
             except IndexError:
                 block = self._new_block(nbytes, nbytes <= self._largest_spare)
-        self.allocated = allocated = self.allocated + nbytes
+        self._allocated = allocated = self._allocated + nbytes
         if allocated > self.peak_allocated:
             self.peak_allocated = allocated
         return Storage(self, block, nbytes)
@@ -154,9 +172,16 @@ class Device(ABC):
         if self._obtained > self._largest_spare or len(self._spare) > 4096:
             self._obtained, lists = 0, list(self._spare.items())
             if len(lists) > 4096 or sum(n * len(x) for n, x in lists) > 4 * self._largest_spare:
+                for _, blocks in lists:
+                    while blocks:
+                        blocks.pop().release = int  # which had referred to the block
                 self._spare.clear()
+        if nbytes >= 2**63:
+            raise MemoryError(f"a tensor of {nbytes:.3g} bytes is past the limit of 2**63 bytes")
         memory = self._obtain(nbytes)
-        return Block(memory, memory.data_ptr(), kept)
+        block = Block(memory, memory.data_ptr(), nbytes)
+        block.release = partial(self._freed.append, block if kept else Block(None, 0, nbytes))
+        return block
 
     def upload(self, data: np.ndarray) -> Storage:
         """New memory with the bytes of a row-major array."""

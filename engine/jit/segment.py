@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...kernels.dtypes import uint8
 from ...kernels.layout import Layout
 from ...kernels.plan import Buffer
-from ..device.base import NOT_RUN, Device, Storage
+from ..device.base import NO_BLOCK, NOT_RUN, Device, Storage
 from ..dispatch import LoadedPlan
+from ..mutation import still_held
 from ..tensor import Tensor
 from .graph import Graph, Node
 from .program import Interface, Window
@@ -61,7 +61,7 @@ class Segment:
             elif x is not None:
                 self._numbers.append(x)
         for nbytes in loaded.sizes:
-            storage = spare.pop() if spare else Storage(self.device, None, 0)
+            storage = spare.pop() if spare else Storage(self.device, NO_BLOCK, 0)
             storage.device, storage.nbytes = self.device, nbytes
             storage.slot, storage.is_state = len(known), False
             known.append(storage)
@@ -74,9 +74,7 @@ class Segment:
         key = storage, offset + low * itemsize, (high - low) * itemsize
         return "window", self._windows.setdefault(key, len(self._windows)), -low * itemsize
 
-    def swap(self, old: Storage, new: Storage) -> None:
-        """`Storage.swap`, for two that may both be known here."""
-        old.swap(new)
+    def note_swap(self, old: Storage, new: Storage) -> None:
         if old in self.state:
             self.state[new] = self.state.pop(old)
         for storage in (old, new):
@@ -93,8 +91,8 @@ class Segment:
             window_sizes.append(nbytes)
         for storage, number in self.state.items():
             addresses[number], state_sizes[number] = storage.address, storage.nbytes
-        for slot in range(len(made)):
-            if sys.getrefcount(made[slot]) == 2:  # the list and the argument
+        for slot, is_held in enumerate(still_held(made)):
+            if not is_held:
                 self._spare.append(made[slot])
             elif made[slot].nbytes >= 0:  # a traceback may hold even the fault flag's
                 results.append(made[slot])

@@ -9,9 +9,9 @@ from typing import Any
 
 from ..files import File
 from .export.batch import probe
-from .export.log import Log
+from .export.capture import listing_of
 from .export.saved import DumpInfo, dump, is_onnx
-from .traced import Traced
+from .traced import Options, Traced
 from .tracer import TraceError
 from .tuning.tuner import USUAL_SECONDS
 
@@ -32,6 +32,9 @@ class trace(Traced):
     `capture_as_const` allows `dump`, and `profiling` allows `get_profile`. `symbolic_shape` has no
     effect, since any new shape is followed. Set `enabled = False` to run the function eagerly.
 
+    `check=N` runs a static body again on every Nth call, and raises `TraceError` if it would now
+    record something else. `without_host` is MegEngine's word for `static`.
+
     `tune=True` times other tiles for its products before they first run, for about a minute at
     most, or for `tune` seconds. The winners are kept on disk, and the process then uses them.
     """
@@ -49,6 +52,8 @@ class trace(Traced):
         symbolic_shape: bool = True,
         static: bool = False,
         tune: bool | float = False,
+        check: int = 0,
+        without_host: bool = False,
     ) -> None:
         if not callable(function):
             raise TypeError(f"trace: needs a function, got {function!r}: name the other arguments")
@@ -57,13 +62,13 @@ class trace(Traced):
         if not isinstance(tune, int | float) or not 0 <= tune <= math.inf:
             raise ValueError(f"trace: tune must be True, False or some seconds, got {tune!r}")
         seconds = USUAL_SECONDS if tune is True else float(tune)
-        new_log = Log if capture_as_const else None
-        super().__init__(function, symbolic, profiling, opt_level or 0, static, new_log, seconds)
-
-    def _traced_by(self, tracer: Any, args: Any, kwargs: Any) -> Any:
-        if tracer.log:
-            tracer.log.note_call(args, kwargs)
-        return super()._traced_by(tracer, args, kwargs)
+        if not isinstance(check, int) or check < 0:
+            raise ValueError(f"trace: check must be a count of calls, got {check!r}")
+        static = static or without_host
+        if check and not static:
+            raise ValueError("trace: check is for static=True, since the body runs anyway without")
+        settings = capture_as_const, profiling, opt_level or 0, seconds, check
+        super().__init__(function, Options(symbolic, static, *settings))
 
     def dump(
         self,
@@ -85,14 +90,14 @@ class trace(Traced):
         argument and of those as long, or of those that it names. The function is then called three
         more times, on zeros.
         """
-        if not self._new_log:
+        if not self._options.keeps_ops:
             raise TraceError("dump needs a trace with capture_as_const=True")
-        if not self._log:
+        if not self._call:
             raise TraceError("dump needs the traced function to have been called")
         if metadata and not is_onnx(file):
             raise ValueError("dump: only an ONNX file takes metadata")
-        settings = arg_names, output_names, self._programs.opt_level
-        probes = {0: self._log.listing(*settings)}
+        settings = arg_names, output_names
+        probes = {0: listing_of(self, *settings)}
         if is_onnx(file) if free_batch is None else free_batch:
-            probes = probe(self._log, probes[0], free_batch, settings) or probes
+            probes = probe(self, probes[0], free_batch, settings) or probes
         return dump(probes, file, optimize_for_inference, enable_io16xc32, dict(metadata or {}))

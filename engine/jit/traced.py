@@ -8,31 +8,37 @@ import functools
 import numbers
 import sys
 import threading
-import warnings
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..caller import warn_user
 from ..device import get_device
 from ..device.base import open_scopes
-from ..nested import leaves
+from ..nested import leaves, map_leaves
 from ..observers import observers
 from ..ops.matmul import allows_tf32
 from ..profiler import profile
 from ..tensor import Tensor
 from .explain import explained
 from .program import Program
-from .static.guards import Change, is_plain
+from .static.guards import Guards
+from .static.probes import is_plain
 from .static.recorder import Recorder
 from .static.recording import Recording
 from .tracer import Programs, TraceError, Tracer, install
 from .tuning.tuner import Tuner
 
-_MOST_RECORDINGS = 16
+_MOST_BYTES = 512 << 20  # that a function's recordings keep alive, but for the last few
+_LEAST_BYTES = 1 << 20  # that one is taken to, with its programs and graphs
+_ALWAYS_KEPT = 4
+_MOST_ALIKE = 16  # recordings for one kind of arguments, whose guards a call may all have to try
 _WARN_AFTER = 8
 _MOST_FROZEN = 3  # kinds of arguments, such as a batch, a last batch and a test batch
 _TENSOR = frozenset({Tensor})
@@ -87,41 +93,52 @@ def _outline(nest: Any) -> Any:
     return (type(nest), repr(nest)) if is_plain(nest) else _Same(nest)
 
 
+@dataclasses.dataclass(frozen=True)
+class Options:
+    symbolic: bool = False
+    static: bool = False
+    keeps_ops: bool = False  # for `dump`
+    profiling: bool = False
+    opt_level: int = 0
+    tune_seconds: float = 0
+    check: int = 0
+
+
+class Call(NamedTuple):
+    """What `dump` needs to know of a call besides its recording."""
+
+    nest: Any  # `args` and `kwargs`, with the class `Tensor` for each tensor
+    tensors: list[weakref.ref[Tensor]]
+    autocast: Any
+    returns_one: bool
+
+
 class Traced:
     """See `tilegrad.jit.trace`."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        symbolic: bool,
-        profiling: bool,
-        opt_level: int,
-        static: bool,
-        new_log: Callable[..., Any] | None,
-        tune_seconds: float = 0,
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self.enabled = True
-        self._function, self._symbolic, self._static = function, symbolic, static
+        self._function, self._options = function, options
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._programs = Programs(opt_level, Tuner(tune_seconds) if tune_seconds else None)
+        tuner = Tuner(options.tune_seconds) if options.tune_seconds else None
+        self._programs = Programs(options.opt_level, tuner)
         self._frozen_outlines: list[Any] = []
-        self._recordings: list[tuple[Any, Recording, Any]] = []  # with keys and logs, latest first
+        self._recordings: list[tuple[Any, Recording, Any]] = []  # with keys and calls, latest first
+        self._varying: defaultdict[int, set[str]] = defaultdict(set)  # see `Settings`
         self._lock = threading.RLock()  # calls share the arena
-        self._profiling, self._profile = profiling, profile()
-        self._new_log, self._log = new_log, None
+        self._profile = profile()
         self._ran: list[Program] | Recording = []
-        self._times_recorded, self._reason = 0, "it has not been called"
-        self._flaw: str | None = None  # why the last recording was not kept
+        self._call: Call | None = None
+        self._calls, self._times_recorded, self._reason = 0, 0, "it has not been called"
+        self._not_replayable: str | None = None  # why the last recording was not kept
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts anew, without what this one has compiled."""
-        settings = self._symbolic, self._profiling, self._programs.opt_level, self._static
-        budget = self._programs.tuner.budget if self._programs.tuner else 0
-        return _copy, (type(self), self.enabled, self._function, *settings, self._new_log, budget)
+        return _copy, (type(self), self.enabled, self._function, self._options)
 
     def _add_guards(self, guards: Any, name: str) -> None:
         guards.reach(self._function, name)
@@ -135,35 +152,59 @@ class Traced:
         if not self.enabled or observers.tracer is not None or False in tapes:
             return _converted(_as_result, self._function(*args, **kwargs))
         with self._lock:
-            run = self._replay_or_record if self._static and not tapes else self._run_body
-            if not self._profiling:
+            run = self._replay_or_record if self._options.static and not tapes else self._run_body
+            if not self._options.profiling:
                 return run(args, kwargs, tensors)
             with profile() as self._profile:
                 return run(args, kwargs, tensors)
 
     def _traced_by(self, tracer: Tracer, args: Any, kwargs: Any) -> Any:
-        if tracer.log:
-            tracer.log.begin(
-                self._function, [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
-            )
-        install(tracer)
         try:
-            result = self._function(*args, **kwargs)
-            if type(result) is not Tensor:
-                result = _converted(_as_result, result)
-        finally:  # after an exception, too, the state is what eager ops would have left
+            install(tracer)
+            try:
+                result = self._function(*args, **kwargs)
+                if type(result) is not Tensor:
+                    result = _converted(_as_result, result)
+            except MemoryError:
+                raise
+            except Exception:  # the state is then what eager ops would have left
+                tracer.flush(is_last=True)
+                raise
+            tracer.flush(is_last=True)
             install(None)
-            tracer.flush()
-            self._programs.trim(len(tracer.ran))
-        if tracer.log:
-            tracer.log.finish(result)
-        self._ran, self._log = tracer.ran, tracer.log
+        except BaseException:
+            install(None)
+            tracer.roll_back()
+            raise
+        self._programs.trim(len(tracer.ran))
+        self._ran, self._call = tracer.ran, None
         return result
 
+    def _recorded(self, mode: str | None, args: Any, kwargs: Any, tensors: Any) -> Any:
+        """The result, and the recorder that has seen the call."""
+        options, guards = self._options, Guards(self._varying)
+        keeps_ops = options.keeps_ops or bool(options.check)
+        recorder = Recorder(self._programs, mode, tensors, guards, keeps_ops)
+        nest = map_leaves(lambda x: Tensor if isinstance(x, Tensor) else x, (args, kwargs))
+        try:
+            named = {f"argument {i}": x for i, x in enumerate(args)} | kwargs
+            recorder.begin(self._function, named)
+            result = self._traced_by(recorder, args, kwargs)
+        finally:
+            guards.close()
+        recorder.finish(result)
+        call = Call(
+            nest, [*map(weakref.ref, tensors)], observers.autocast, isinstance(result, Tensor)
+        )
+        self._ran, self._call = recorder.recording, call
+        return result, recorder
+
     def _run_body(self, args: Any, kwargs: Any, tensors: Any) -> Any:
-        self._programs.freezes = False
-        tracer = Tracer(self._programs, self._symbolic, self._new_log and self._new_log())
-        result = self._traced_by(tracer, args, kwargs)
+        self._programs.freezes, mode = False, "symbolic" if self._options.symbolic else None
+        if self._options.keeps_ops:
+            result, tracer = self._recorded(mode, args, kwargs, tensors)
+        else:
+            result = self._traced_by(tracer := Tracer(self._programs, mode, tensors), args, kwargs)
         if tracer.compiled:
             again = (
                 "its ops, their shapes or the results in use differed from those of earlier calls"
@@ -175,28 +216,51 @@ class Traced:
     def _replay_or_record(self, args: Any, kwargs: Any, tensors: Any) -> Any:
         outline = [*map(_LAYOUT, args)] if tensors is args else _outline((args, kwargs))
         key = outline, observers.autocast, allows_tf32(), get_device(), not open_scopes
-        obstacles = []
-        for i, (known, recording, log) in enumerate(self._recordings):
+        obstacles, checked, check = [], None, self._options.check
+        self._calls += 1
+        for i, (known, recording, call) in enumerate(self._recordings):
             if known == key:
-                obstacle = recording.obstacle(tensors)
-                if obstacle is None:
-                    if i:
-                        self._recordings.insert(0, self._recordings.pop(i))
-                    self._ran, self._log = recording, log
-                    return recording.replay(tensors)
-                obstacles.append((obstacle, recording))
-        self._note_why(key, obstacles)
+                if obstacle := recording.obstacle(tensors):
+                    obstacles.append(obstacle)
+                    continue
+                if check and not self._calls % check:
+                    checked = self._recordings.pop(i)[1]
+                    break
+                if i:
+                    self._recordings.insert(0, self._recordings.pop(i))
+                self._ran, self._call = recording, call
+                return recording.replay(tensors)
+        if not checked:
+            self._note_why(key, obstacles)
         self._programs.freezes = self._may_freeze(outline)
 
-        recorder = Recorder(self._programs, self._new_log and self._new_log(), tensors)
-        recorder.begin(self._function, {f"argument {i}": x for i, x in enumerate(args)} | kwargs)
-        result = self._traced_by(recorder, args, kwargs)
-        recorder.finish(result)
-        self._flaw = recorder.flaw
-        if not recorder.flaw:
-            self._recordings.insert(0, (key, recorder.recording, recorder.log))
-            del self._recordings[_MOST_RECORDINGS:]
+        result, recorder = self._recorded("static", args, kwargs, tensors)
+        self._not_replayable = recorder.not_replayable
+        if not recorder.not_replayable:
+            self._keep(key, recorder.recording)
+        if checked and (how := checked.difference(recorder.recording, tensors)):
+            raise TraceError(
+                f"{self._name} no longer does what was recorded: {how}. Its Python depends on "
+                "something that the guards cannot see, so the replays since the last check may "
+                "be wrong: pass that as an argument, or keep it in a Tensor"
+            )
+        if recorder.recording.guards.has_drawn() and not recorder.not_replayable:
+            warn_user(
+                f"{self._name} draws random numbers from NumPy or `random`, and every replay will "
+                "use these same ones: draw with tilegrad.random, or pass them as a tensor argument"
+            )
         return result
+
+    def _keep(self, key: Any, recording: Recording) -> None:
+        """Those that were used longest ago make room."""
+        kept: list[tuple[Any, Recording, Any]] = []
+        nbytes = alike = 0
+        for entry in [(key, recording, self._call), *self._recordings]:
+            alike += (is_alike := entry[0] == key)
+            if not (is_alike and alike > _MOST_ALIKE):
+                nbytes += _LEAST_BYTES + entry[1].nbytes
+                kept += [entry] * (nbytes <= _MOST_BYTES or len(kept) < _ALWAYS_KEPT)
+        self._recordings = kept
 
     def _may_freeze(self, outline: Any) -> bool:
         """A function that meets many shapes would pay a compile for each, and so stays general."""
@@ -205,15 +269,9 @@ class Traced:
             known.append(outline)
         return outline in known and self._times_recorded <= _WARN_AFTER
 
-    def _note_why(self, key: Any, obstacles: list[tuple[Change | str, Recording]]) -> None:
-        for obstacle, recording in obstacles:
-            if isinstance(obstacle, Change) and obstacle.probe.follow:
-                # A schedule is expected to move, so this is no cause for a warning.
-                self._recordings = [x for x in self._recordings if x[1] is not recording]
-                self._reason = str(obstacle)
-                return
-        if obstacles or self._flaw:
-            self._reason = str(obstacles[0][0] if obstacles and not self._flaw else self._flaw)
+    def _note_why(self, key: Any, obstacles: list[Any]) -> None:
+        if obstacles or self._not_replayable:
+            self._reason = str(self._not_replayable or obstacles[0])
         elif not self._recordings:
             self._reason = "it was the first call"
         else:
@@ -228,15 +286,14 @@ class Traced:
             self._reason = f"{next(part for part, new, old in pairs if new != old)} changed"
         self._times_recorded += 1
         if self._times_recorded == _WARN_AFTER + 1:
-            warnings.warn(
+            warn_user(
                 f"{self._name} has been recorded {_WARN_AFTER} times, and is now recorded again "
-                f"because {self._reason}. Keep what varies in a Tensor, or leave static=True out",
-                stacklevel=4,
+                f"because {self._reason}. Keep what varies in a Tensor, or leave static=True out"
             )
 
     def get_profile(self) -> dict[str, Any]:
         """The last call's launches, under "profiler": each with `kernel`, `op` and `seconds`."""
-        if not self._profiling:
+        if not self._options.profiling:
             raise TraceError("get_profile needs a trace with profiling=True")
         return {"profiler": [dataclasses.asdict(launch) for launch in self._profile.launches]}
 
@@ -261,6 +318,7 @@ def exclude_from_trace() -> Iterator[None]:
     if tracer is None:
         yield
         return
-    tracer.forbid("exclude a region")
+    if observers.recorder is not None:
+        observers.recorder.forbid("exclude a region")
     with tracer.aside("it excludes a region"):
         yield

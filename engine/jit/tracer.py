@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
-from weakref import WeakSet
 
 from ..device.base import Device, Storage, open_scopes
 from ..dispatch import LoadedPlan, Operand, planned
+from ..mutation import Journal, new_key
 from ..observers import observers
 from ..ops.copies import Cast
 from ..ops.launch import UserKernel
-from ..tensor import Tensor, wrap
+from ..tensor import Tensor
 from .arena import Arena
+from .interrupts import held, uninterrupted
 from .passes import optimized
 from .program import Program, Window
 from .segment import Segment, Structure, graph_of
@@ -28,17 +28,16 @@ class TraceError(RuntimeError):
     """A traced function did something that its mode does not allow."""
 
 
-def install(tracer: Tracer | None) -> Tracer | None:
-    """Puts a tracer, or none, in this thread's slots. Returns the one that was there."""
-    outer, observers.tracer = observers.tracer, tracer
-    observers.recorder = tracer if tracer and tracer.listens else None
-    return outer
+def install(tracer: Any) -> None:
+    """Puts a tracer, or None, in this thread's slots."""
+    observers.tracer, observers.recorder = tracer, tracer if tracer and tracer.records else None
 
 
 @contextmanager
 def untraced() -> Iterator[None]:
-    outer = install(None)
+    outer = observers.tracer
     try:
+        install(None)
         yield
     finally:
         install(outer)
@@ -72,14 +71,14 @@ class Programs:
         frozen = self.freezes and device.target.is_gpu
         return Program(graph, interface, device, self.arenas[device], frozen)
 
-    def tuned(self, structure: Structure, program: Program) -> Program:
-        """A new program, or its like with the candidates that have beaten its own."""
-        assert self.tuner
-        self.tuner.tune(program.device, program.plan.choices, program.plan.launches[0].frozen)
-        if program.is_outdated():
-            del self._known[tuple(map(tuple, structure))]
-            self._latest = None
-        return self.get(structure, program.device)
+    def tune(self, structure: Structure, device: Device) -> None:
+        """Drops a new program if other candidates beat its own."""
+        program = self.get(structure, device)
+        if self.tuner and not program.has_run and program.plan.choices:
+            self.tuner.tune(device, program.plan.choices, program.plan.launches[0].frozen)
+            if program.is_outdated():
+                del self._known[tuple(map(tuple, structure))]
+                self._latest = None
 
     def trim(self, just_used: int) -> None:
         """A call that is cut into many segments keeps them all, or it would compile every time."""
@@ -88,124 +87,133 @@ class Programs:
 
 
 class Tracer:
-    """Defers ops, and runs them together when it must. `log` is told of every op, for `dump`."""
+    """Defers ops, and runs them together at a graph break or at the end of the call.
 
-    mode = "symbolic"  # the argument to blame for a value that cannot be read
+    `mode` is the argument of `trace` that forbids graph breaks, if one does.
+    """
 
-    def __init__(self, programs: Programs, symbolic: bool, log: Any = None) -> None:
-        self.programs, self.symbolic, self.log = programs, symbolic, log
-        self.listens = log is not None or self.mode == "static"  # to more than ops
+    records = False
+
+    def __init__(self, programs: Programs, mode: str | None, arguments: Sequence[Tensor]) -> None:
+        self.programs, self.mode, self.arguments = programs, mode, arguments
         self.segment: Segment | None = None
+        self.journal = Journal()
         self.ran: list[Program] = []
         self.compiled = False
+        self._first_key = new_key()
+        self._uploads: set[weakref.ref[Storage]] = set()
 
     def defer(self, loaded: LoadedPlan, inputs: Sequence[Operand]) -> Sequence[Storage]:
         """Returns a storage, with no memory yet, for each block that the plan asks for."""
-        made: Sequence[Storage] = ()
-        if not loaded.is_view:
-            # In a program of its own, a user's kernel is checked just as it is in eager code.
-            segment, alone = self.segment, open_scopes and isinstance(loaded.op, UserKernel)
-            if alone or not segment or segment.device is not loaded.device or not segment.room:
-                self.flush()
-                # A log or a recorder knows storages by their identity, so they must be new.
-                spare = [] if self.listens else self.programs.spare
-                segment = self.segment = Segment(loaded.device, spare)
-            made = segment.add(loaded, inputs)
-            if alone:
-                self.flush()
-        if self.log:
-            self.log.add(loaded, inputs, made)
+        if loaded.is_view:
+            return ()
+        # In a program of its own, a user's kernel is checked just as it is in eager code.
+        segment, alone = self.segment, open_scopes and isinstance(loaded.op, UserKernel)
+        if alone or not segment or segment.device is not loaded.device or not segment.room:
+            self.flush()
+            # A recorder knows storages by their identity, so they must be new.
+            spare = [] if self.records else self.programs.spare
+            segment = self.segment = Segment(loaded.device, spare)
+        made = segment.add(loaded, inputs)
+        if loaded.op.writes:
+            self.journal.overwrites = True
+        if alone:
+            self.flush()
         return made
 
-    def flush(self) -> None:
+    def flush(self, is_last: bool = False) -> None:
         """Runs what has been deferred, and gives memory to what is still referenced."""
         segment, self.segment = self.segment, None
-        if segment is None:
-            return
-        structure, windows, fixed, results = segment.close()
-        program = self.programs.get(structure, segment.device)
+        try:
+            if segment:
+                closed = segment.close()
+                try:
+                    if self.programs.tuner:
+                        self.programs.tune(closed[0], segment.device)
+                finally:  # Ctrl-C ends the search, and not the step
+                    uninterrupted(self._run, segment.device, is_last, *closed)
+            elif is_last:
+                self.journal.commit()
+        except BaseException:
+            self.roll_back()
+            raise
+
+    def _run(
+        self,
+        device: Device,
+        is_last: bool,
+        structure: Structure,
+        windows: list[Window],
+        fixed: list[Any],
+        results: list[Storage],
+    ) -> None:
+        program = self.programs.get(structure, device)
         is_new = not program.has_run
         try:
-            if is_new and self.programs.tuner and program.plan.choices:
-                program = self.programs.tuned(structure, program)
-        finally:  # a Ctrl-C during the search must not leave the step's tensors without values
-            self.ran.append(program)
-            self.compiled |= is_new
-            for i, filled in enumerate(program.run(windows, fixed)):
-                filled.is_state = results[i].is_state
-                results[i].swap(filled)
-            if self.listens:
-                self.note_run(program, windows, fixed, results)
+            filled = program.run(windows, fixed)
+        except Exception:
+            if not (is_new and held):
+                raise
+            filled = program.run(windows, fixed)  # a terminal's Ctrl-C also ends the compiler
+        for result, storage in zip(results, filled, strict=True):
+            result.swap(storage)
+        if is_last or self.journal.overwrites:  # which cannot be undone
+            self.journal.commit()
+        self.ran.append(program)
+        self.compiled |= is_new
+        self.note_run(program, structure, windows, fixed, results)
 
-    def claim(self, x: Tensor) -> None:
-        """`Tensor._claim`, with its copy deferred like any other op."""
-        segment, holders = self.segment, sys.getrefcount(x._storage) - 1  # less the argument
-        if segment and (x._storage in segment.state or x._storage.slot is not None):
-            holders -= 1
-        if x._pinned and holders == 1:
-            return
-        loaded = planned((Cast(x.dtype), x._layout), x.device)
-        copy = wrap(self.defer(loaded, [x])[0], 0, loaded.outputs[0][2])
-        if x._pinned:  # the others keep the storage that they have, and it becomes the copy
-            assert self.segment
-            self.segment.swap(x._storage, copy._storage)
-            x._storage = copy._storage
-        else:
-            x._hold(copy)
-            x._pinned = x._storage.is_state = True
+    def note_run(self, program: Program, *values: Any) -> None: ...
 
-    @cached_property
-    def uploads(self) -> WeakSet[Storage]:
-        return WeakSet()
+    def roll_back(self) -> None:
+        """Drops what has been deferred, and gives older tensors the values that they had."""
+        self.programs.spare.clear()
+        self.journal.roll_back()
+        self.segment = None
 
-    def note_upload(self, x: Tensor) -> None:
+    # For mutation.py
+
+    def holds(self, storage: Storage) -> bool:
+        return bool(self.segment and (storage in self.segment.state or storage.slot is not None))
+
+    def defer_copy(self, x: Tensor) -> Storage:
+        return Tracer.defer(self, planned((Cast(x.dtype), x._layout), x.device), [x])[0]
+
+    def note_swap(self, old: Storage, new: Storage) -> None:
+        assert self.segment
+        self.segment.note_swap(old, new)
+
+    def will_meet_again(self, x: Tensor) -> bool:
+        return x._born < self._first_key and all(x is not y for y in self.arguments)
+
+    def note_upload(self, storage: Storage, is_current: bool = True) -> None:
         """What the call itself made from data on the host may be read in any mode."""
-        self.uploads.add(x._storage)
+        (self._uploads.add if is_current else self._uploads.discard)(weakref.ref(storage))
 
-    def before_read(self, x: Tensor) -> None:
-        if x._storage in self.uploads:
+    # Graph breaks
+
+    def before_read(self, x: Tensor, is_size: bool) -> None:
+        if weakref.ref(x._storage) in self._uploads:
             return
-        if self.symbolic:
+        if self.mode == "static" or (self.mode and not is_size):
+            sizes = ". nms, cond_take and indexing by a mask read the size of their result"
             raise TraceError(
                 f"a value cannot be read in a trace with {self.mode}=True: return it, and read it "
-                "outside. nms, cond_take and indexing by a mask also read one"
+                f"outside{sizes * is_size}"
             )
-        self.interrupt("it reads a value")
+        self.graph_break("it reads a value")
 
     def before_action(self, action: Callable[..., None], tensors: Sequence[Tensor]) -> None:
-        self.interrupt("it communicates")
+        self.graph_break("it communicates")
 
-    def interrupt(self, why: str) -> None:
+    def graph_break(self, why: str) -> None:
         """Makes way for something that is not an op."""
         self.flush()
-        if self.log:
-            self.log.refuse(why)
 
     @contextmanager
     def aside(self, why: str) -> Iterator[None]:
         """Ops run at once in here."""
-        self.interrupt(why)
+        self.graph_break(why)
+        self.journal.commit()
         with untraced():
             yield
-
-    def note_use(self, x: Tensor) -> None:
-        if self.log:
-            self.log.note_use(x)
-
-    def note_move(self, x: Tensor, value: Tensor) -> None:
-        if self.log:
-            self.log.note_move(x, value)
-
-    # Only a static trace needs to know of these. See recorder.py.
-
-    def note_attribute(self, x: Tensor, field: str, written: bool) -> None: ...
-
-    def note_run(
-        self, program: Program, windows: list[Window], fixed: list[Any], results: list[Storage]
-    ) -> None: ...
-
-    def watch(self, thing: Any) -> None:
-        """Is given each module, optimizer and manager that takes part."""
-
-    def forbid(self, what: str) -> None:
-        """Is told of something that a replay could not repeat."""

@@ -7,7 +7,7 @@ from .copies import as_tensor, assign, astype, copy
 from .creation import full, zeros_like
 from .exchange import dlpack_device, to_dlpack
 from .hooks import register_hook
-from .indexing import get_item, with_item
+from .indexing import get_item, set_item
 from .matmul import matmul
 from .pointwise import (
     abs,

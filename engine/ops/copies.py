@@ -10,7 +10,8 @@ from ..conversion import as_dtype
 from ..device import DeviceLike, get_device
 from ..device.base import Device
 from ..dispatch import Call, Gradients, Op, apply, is_recorded, observers
-from ..tensor import Tensor, new_key
+from ..mutation import keeps_address, move, rekey
+from ..tensor import Tensor
 from .arguments import check_constant, tensor_argument
 from .views import alias, broadcast_to, check_broadcasts
 
@@ -77,18 +78,12 @@ _OVERWRITE = Overwrite()
 
 def assign(target: Tensor, value: Tensor) -> None:
     """Makes `target` hold `value`. State is overwritten in place; any other tensor moves."""
-    if target._pinned:
+    if keeps_address(target, value):
         check_broadcasts("assign", value.shape, target.shape)
         if value.shape != target.shape or value.dtype != target.dtype:
             value = broadcast_to(astype(value, target.dtype), target.shape)
-    if is_recorded(value):
-        key = alias(value)._key
-    elif all(tape.is_leaf(target) for tape in observers.tapes if target._key in tape.tracked):
-        key = target._key  # an attached weight stays attached when it is loaded or updated
-    else:
-        key = new_key()
-    if target._pinned:
         apply(_OVERWRITE, target, value)
     else:
-        target._hold(value)
-    target._key = key
+        move(target, value)
+    if observers.tapes:
+        rekey(target, alias(value) if is_recorded(value) else None)

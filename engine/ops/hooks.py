@@ -8,7 +8,7 @@ import numpy as np
 from ...kernels.dtypes import FLOATS
 from ..device.base import Device
 from ..dispatch import observers
-from ..tensor import Tensor
+from ..tensor import Tensor, hooks_on, key_of, set_hooks
 from .copies import as_tensor
 from .creation import full
 
@@ -49,9 +49,9 @@ def register_hook(x: Tensor, hook: Callable[[Tensor], Any]) -> Handle:
     if x.dtype not in FLOATS:
         raise TypeError(f"register_hook: only float tensors have gradients, got {x.dtype}")
     handle = Handle(hook)
-    x._hooks = with_handle(x._hooks, handle)  # for the recordings to come
+    set_hooks(x, with_handle(hooks_on(x), handle))  # for the recordings to come
     for tape in observers.tapes:
-        tape.add_hooks(x._key, [handle])
+        tape.add_hooks(key_of(x), [handle])
     return handle
 
 

@@ -16,9 +16,11 @@ from ...kernels.indexing import index_dtype
 from ...kernels.layout import Ints, broadcast_shapes
 from ...kernels.plan import Buffer, Plan
 from ...kernels.pointwise import plan_copy
-from ..dispatch import Call, Gradients, Op, apply
+from ...kernels.put import plan_put_row
+from ..dispatch import Call, Gradients, Op, apply, is_recorded
+from ..mutation import may_write_part, writing_part
 from ..tensor import Tensor
-from .copies import as_tensor
+from .copies import as_tensor, assign
 from .reduce import sum_to
 from .take import RowNumbers, nonzero, put, take, where_rows
 from .views import broadcast_to, check_broadcasts, reshape, transpose
@@ -75,6 +77,25 @@ class Paste(Op):
             apply(self, dy, 0.0) if call.wanted[0] else None,
             sum_to(apply(Slice(self.picks), dy), value.shape) if call.wanted[1] else None,
         )
+
+
+@dataclass(frozen=True)
+class OverwritePart(Op):
+    """`Paste` in place. Indices, of one element each, choose along `axes` of the view."""
+
+    picks: Picks
+    axes: Ints
+
+    writes = (0,)
+
+    def plan(self, plan: Plan, x: Buffer, value: Buffer, *indices: Buffer) -> tuple[()]:
+        view = _picked(x, self.picks)
+        if indices:
+            order = self.axes + tuple(a for a in range(view.ndim) if a not in self.axes)
+            plan_put_row(plan, view.permute(order), indices, value)
+        else:
+            plan_copy(plan, value, view)
+        return ()
 
 
 def _entry(entry: Any) -> Any:
@@ -226,22 +247,44 @@ def _fitted(value: Tensor, shape: Ints) -> Tensor:
     return value
 
 
+def _as_rows(value: Tensor, index: _Index, rows: Ints) -> Tensor:
+    """`value` for the rows of this shape, with their axes first."""
+    order = index.result_order(len(rows))
+    taken = rows + tuple(index.shape[axis] for axis in index.order[len(index.axes) :])
+    shape = tuple(taken[axis] for axis in order)
+    return transpose(broadcast_to(_fitted(value, shape), shape), _undo(order))
+
+
 def _with_rows(view: Tensor, index: _Index, value: Tensor) -> Tensor:
     """The view, whose indexed axes come first, with `value` in the chosen rows."""
     if index.mask is not None and value.size == 1:  # then the host need not count the rows
         return where_rows(index.mask, reshape(value, ()), view)
     rows = index.rows()
-    order, taken = index.result_order(rows.ndim), rows.shape + view.shape[len(index.axes) :]
-    shape = tuple(taken[axis] for axis in order)
-    values = transpose(broadcast_to(_fitted(value, shape), shape), _undo(order))
-    return put(view, rows, values, len(index.axes))
+    return put(view, rows, _as_rows(value, index, rows.shape), len(index.axes))
 
 
 def with_item(x: Tensor, key: Any, value: Any) -> Tensor:
     """What `x` holds after `x[key] = value`."""
-    index, value = _Index(x, key), as_tensor(value, x.dtype, x.device)
+    index = key if isinstance(key, _Index) else _Index(x, key)
+    value = as_tensor(value, x.dtype, x.device)
     if index.arrays:
         value = transpose(_with_rows(index.view_as_rows(x), index, value), _undo(index.order))
         if index.is_whole(x):
             return value
     return apply(Paste(index.picks, x.shape, x.dtype), x, _fitted(value, index.shape))
+
+
+def set_item(x: Tensor, key: Any, value: Any) -> None:
+    """A slice or one row is written in place, unless a gradient is to flow through the write."""
+    index, value = _Index(x, key), as_tensor(value, x.dtype, x.device)
+    is_one_place = all(a.size == 1 and a.dtype != bool_ for a in index.arrays)
+    if not (is_one_place and x.size and may_write_part(x)) or is_recorded(x, value):
+        return assign(x, with_item(x, index, value))
+    if index.arrays:
+        value = _as_rows(value, index, max((a.shape for a in index.arrays), key=len))
+    else:
+        value = _fitted(value, index.shape)
+    # The kernel must not read what it writes, so `x` as an operand becomes an alias.
+    operands = [y.detach() if y is x else y for y in (value, *index.arrays)]
+    with writing_part(x):
+        apply(OverwritePart(index.picks, index.axes), x, *operands)

@@ -5,6 +5,8 @@ A tensor's leading axes count as one axis of rows. The row -1 reads zeros and wr
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from ...kernels.indexing import (
     index_dtype,
     plan_last_places,
@@ -16,7 +18,7 @@ from ...kernels.layout import Ints
 from ...kernels.plan import Buffer, Plan
 from ...kernels.scatter import plan_scatter_add
 from ..dispatch import Call, Gradients, Op, apply, is_recorded
-from ..tensor import Tensor
+from ..tensor import Tensor, readable
 from .copies import astype
 from .creation import arange
 from .pointwise import where
@@ -43,10 +45,15 @@ class Nonzero(Op):
         return plan_nonzero(plan, mask, self.count)
 
 
+def _as_size(count: Tensor) -> int:
+    count.device.download(*readable(count, is_size=True), size := np.empty((), count.dtype))
+    return int(size)
+
+
 def nonzero(mask: Tensor) -> tuple[Tensor, Tensor]:
     """The rows where `mask` is set, and each row's place among them. It waits for the device."""
     count = sum(mask if mask.size < 2**31 else astype(mask, "int64"))
-    return apply(Nonzero(int(count)), mask)
+    return apply(Nonzero(_as_size(count)), mask)
 
 
 @dataclass(frozen=True)

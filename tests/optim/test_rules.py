@@ -109,6 +109,7 @@ def test_half_precision_weights_have_float32_state(dtype):
     [
         ("SGD", {"lr": -1}, "lr must be 0 or more, got -1"),
         ("SGD", {"lr": float("nan")}, "lr must be 0 or more, got nan"),
+        ("SGD", {"lr": 1e39}, "lr is past float32's limit of 3.4e"),
         ("SGD", {"lr": 1, "nesterov": True}, "needs a momentum"),
         ("Adam", {"lr": 1, "betas": (0.9, 1)}, "betas must be two numbers"),
         ("AdamW", {"lr": 1, "weight_decay": -1}, "AdamW: weight_decay must be 0 or more"),

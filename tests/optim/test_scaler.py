@@ -101,7 +101,7 @@ def test_gradients_accumulate(unscales, slopes, after):
     assert p.item() == after
 
 
-def test_a_verdict_on_a_part_holds_for_the_whole_sum():
+def test_found_inf_on_a_part_holds_for_the_whole_sum():
     a, b, scaler = Parameter([1.0]), Parameter([1.0]), GradScaler()
     backward(scaler, [b], [math.inf])
     backward(scaler, [a, b], [1, 1])
@@ -109,7 +109,7 @@ def test_a_verdict_on_a_part_holds_for_the_whole_sum():
     assert (a.item(), b.item(), scaler.scale_factor) == (1, 1, 8)
 
 
-def test_parameters_on_two_devices_share_a_verdict(gpu):
+def test_parameters_on_two_devices_share_found_inf(gpu):
     params, scaler = [Parameter(np.zeros(1500), device=x) for x in (gpu, "cpu")], GradScaler()
     for grads in ((1, math.inf), (8, 24)):
         for p, grad in zip(params, grads, strict=True):
@@ -119,7 +119,7 @@ def test_parameters_on_two_devices_share_a_verdict(gpu):
     assert [p.numpy()[-1] for p in params] == pytest.approx([-0.5, -0.75])
 
 
-def test_two_networks_get_their_own_verdicts():
+def test_two_networks_get_their_own_found_inf():
     a, b, scaler = Parameter([1.0]), Parameter([1.0]), GradScaler()
     backward(scaler, [a], [math.inf], update_scale=False)
     backward(scaler, [b], [1])
@@ -128,7 +128,7 @@ def test_two_networks_get_their_own_verdicts():
 
 
 @pytest.mark.parametrize("end", ["step", "clear_grad"])
-def test_a_verdict_does_not_outlast_its_step(end):
+def test_found_inf_does_not_outlast_its_step(end):
     optimizer = optim.SGD([p := Parameter([1.0])], 1)
     backward(GradScaler(), [p], [math.inf])
     getattr(optimizer, end)()

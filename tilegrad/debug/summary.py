@@ -10,6 +10,7 @@ from typing import Any
 from ..engine.autodiff.onlooker import Onlooker
 from ..engine.autodiff.tape import no_grad
 from ..engine.dispatch import Op
+from ..engine.mutation import version
 from ..engine.nested import leaves, map_leaves
 from ..engine.tensor import Tensor
 from ..kernels.layout import Ints
@@ -87,6 +88,7 @@ def _restore(module: Module, before: dict[str, Any]) -> None:
             vars(module)[name] = before[name]
         else:
             vars(module).pop(name, None)
+    version.bump()
 
 
 def summary(model: Module, /, *args: Any, **kwargs: Any) -> Summary:

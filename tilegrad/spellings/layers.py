@@ -11,7 +11,7 @@ from .. import autodiff, data, nn, optim, random
 from .. import functional as F
 from ..engine.conversion import as_dtype
 from ..engine.tensor import Parameter, Tensor
-from ..optim.verdict import forget_verdicts
+from ..optim.optimizer import set_found_inf
 from .functions import activation
 from .methods import with_dtypes
 from .tools import Function, add_methods, add_names, with_keywords
@@ -102,7 +102,7 @@ def _clear_grads(parameters: list[Parameter], set_to_none: bool) -> None:
 def _zero_grad(optimizer: optim.Optimizer, set_to_none: bool = True) -> None:
     parameters = optimizer._parameters()
     _clear_grads(parameters, set_to_none)
-    forget_verdicts(parameters)
+    set_found_inf(parameters, None)
 
 
 def _set_requires_grad(module: nn.Module, requires_grad: bool = True) -> nn.Module:

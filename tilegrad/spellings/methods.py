@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import functional as F
 from ..engine.conversion import as_dtype
-from ..engine.tensor import Parameter, Tensor, layout_of
+from ..engine.tensor import TRACKING, Parameter, Tensor, layout_of
 from ..interop.pytorch.aten import TABLE
 from .functions import OTHERWISE, SHARED
 from .tools import Function, add_methods, by_keyword, sizes, with_keywords
@@ -51,7 +51,6 @@ _IN_PLACE = {
     "unsqueeze_": "x = F.expand_dims(x, axis)",
     "zero_": "x[...] = 0",
 }
-_TRACKING = "gradients are for attached tensors, so write gm.attach(x), with gm a GradManager"
 _REFUSALS = {
     **{
         name: f"write {line}, on the tensor itself and not its .data"
@@ -64,9 +63,8 @@ _REFUSALS = {
     "double": "there is no float64, so write x.float()",
     "grad_fn": "the tape belongs to a GradManager, so write gm.backward(x)",
     "nonzero": "for flat indices, write F.cond_take(x != 0, x)[1]",
-    "requires_grad": _TRACKING,
-    "requires_grad_": _TRACKING,
-    "retain_grad": _TRACKING,
+    "requires_grad_": TRACKING,
+    "retain_grad": TRACKING,
 }
 
 _LOAD_METHOD, _LOAD_ATTR = dis.opmap.get("LOAD_METHOD"), dis.opmap["LOAD_ATTR"]

@@ -10,9 +10,10 @@ import numpy as np
 
 from ...tensor import Tensor
 from ..graph import Node
+from ..traced import Traced
 from ..tracer import TraceError
+from .capture import called_again, listing_of
 from .listing import Listing, PerBatch
-from .log import Log
 from .table import fields_of, name_of
 
 Probes = dict[int, Listing]  # by batch size
@@ -22,8 +23,8 @@ def _not_free(why: str) -> TraceError:
     return TraceError(f"the batch axis cannot be free, because {why}: pass free_batch=False")
 
 
-def probe(log: Log, recorded: Listing, names: Any, settings: Any) -> Probes:
-    """Traces the logged call again at other batch sizes. It has none if no input has an axis."""
+def probe(traced: Traced, recorded: Listing, names: Any, settings: Any) -> Probes:
+    """Traces the last call again at other batch sizes. It has none if no input has an axis."""
     lengths = {name: x.shape[0] for name, x in recorded.inputs.items() if x.ndim}
     if names in (None, True):
         names = [name for name, n in lengths.items() if n == next(iter(lengths.values()))]
@@ -44,7 +45,7 @@ def probe(log: Log, recorded: Listing, names: Any, settings: Any) -> Probes:
             for name, x in recorded.inputs.items()
         ]
         try:
-            probes[size] = log.again(zeros).listing(*settings)
+            probes[size] = listing_of(called_again(traced, zeros), *settings)
         except Exception as error:
             raise _not_free(f"the function fails on a batch of {size} ({error})") from error
     return probes

@@ -18,7 +18,7 @@ from ...device import DeviceLike, get_device
 from ...files import File, read_bytes, write_bytes
 from ...ops.copies import as_tensor
 from ...tensor import Tensor
-from ..traced import Traced
+from ..traced import Options, Traced
 from .batch import Probes, varying, with_free_batch
 from .format import GraphFile, to_bytes
 from .inference import fold_batch_norm, fold_constants, store_float16
@@ -60,7 +60,7 @@ class Graph:
     def __init__(self, file: GraphFile) -> None:
         def load(batch_size: int) -> tuple[Listing, Traced]:
             listing = file.listing(batch_size)
-            return listing, Traced(listing.run, True, False, 0, True, None)
+            return listing, Traced(listing.run, Options(static=True))
 
         self._load, self._batched = lru_cache(_MOST_BATCH_SIZES)(load), file.batched
         self._listing = listing = self._load(2)[0]

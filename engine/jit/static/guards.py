@@ -1,167 +1,127 @@
-"""Guards: what a static trace's Python body depends on, and whether that is still the same."""
+"""Guards: what a static trace's Python body depends on, found by reading its bytecode."""
 
 from __future__ import annotations
 
 import contextlib
 import dis
 import inspect
-import numbers
 import os
+import pickle
+import random
+import sys
 import sysconfig
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
 from functools import partial
-from itertools import chain, repeat
-from operator import attrgetter, call, is_not
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from itertools import repeat
+from operator import attrgetter
+from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from ...tensor import Parameter, Tensor
+from ...tensor import Tensor, hooks_on
+from ..tracer import untraced
+from .numbers import Formulas, Group, Settings
+from .probes import PLAIN, Change, Probes, Read, is_plain
 
-_PLAIN = (numbers.Number, str, bytes, np.generic, type(None))
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_OWN = __name__.partition(".")[0] + "."
+# Libraries whose own variables decide nothing that a step records. All other code is followed.
+_TRUSTED = {__name__.partition(".")[0], "einops", "ml_dtypes", "numpy", "scipy", "torch", "triton"}
+_STDLIB = sysconfig.get_path("stdlib")
 _MOST_BYTES = 1 << 16  # of an array whose values are compared
+_MOST_UNNAMED = 256  # items in a module's container that no code names
 _MISSING = object()
 _CONTENTS = attrgetter("cell_contents")
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
+
+# How code uses the value of a name: all of it, its `len`, or the item at a constant key.
+_ALL = object()
+Uses = dict[str, set[Any]]
 
 
-def is_plain(x: Any) -> bool:
-    return isinstance(x, (*_PLAIN, np.dtype, range, slice))
+def _is_trusted(module: str, file: str | None) -> bool:
+    top = module.partition(".")[0]
+    is_installed = file is None or file.startswith((_STDLIB, "<frozen"))
+    return top in _TRUSTED or (top in sys.stdlib_module_names and is_installed)
 
 
-def is_same(a: Any, b: Any) -> bool:
-    """Identity, or equality for plain values. `==` on tensors or arrays would compute."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if isinstance(a, tuple):
-        return len(a) == len(b) and all(map(is_same, a, b))
-    if isinstance(a, str | bytes):
-        return a == b
-    return isinstance(a, _PLAIN) and repr(a) == repr(b)  # which tells 0.0 from -0.0
+def _is_trusted_module(module: ModuleType) -> bool:
+    is_ours = _is_trusted(type(module).__module__, "")  # as the stand-ins for other libraries are
+    return is_ours or _is_trusted(module.__name__, vars(module).get("__file__"))
 
 
-@dataclass
-class Probe:
-    """Reads some values. If `follow` is given, it may bring the device up to date with a change."""
-
-    names: Sequence[str]
-    read: Callable[[], Iterable[Any]]
-    values: list[Any]
-    follow: Callable[[], bool] | None = None
-
-    def change(self) -> Change | None:
-        try:
-            now = [*self.read()]
-        except (AttributeError, ValueError):  # an attribute or a variable has been deleted
-            now = []
-        if len(now) != len(self.values):
-            return Change(self, self.names[-1], None, None)
-        for i, (old, new) in enumerate(zip(self.values, now, strict=True)):
-            if not is_same(old, new):
-                return Change(self, self.names[min(i, len(self.names) - 1)], old, new)
-        self.values = now
-        return None
+def _use(code: list[dis.Instruction], at: int) -> Any:
+    """How the instructions around it use what one of them loads."""
+    after = [x for x in code[at + 1 : at + 7] if x.opname != "PRECALL"]
+    names, start = [x.opname for x in after], at
+    if names[:2] == ["LOAD_CONST", "BINARY_SUBSCR"]:
+        return after[0].argval
+    if after and after[0].argval == "get" and names[1:2] == ["LOAD_CONST"]:
+        count = 2 if names[2:3] == ["LOAD_CONST"] else 1
+        if [(x.opname, x.arg) for x in after[count + 1 : count + 2]] == [("CALL", count)]:
+            return after[1].argval
+    while code[start].opname == "LOAD_ATTR":
+        start -= 1
+    is_len = (code[start - 1].opname, code[start - 1].argval) == ("LOAD_GLOBAL", "len")
+    return len if is_len and names[:1] == ["CALL"] and after[0].arg == 1 else _ALL
 
 
-@dataclass
-class Change:
-    probe: Probe
-    name: str
-    old: Any
-    new: Any
-
-    @property
-    def is_numeric(self) -> bool:
-        pair = self.old, self.new
-        return all(isinstance(x, numbers.Number) and not isinstance(x, bool) for x in pair)
-
-    def __str__(self) -> str:
-        shown = all(isinstance(x, numbers.Number | str) for x in (self.old, self.new))
-        return f"{self.name} changed" + (f" from {self.old!r} to {self.new!r}" if shown else "")
+def _words(code: CodeType) -> Iterator[tuple[str, str, Any]]:
+    """Each instruction that has a name or a string, with that and its use."""
+    instructions = [*dis.get_instructions(code)]
+    for at, x in enumerate(instructions):
+        if isinstance(x.argval, str):
+            yield x.opname, x.argval, _ALL if x.opname == "LOAD_CONST" else _use(instructions, at)
+        elif isinstance(x.argval, CodeType):
+            yield from _words(x.argval)
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
-
-
-def _is_users(function: FunctionType) -> bool:
-    in_library = function.__code__.co_filename.startswith(_LIBRARIES)
-    return not in_library and not str(function.__module__).startswith(_OWN)
+def _holds_members(nest: Any) -> bool:
+    items = nest.values() if isinstance(nest, Mapping) else nest
+    return len(nest) <= _MOST_UNNAMED and any(
+        isinstance(x, Tensor) or hasattr(type(x), "_add_guards") for x in items
+    )
 
 
 class Guards:
-    """Modules, optimizers and the like say what matters of them in `_add_guards(guards, name)`."""
+    """Modules, optimizers and the like say what matters of them in `_add_guards(guards, name)`.
 
-    def __init__(self) -> None:
+    What they call `versioned` changes only with `mutation.version`, and is seldom checked.
+    """
+
+    def __init__(self, varying: defaultdict[int, set[str]] | None = None) -> None:
         self.tensors: dict[int, Tensor] = {}  # those that were found
-        # The attributes that the user's code names, wherever it does, and those that it sets.
+        # The attributes that the user's code names, wherever it does, and how it uses them.
         self.named = {"__call__", "__getattr__", "__getitem__", "forward", "backward", "bprop"}
-        self._set: set[str] = set()
+        self.named.add("_held")  # the list of a ModuleList, which may be empty for now
+        self._uses: Uses = {}
+        self.direct, self.versioned = Probes(), Probes()
+        self.groups: list[Settings] = []
+        self.formulas = Formulas(self.direct)
+        self._varying = varying  # by a group's id. With None, no call is to follow
+        self._dormant: defaultdict[CodeType, list[FunctionType]] = defaultdict(list)
+        self._at_the_end = Probes()
+        self._set: set[str] = set()  # the attributes that the user's code sets
         self._objects: list[tuple[Any, str]] = []
-        self._probes: list[Probe] = []
-        self._reads: list[Callable[[], Iterable[Any]]] = []
-        self._values: list[Any] = []
         self._seen: dict[Any, Any] = {}
+        self._pending: deque[Callable[[], None]] = deque()
+        self._draws: list[tuple[Callable[[], Any], bytes]] = []
 
-    def first_change(self, *, follow: bool = True) -> Change | None:
-        """Nearly always, every value is still the very same object."""
-        try:
-            now = [*chain.from_iterable(map(call, self._reads))]
-            if len(now) == len(self._values) and not any(map(is_not, now, self._values)):
-                return None
-        except (AttributeError, ValueError):
-            pass
-        for probe in self._probes:
-            if change := probe.change():
-                if not (follow and probe.follow and probe.follow()):
-                    return change
-                probe.values = [*probe.read()]
-        self._values = [value for probe in self._probes for value in probe.values]
-        return None
+    def close(self) -> None:
+        if sys.getprofile() == self._wake:
+            sys.setprofile(None)
+        self.formulas.is_open = False
+        for settings in self.groups:
+            settings.close()
 
     def changes(self) -> list[Change]:
-        return [change for probe in self._probes if (change := probe.change())]
+        return [*self.direct.changes(), *self.versioned.changes(), *self._at_the_end.changes()]
 
-    def probe(
-        self,
-        names: Sequence[str],
-        read: Callable[[], Iterable[Any]],
-        follow: Callable[[], bool] | None = None,
-    ) -> list[Any]:
-        """Watches what `read` gives. The last name stands for the whole. Returns the values."""
-        values = [*read()]
-        self._probes.append(Probe(names, read, values, follow))
-        self._reads.append(read)
-        self._values += values
-        return values
+    def watch_draws(self, *states: Callable[[], Any]) -> None:
+        self._draws += [(state, pickle.dumps(state())) for state in states]
 
-    def expect(self, names: Sequence[str], read: Callable[[], Iterable[Any]], value: Any) -> None:
-        """Demands that all that `read` gives is `value`, whatever it is now."""
-        self._probes.append(Probe(names, read, [value] * len(names)))
-        self._reads.append(read)
-        self._values += self._probes[-1].values
-
-    def attributes(self, thing: Any, names: Sequence[str], name: str) -> list[Any]:
-        read = partial(map, partial(getattr, thing), names, repeat(_MISSING))
-        return self.probe([f"{name}.{key}" for key in names], read) if names else []
-
-    def weights(self, tensors: Iterable[Tensor]) -> None:
-        """Their hooks, and whether they are frozen."""
-        new = [x for x in tensors if self._is_new(x)]
-        watched: list[tuple[str, list[Any]]] = [
-            ("_hooks", new),
-            ("requires_grad", [x for x in new if isinstance(x, Parameter)]),
-        ]
-        for field, owners in watched:
-            if names := [f"{field.strip('_')} of a tensor of shape {x.shape}" for x in owners]:
-                self.probe(names, partial(map, attrgetter(field), owners))
+    def has_drawn(self) -> bool:
+        return any(pickle.dumps(state()) != before for state, before in self._draws)
 
     def has_seen(self, thing: Any) -> bool:
         return (id(thing),) in self._seen
@@ -170,23 +130,78 @@ class Guards:
         key = id(thing), *how
         return key not in self._seen and self._seen.setdefault(key, thing) is thing
 
+    # For `_add_guards`
+
+    def probe(self, names: Sequence[str], read: Read, versioned: bool = False) -> list[Any]:
+        """Watches what `read` gives, and returns it. The last name stands for the whole."""
+        return (self.versioned if versioned else self.direct).add(names, read)
+
+    def attributes(self, thing: Any, names: Sequence[str], name: str) -> list[Any]:
+        read = partial(map, partial(getattr, thing), names, repeat(_MISSING))
+        return self.probe([f"{name}.{key}" for key in names], read) if names else []
+
+    def weights(self, tensors: Iterable[Tensor]) -> None:
+        """Their hooks, and whether they are frozen."""
+        new = [x for x in tensors if self._is_new(x)]
+        reads = {"hooks": hooks_on, "requires_grad": lambda x: getattr(x, "requires_grad", True)}
+        for field, read in reads.items() if new else ():
+            names = [f"{field} of a tensor of shape {x.shape}" for x in new]
+            self.versioned.add(names, partial(map, read, new))
+
     def everything(self, thing: Any, name: str) -> None:
         """All of an object's own attributes."""
         own = vars(thing)
-        for key, value in zip(
-            own, self.probe([*(f"{name}.{key}" for key in own), name], own.values), strict=True
-        ):
+        self.probe([*(f"{name}.{key}" for key in own), name], own.values)
+        for key, value in own.items():
             self.reach(value, f"{name}.{key}")
 
-    def reach(self, thing: Any, name: str) -> None:
-        """What the body may read of a value: all in a container, and of an object what is named."""
+    def module(self, module: Any, name: str, versioned: bool) -> None:
+        """As `everything`, but data in its containers counts only where code names it."""
+        own, self._seen[id(module), "module"] = vars(module), module
+        self.probe([*(f"{name}.{key}" for key in own), name], own.values, versioned)
+        for key, value in own.items():
+            is_data = isinstance(value, list | dict | set | deque) and not _holds_members(value)
+            if not (is_data or isinstance(value, np.ndarray)):
+                self.reach(value, f"{name}.{key}")
+
+    def settings(
+        self, group: Group, name: str, read: Read, send: Callable[[], bool], is_custom: bool
+    ) -> None:
+        """An optimizer's group, whose numbers may move between calls."""
+        self._at_the_end.add([*(f"{name}[{key!r}]" for key in group), name], read)
+        is_read = partial(lambda named: is_custom or "param_groups" in named, self.named)
+        varying = set() if self._varying is None else self._varying[id(group)]
+        self.groups.append(Settings(group, name, read, send, is_read, varying))
+        self.groups[-1].open(self.formulas)
+
+    def reach(self, thing: Any, name: str, uses: Iterable[Any] = (_ALL,)) -> None:
+        """Guards what the body uses of a container, and what it names of an object."""
         if isinstance(thing, Tensor):
             self.tensors[id(thing)] = thing
-        elif is_plain(thing) or thing is _MISSING or not self._is_new(thing):
+        elif not is_plain(thing) and thing is not _MISSING:
+            self._visit_later(partial(self._visit, thing, name, {*uses}))
+
+    # Finding
+
+    def _visit_later(self, visit: Callable[[], None]) -> None:
+        """A queue, since a library's objects may lead on further than recursion can."""
+        self._pending.append(visit)
+        if len(self._pending) == 1:
+            while self._pending:
+                self._pending[0]()
+                self._pending.popleft()
+
+    def _visit(self, thing: Any, name: str, uses: set[Any]) -> None:
+        if _ALL not in uses and type(thing) in (dict, list):
+            for key in uses:
+                self._item(thing, name, key)
+        elif not self._is_new(thing):
             pass
         elif isinstance(thing, np.ndarray):
             if thing.nbytes <= _MOST_BYTES:
                 self.probe([f"the array {name}"], lambda: [thing.tobytes()])
+        elif isinstance(thing, _GENERATORS) and not isinstance(thing, random.SystemRandom):
+            self.watch_draws(lambda: thing)
         elif isinstance(thing, MethodType):
             self.reach(thing.__self__, "self")
             self.reach(thing.__func__, name)
@@ -194,7 +209,7 @@ class Guards:
             self.reach((thing.func, thing.args, thing.keywords), name)
         elif isinstance(thing, FunctionType):
             self._function(thing)
-        elif isinstance(thing, ModuleType) and _is_library(thing):
+        elif isinstance(thing, ModuleType) and _is_trusted_module(thing):
             pass
         else:
             if hasattr(type(thing), "_add_guards"):
@@ -205,10 +220,21 @@ class Guards:
                 self._objects.append((thing, name))
                 self._object(thing, name, self.named)
 
+    def _item(self, nest: Any, name: str, key: Any) -> None:
+        def read() -> list[Any]:
+            try:
+                return [len(nest) if key is len else nest[key]]
+            except (LookupError, TypeError):
+                return [_MISSING]
+
+        if self._is_new(nest, "item", key):
+            name = f"len({name})" if key is len else f"{name}[{key!r}]"
+            self.reach(self.probe([name], read)[0], name)
+
     def _contents(self, nest: Any, name: str) -> None:
         keyed = hasattr(nest, "keys")
         items = list(nest.items() if keyed else enumerate(nest))
-        names = [f"{name}[{key if isinstance(key, _PLAIN) else ...!r}]" for key, _ in items]
+        names = [f"{name}[{key if isinstance(key, PLAIN) else ...!r}]" for key, _ in items]
         if keyed:
             self.probe([f"the keys of {name}"], nest.keys)
         if not isinstance(nest, tuple):
@@ -218,70 +244,78 @@ class Guards:
 
     def _function(self, function: FunctionType) -> None:
         self.reach(getattr(function, "__wrapped__", None), function.__name__)
-        if not _is_users(function):
-            return
         code, scope = function.__code__, function.__globals__
-        words: defaultdict[str, set[str]] = defaultdict(set)
-        for x in _instructions(code):
-            if isinstance(x.argval, str):
-                words[x.opname].add(x.argval)
-        found, cells = {}, []
+        if _is_trusted(str(scope.get("__name__")), code.co_filename):
+            return
+        is_installed = "-packages" in code.co_filename
+        if is_installed and self._varying is not None and sys.getprofile() in (None, self._wake):
+            self._dormant[code].append(function)
+            sys.setprofile(self._wake)
+        else:
+            self._follow(function)
+
+    def _wake(self, frame: FrameType, event: str, _: Any) -> None:
+        """Installed code is followed only once it runs, or a library would guard all it has."""
+        if event == "call" and frame.f_code in self._dormant:
+            with untraced():
+                for function in self._dormant.pop(frame.f_code):
+                    self._visit_later(partial(self._follow, function))
+
+    def _follow(self, function: FunctionType) -> None:
+        code, scope = function.__code__, function.__globals__
+        words: defaultdict[str, Uses] = defaultdict(lambda: defaultdict(set))
+        for instruction, word, use in _words(code):
+            words[instruction][word].add(use)
+        cells = {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it has no value yet
-                found[name] = cell.cell_contents
-                cells.append(cell)
+                self.reach(cell.cell_contents, name, words["LOAD_DEREF"].get(name, [_ALL]))
+                cells[name] = cell
         if cells:
-            self.probe([*found], partial(map, _CONTENTS, cells))
-        if known := sorted(words["LOAD_GLOBAL"] & scope.keys() | words["STORE_GLOBAL"]):
-            found |= zip(known, self.probe(known, partial(map, scope.get, known)), strict=True)
-        found[f"the defaults of {function.__name__}"] = (
-            function.__defaults__,
-            function.__kwdefaults__,
-        )
+            self.probe([*cells], partial(map, _CONTENTS, [*cells.values()]))
+        if known := sorted(words["LOAD_GLOBAL"].keys() & scope | words["STORE_GLOBAL"].keys()):
+            values = self.probe(known, partial(map, scope.get, known))
+            for name, value in zip(known, values, strict=True):
+                self.reach(value, name, words["LOAD_GLOBAL"][name])
+        for name in words["IMPORT_NAME"]:
+            self.reach(sys.modules.get(name), name)
+        defaults = function.__defaults__, function.__kwdefaults__
+        self.reach(defaults, f"the defaults of {function.__name__}")
 
-        # A string counts too, for `getattr`.
-        named = words["LOAD_ATTR"] | words["LOAD_METHOD"] | words["LOAD_CONST"]
-        fresh = named - self.named | words["STORE_ATTR"] - self._set
+        fresh = words["STORE_ATTR"].keys() - self._set
+        self._set |= fresh
         self.named |= fresh
-        self._set |= words["STORE_ATTR"]
-        for thing, name in self._objects[:] if fresh else ():
+        # A string counts too, for `getattr`.
+        for instruction in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST", "IMPORT_FROM"):
+            for word, uses in words[instruction].items():
+                if not uses <= self._uses.setdefault(word, set()):
+                    self._uses[word] |= uses
+                    self.named.add(word)
+                    fresh.add(word)
+        for thing, name in self._objects if fresh else ():
             self._object(thing, name, fresh)
-        for name, value in found.items():
-            self.reach(value, name)
 
-    def _object(self, thing: Any, name: str, keys: set[str]) -> None:
+    def _object(self, thing: Any, name: str, keys: Iterable[str]) -> None:
         has_own = hasattr(type(thing), "_add_guards")  # and so has seen to its own attributes
-        found, methods = [], []
+        found = []
         for key in sorted(keys):
             member = inspect.getattr_static(thing, key, _MISSING)
             may_appear = key in self._set and not has_own and not isinstance(thing, type)
-            if (member is _MISSING and not may_appear) or not self._is_new(thing, key):
+            if member is _MISSING and not may_appear:
                 continue
             method = member.fget if isinstance(member, property) else member
-            method = (
-                getattr(method, "__func__", method)
-                if isinstance(method, staticmethod | classmethod)
-                else method
-            )
-            is_own = key in getattr(thing, "__dict__", ())
-            if isinstance(method, FunctionType) and not is_own:
-                methods.append(method)
-            elif has_own and (is_own or key.startswith("_")):
-                continue
-            elif (
-                is_own
-                or isinstance(member, MemberDescriptorType)
-                or not hasattr(type(member), "__get__")
-            ):
+            method = method.__func__ if isinstance(method, staticmethod | classmethod) else method
+            is_own, uses = key in getattr(thing, "__dict__", ()), self._uses.get(key, [_ALL])
+            is_descriptor = hasattr(type(member), "__get__") and not is_own
+            if is_descriptor and not isinstance(member, MemberDescriptorType):
+                if isinstance(method, FunctionType) or hasattr(type(method), "_add_guards"):
+                    self.reach(method, name)
+            elif has_own and is_own:
+                if (id(thing), "module") in self._seen:  # which leaves its data to the names
+                    self.reach(member, f"{name}.{key}", uses)
+                    is_users = not _is_trusted(type(thing).__module__, "")
+                    found += [key] * (is_users and is_plain(member))  # however it is set
+            elif not (has_own and key.startswith("_")):
+                self.reach(getattr(thing, key, _MISSING), f"{name}.{key}", uses)
                 found.append(key)
-            elif hasattr(type(member), "_add_guards"):  # a traced method
-                methods.append(member)
-        for key, value in zip(found, self.attributes(thing, found, name), strict=True):
-            self.reach(value, f"{name}.{key}")
-        for method in methods:
-            self.reach(method, name)
-
-
-def _is_library(module: ModuleType) -> bool:
-    file = vars(module).get("__file__")
-    return file is None or file.startswith(_LIBRARIES) or f"{module.__name__}.".startswith(_OWN)
+        self.attributes(thing, [key for key in found if self._is_new(thing, key)], name)

@@ -11,6 +11,7 @@ from tilegrad.jit import trace
 
 MODES = {"default": {}, "symbolic": {"symbolic": True}, "static": {"static": True}}
 each_mode = pytest.mark.parametrize("mode", MODES)
+OPTIONS = MODES | {"checked": {"static": True, "check": 3}, "without_host": {"without_host": True}}
 
 
 def bits(results):
@@ -35,7 +36,7 @@ def compare(scenario, *modes):
         return decorate(body)
 
     note, outcomes = runs.append, []
-    for decorate in (lambda f: f, *(trace(**MODES[mode]) for mode in modes)):
+    for decorate in (lambda f: f, *(trace(**OPTIONS[mode]) for mode in modes)):
         tilegrad.random.seed(0)
         runs.clear()
         outcomes.append(bits(scenario(partial(counted, decorate))))

@@ -130,7 +130,7 @@ def test_a_users_own_optimizer(scheduled):
         return rig.state()
 
     with warnings.catch_warnings(action="error"):
-        assert compare(scenario, "static") == (12 if scheduled else 2)
+        assert compare(scenario, "static") == (3 if scheduled else 2)
 
 
 @pytest.mark.parametrize("steps_inside", [True, False])

@@ -287,7 +287,8 @@ def test_numbers_and_the_offset_of_a_batch_are_data(capsys, each_device):
 
 @each_mode
 @pytest.mark.filterwarnings("ignore:.*has been recorded 8 times")
-def test_the_caches_are_bounded_and_free_their_memory(mode, gpu):
+def test_the_caches_are_bounded_and_free_their_memory(mode, gpu, monkeypatch):
+    monkeypatch.setattr("tilegrad.engine.jit.traced._MOST_BYTES", 32 << 20)
     gc.collect()
     start = tilegrad.get_allocated_memory()
     f = trace(lambda x: (x[::-1] * x).sum(), **MODES[mode])

@@ -15,7 +15,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 
 from ...engine.caller import warn_user
-from ...engine.jit.static.guards import is_plain
+from ...engine.jit.static.probes import is_plain
 from ...engine.nested import leaves, map_leaves
 from ...engine.tensor import Tensor
 from ...kernels.layout import Ints

@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from ...engine.jit.static.guards import is_plain
+from ...engine.jit.static.probes import is_plain
 from ...engine.nested import leaves
 
 GRADIENT_HOOKS = (

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any, Self
 
 from ...engine.device.base import Device
-from ...engine.jit.static.guards import is_plain
+from ...engine.jit.static.probes import is_plain
 from ...engine.jit.tracer import untraced
 from ...engine.nested import leaves
 from ...engine.tensor import Tensor
