@@ -2,6 +2,8 @@
 
 Each worker notes every op that it plans, and every launch that a trace fuses. At the end it plans
 the ops again under coverage.py, which takes little time since planners are pure.
+
+What Hypothesis draws reaches nothing here, since an edit or another version draws something else.
 """
 
 import importlib
@@ -13,6 +15,7 @@ from pathlib import Path
 
 import coverage
 import pytest
+from hypothesis import Phase, currently_in_test_context, settings
 from triton.runtime import JITFunction
 
 import tilegrad
@@ -42,6 +45,10 @@ KERNELS = {
 PLANNERS = sorted({str(Path(x.fn.__code__.co_filename).resolve()) for x in KERNELS.values()})
 
 
+def is_drawn():
+    return currently_in_test_context() and Phase.generate in settings().phases
+
+
 def new_coverage():
     measured = coverage.Coverage(None, branch=True, include=PLANNERS, config_file=False)
     measured.exclude("@triton.jit|@_named")
@@ -52,11 +59,11 @@ def new_coverage():
 
 class Census:
     def __init__(self, config):
-        self.config, self.planned, self.missed = config, {}, []
+        self.config, self.planned, self.drawn, self.missed = config, {}, [], []
         self.found = {"kernels": set(), "builds": set(), "functions": set(), "arcs": set()}
         patch = pytest.MonkeyPatch()
         self.spy(patch, dispatch.LoadedPlan, "__init__", self.note_plan)
-        self.spy(patch, Program, "__init__", lambda program, *_: self.note_functions(program.plan))
+        self.spy(patch, Program, "__init__", self.note_program)
         self.spy(patch, compiler.Specialization, "_compile", self.note_compile)
         for device in (CpuDevice, CudaDevice):
             self.spy(patch, device, "load", self.note_load)
@@ -86,7 +93,21 @@ class Census:
         }
 
     def note_plan(self, loaded, op, *_):
-        self.planned[op, tuple(loaded.plan.inputs), loaded.plan.target] = None
+        if is_drawn():
+            self.drawn.append(loaded)
+        else:
+            self.planned[op, tuple(loaded.plan.inputs), loaded.plan.target] = None
+
+    def note_program(self, program, *_):
+        if not is_drawn():
+            self.note_functions(program.plan)
+
+    def pytest_runtest_teardown(self):
+        """A later test that needs a drawn example's plan must make it again, to be counted."""
+        drawn, self.drawn = set(self.drawn), []
+        for plans in (device.plans for device in {x.device for x in drawn}):
+            for key in [key for key, x in plans.items() if x in drawn]:
+                del plans[key]
 
     def note_functions(self, plan):
         for launch in plan.launches:
@@ -122,7 +143,8 @@ class Census:
     def saw_every_test(self):
         option = self.config.option
         whole = self.config.args_source != pytest.Config.ArgsSource.ARGS
-        return whole and not (option.keyword or option.markexpr or option.lf or option.collectonly)
+        chosen = option.keyword, option.markexpr, option.lf, option.part, option.deselect
+        return whole and not (any(chosen) or option.ignore or option.collectonly)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node):

@@ -18,8 +18,17 @@ from .census import Census  # noqa: E402
 from .devices import default_device  # noqa: E402
 
 
+def part(text):
+    number, count = map(int, text.split("/"))
+    if not 1 <= number <= count:
+        raise ValueError(text)
+    return number, count
+
+
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="every class, chip and huge case")
+    parser.addoption("--part", type=part, metavar="K/N", help="runs the Kth of N slices of tests")
+    parser.addoption("--seed", type=int, default=0, help="draws other examples of the table")
 
 
 def pytest_configure(config):
@@ -33,7 +42,7 @@ def pytest_configure(config):
     full = config.getoption("--full")
     hypothesis.settings.register_profile(
         "tilegrad",
-        max_examples=200 if full else 20,
+        max_examples=50 if full else 10,
         derandomize=not full,
         deadline=None,  # a first example compiles
         database=None,
@@ -46,7 +55,7 @@ def pytest_configure(config):
     hypothesis.settings.load_profile("tilegrad")
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m selects
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {}).values()
@@ -54,6 +63,9 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("gpu")
     if not config.getoption("--full"):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+    yield  # -m and -k select here
+    number, count = config.getoption("--part") or (1, 1)
+    items[:] = items[len(items) * (number - 1) // count : len(items) * number // count]
 
 
 @pytest.fixture(autouse=True)

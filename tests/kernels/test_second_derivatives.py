@@ -16,4 +16,4 @@ ROWS = [
 @pytest.mark.full
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 def test_row_twice(row, pytestconfig):
-    table_tests.test_row(row, TWICE, "checked", pytestconfig)
+    table_tests.test_row(row, TWICE, "checked", [0], pytestconfig.getoption("--seed"))

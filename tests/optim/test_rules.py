@@ -64,6 +64,11 @@ def test_steps_match_pytorch(name, settings, shapes, seed):
     follow(name, settings, shapes, 5, seed, skipped=0.2)
 
 
+@pytest.mark.parametrize(("name", "settings"), RULES)
+def test_a_whole_block_and_a_part_of_one(name, settings):
+    follow(name, settings, [(1025,), (5, 3)], 3)
+
+
 @pytest.mark.parametrize(("name", "settings"), [RULES[i] for i in (2, 6, 7, 9, 11)])
 def test_steps_match_pytorch_on_a_gpu(gpu, name, settings):
     follow(name, settings, [(3, 700), (5,)], 3)

@@ -19,6 +19,11 @@ def test_arrays_keep_to_their_bounds(x):
     assert x.dtype in (np.float16, np.int8)
 
 
+@given(arrays((9,), layouts="dense"), arrays((9,), layouts="dense"))
+def test_two_arrays_of_one_shape_differ(x, y):
+    assert x.tolist() != y.tolist()
+
+
 def test_each_layout_is_another_view():
     views = [find(arrays((3, 5), layouts=name), lambda x: True)._layout for name in LAYOUTS]
     assert [(x.strides, x.aligned) for x in views] == [

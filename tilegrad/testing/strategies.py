@@ -1,6 +1,7 @@
 """Hypothesis strategies for the shapes, layouts and values on which kernels tend to fail."""
 
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 import ml_dtypes
@@ -22,6 +23,9 @@ LAYOUTS = ("dense", "transposed", "sliced", "reversed", "broadcast", "misaligned
 
 _PRIMES = (3, 5, 7, 13, 37, 101, 509, 2053)
 _EDGES = tuple(2**power + step for power in range(3, 14) for step in (-1, 0, 1))
+
+# Numbers the arrays within one example.
+_PLACES = st.shared(st.builds(lambda: count()))
 
 Values = Callable[[np.random.Generator, Ints], Any]
 
@@ -77,19 +81,20 @@ def _values(rng: np.random.Generator, shape: Ints, dtype: DType, kind: str | Val
     return data
 
 
-def _laid_out(draw: st.DrawFn, make: Callable[[Ints], Any], shape: Ints, layout: str) -> Any:
-    """A view of a larger or reordered tensor or array. No kernel runs to make it."""
+def _laid_out(make: Callable[[Ints], Any], shape: Ints, layout: str, order: Sequence[int]) -> Any:
+    """A view of a larger or reordered tensor or array. No kernel runs to make it.
+
+    `order` is that of the axes in a transposed one. The other layouts change its first axis.
+    """
     if layout not in LAYOUTS:
         raise ValueError(f"arrays: a layout must be one of {', '.join(LAYOUTS)}, got {layout!r}")
-    axes = range(len(shape))
     if layout == "misaligned":
         return make((int(np.prod(shape)) + 1,))[1:].reshape(shape)
     if layout == "dense" or not shape:
         return make(shape)
     if layout == "transposed":
-        order = draw(st.permutations(axes[::-1]))
-        return make(tuple(shape[a] for a in order)).transpose([order.index(a) for a in axes])
-    axis = draw(st.sampled_from(axes[::-1]))
+        return make(tuple(shape[a] for a in order)).transpose(np.argsort(order).tolist())
+    axis = order[0]
     before, after = shape[:axis], shape[axis + 1 :]
     if layout == "broadcast":
         row = make((*before, 1, *after))
@@ -97,6 +102,10 @@ def _laid_out(draw: st.DrawFn, make: Callable[[Ints], Any], shape: Ints, layout:
     step = 2 if layout == "sliced" else -1
     whole = make((*before, abs(step) * shape[axis], *after))
     return whole[(*[slice(None)] * axis, slice(None, None, step))]
+
+
+def _orders(shape: Ints) -> st.SearchStrategy[list[int]]:
+    return st.permutations(range(len(shape))[::-1])
 
 
 def _one_of(options: Any) -> st.SearchStrategy[Any]:
@@ -112,7 +121,9 @@ def _drawn(
     shape = shapes() if shape is None else shape
     drawn = draw(shape) if isinstance(shape, st.SearchStrategy) else tuple(shape)
     dtype, kind = to_dtype(draw(_one_of(dtypes))), draw(_one_of(values))
-    rng = np.random.default_rng([draw(st.integers(0, 2**16)), *drawn])
+    # Hypothesis likes to repeat a seed, and equal operands would hide a swap of them.
+    place = next(draw(_PLACES))
+    rng = np.random.default_rng([draw(st.integers(0, 2**16)), place, *drawn])
     return drawn, lambda whole: _values(rng, whole, dtype, kind)
 
 
@@ -140,7 +151,7 @@ def arrays(
     def make(whole: Ints) -> Tensor:
         return Tensor(data := fill(whole), data.dtype, device)
 
-    return _laid_out(draw, make, drawn, draw(_one_of(layouts)))
+    return _laid_out(make, drawn, draw(_one_of(layouts)), draw(_orders(drawn)))
 
 
 @st.composite
@@ -167,7 +178,7 @@ def torch_arrays(
         wholes.append(np.asarray(fill(whole), order="C"))
         return wholes[0]
 
-    view = _laid_out(draw, make, drawn, layout)
+    view = _laid_out(make, drawn, layout, draw(_orders(drawn)))
     return as_torch(wholes[0], view, device)
 
 

@@ -23,6 +23,11 @@ def two(d):
     return d.tensor(n), d.tensor(n)
 
 
+def two_with_ties(d):
+    n = d.odd()
+    return d.ties(n), d.ties(n)
+
+
 def by_positive(d):
     n = d.odd()
     return d.tensor(n), d.positive(n)
@@ -47,7 +52,7 @@ def function(name, reference, operands=one, integers=False, classes=(TWICE, EXTR
 
 
 def comparison(name, reference):
-    return function(name, reference, two, classes=(EXTREME,))
+    return function(name, reference, two_with_ties, classes=(EXTREME,))
 
 
 def logic(name, reference, operands=two):
@@ -137,8 +142,8 @@ ROWS = [
     function("floor_div", floor_div, by_positive, integers=True),
     function("mod", mod, by_positive, integers=True),
     function("pow", torch.pow, two_positive, integers=True),
-    function("maximum", torch.maximum, two, integers=True),
-    function("minimum", torch.minimum, two),
+    function("maximum", torch.maximum, two_with_ties, integers=True),
+    function("minimum", torch.minimum, two_with_ties),
     function("neg", torch.neg),
     function("abs", torch.abs, integers=True),
     function("sign", sign, integers=True),

@@ -81,6 +81,15 @@ ROWS = [
     Row(
         "linear", F.linear, linear, layer, "linear", (TWICE, Class("float16", "reversed", "sm_86"))
     ),
+    Row(
+        "linear-large",  # too large a weight for one program to take whole rows
+        F.linear,
+        linear,
+        lambda d: (d.tensor(5, 101), d.tensor(1301, 101), d.tensor(1301)),
+        "linear",
+        (Class(order=0),),
+        examples=1,
+    ),
     Row("linear-split", F.linear, linear, skinny_layer, "linear", SPLIT, examples=3),
     Row("conv2d", F.conv2d, conv2d, images, "linear", MIXED, examples=5),
     Row("conv2d-split", F.conv2d, conv2d, many_pixels, "linear", SPLIT, examples=2),

@@ -27,6 +27,10 @@ def matrix(d):
     return d.tensor(d.odd(15), d.odd(15)), 1, False
 
 
+def tied(d):
+    return d.ties(d.odd(15), d.odd(15)), 1, False
+
+
 def near_one(d):
     def values(rng, shape):
         return np.where(rng.random(shape) < 0.1, 0, rng.uniform(0.8, 1.25, shape))
@@ -56,13 +60,13 @@ ROWS = [
         "min",
         F.min,
         torch.amin,
-        matrix,
+        tied,
         classes=(TWICE, Class(values="extreme"), Class("int64", values="extreme")),
         dtypes=ALL,
     ),
     Row("prod", F.prod, torch.prod, near_one, "mixing"),
     Row("var", F.var, var, matrix, "mixing"),
     Row("std", F.std, lambda *args: var(*args).sqrt(), matrix, "mixing", (PLAIN,)),
-    Row("argmax", F.argmax, torch.argmax, matrix, classes=(NONFINITE,)),
+    Row("argmax", F.argmax, torch.argmax, tied, classes=(NONFINITE,)),
     Row("argmin", F.argmin, torch.argmin, matrix, classes=(Class("int32"),), dtypes=INTEGERS),
 ]

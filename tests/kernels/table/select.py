@@ -33,14 +33,8 @@ def numpy_pad(x, *arguments):
     return x.flatten()[np.pad(np.arange(x.numel()).reshape(x.shape), *arguments)]
 
 
-def with_ties(d, *shape):
-    if "float" not in d.within.dtype or d.within.values != "ordinary":
-        return d.tensor(*shape)
-    return d.tensor(*shape, values=lambda rng, shape: np.round(rng.normal(size=shape), 1))
-
-
 def rows_to_sort(d):
-    return with_ties(d, 3, d.pick(37, 2053, 301, 1, 0)), d.pick(False, True)
+    return d.ties(3, d.pick(37, 2053, 301, 1, 0)), d.pick(False, True)
 
 
 def sort(x, descending=False, axis=-1):
@@ -157,7 +151,7 @@ ROWS = [
         "topk",
         lambda x, k: F.topk(x, k, axis=0),
         lambda x, k: tuple(y[:k] for y in sort(x, True, 0)),
-        lambda d: (with_ties(d, 37, 3), d.pick(5, 37)),
+        lambda d: (d.ties(37, 3), d.pick(5, 37)),
         kind="pointwise",
     ),
     row(

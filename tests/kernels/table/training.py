@@ -24,8 +24,12 @@ def weighted_classes(d):
 
 
 def labels(d):
-    """The first counts, since PyTorch's mean of none is NaN."""
-    return d.tensor(5, dtype="int32", values=lambda rng, _: np.r_[0, rng.integers(0, 7, 4)])
+    """Class 3 is ignored. In every layout some label counts, since the mean of none is NaN."""
+
+    def values(rng, shape):
+        return np.resize([0, 6, 3, *rng.integers(0, 7, 2)], shape)
+
+    return d.tensor(5, dtype="int32", values=values)
 
 
 def weighted(losses, label, weight, ignore_index, reduction):
