@@ -20,7 +20,16 @@ from ..ops.copies import astype
 from ..tensor import Tensor, layout_of
 from .collectives import all_reduce_sum
 from .exchange import start, with_route
-from .groups import WORLD, Group, check_backend, check_same_call, get_backend, members, repeatable
+from .groups import (
+    WORLD,
+    Group,
+    check_backend,
+    check_same_call,
+    get_backend,
+    members,
+    repeatable,
+    the_world,
+)
 
 if TYPE_CHECKING:
     from .transport import Ranks
@@ -71,15 +80,22 @@ class _Bucket:
         """Starts the exchange, and returns what waits for it and delivers the sums."""
         layouts, deliveries = tuple(self.layouts), self.deliveries
         packed = apply(Pack(layouts), factor, *self.grads)
-        header = {"call": with_route(self.describe(), packed.device)}
-        under_way: list[Callable[[], None]] = []
+        call = with_route(self.describe(), packed.device)
+        agreement = the_world(_OP).agreement(ranks)
+        under_way: list[tuple[int, Callable[[], None]]] = []
 
         def begin(storage: Storage) -> None:
-            check_same_call(_OP, ranks, header, _ADVICE)
-            under_way.append(start(_OP, "all_reduce", ranks, float32, storage))
+            number = agreement.check_unless_usual(_OP, ranks, call, _ADVICE)
+            with agreement.explaining(_OP, number):
+                under_way.append((number, start(_OP, "all_reduce", ranks, float32, storage)))
+
+        def end(_: Storage) -> None:
+            number, wait = under_way.pop()
+            with agreement.explaining(_OP, number):
+                wait()
 
         def finish() -> None:
-            outside(lambda _: under_way.pop()(), packed)
+            outside(end, packed)
             sums = apply(Unpack(layouts), packed)
             for deliver, total, layout in zip(deliveries, sums, layouts, strict=True):
                 deliver(astype(total, layout.dtype))

@@ -106,16 +106,22 @@ class Exchange(External):
 
     def __call__(self, x: Tensor | None) -> Any:
         """A rank with no tensor gives zeros. If none has one, the result is None."""
-        pattern, size = PATTERNS[self.pattern], len(self.ranks)
-        if size == 1:
+        if len(self.ranks) == 1:
             return None if x is None else reshape(x, self._result_shape(x.shape))
-        header = describe(x) | {"call": with_route(self.call, self.device)}
+        y, headers = self.run(x, is_recorded(x))
+        self.record(self, [] if x is None else [x], [] if y is None else [y], headers)
+        return y
+
+    def run(self, x: Tensor | None, tracked: bool) -> tuple[Any, list[Header]]:
+        """The result, not yet recorded, and what each rank has said of itself."""
+        pattern = PATTERNS[self.pattern]
+        header = describe(x) | {"call": with_route(self.call, self.device), "tracked": tracked}
         header["recording"] = is_recording()
         source = None if x is None else row_major(x, self._carried(x.dtype))
         headers = repeatable(self.op, lambda: check_same_call(self.op, self.ranks, header))
         given = next((header for header in headers if header["shape"] is not None), None)
         if given is None:
-            return None
+            return None, headers
         shape, dtype = tuple(given["shape"]), np.dtype(given["dtype"])
         carried = self._carried(dtype)
         if source is None:
@@ -126,8 +132,7 @@ class Exchange(External):
         if source.size:
             outside(lambda *xs: start(self.op, self.pattern, self.ranks, carried, *xs)(), *data)
         y = None if pattern.to_first and get_rank() != self.ranks[0] else astype(data[-1], dtype)
-        self._record(x, y, headers)
-        return y
+        return y, headers
 
     def _carried(self, dtype: DType) -> DType:
         return working_dtype(dtype) if PATTERNS[self.pattern].sums else dtype
@@ -136,11 +141,12 @@ class Exchange(External):
         pattern = PATTERNS[self.pattern]
         return (len(self.ranks),) * pattern.stacks + shape[pattern.splits :]
 
-    def _record(self, x: Tensor | None, y: Tensor | None, headers: list[Header]) -> None:
+    def record(
+        self, op: External, inputs: list[Tensor], outputs: list[Tensor], headers: list[Header]
+    ) -> None:
         """If any rank's input is tracked, all must take part in backward, with a loss or not."""
         if not any(header["tracked"] for header in headers):
             return
-        inputs, outputs = ([] if t is None else [t] for t in (x, y))
         idle = [
             rank
             for rank, header in zip(self.ranks, headers, strict=True)
@@ -150,7 +156,7 @@ class Exchange(External):
             if idle:
                 tape.record(_Unanswered(self.op, idle[0]), inputs, outputs)
             else:
-                tape.record_external(self, inputs, outputs)
+                tape.record_external(op, inputs, outputs)
 
     def backward(self, call: Call, dy: Tensor | None = None) -> Gradients:
         pattern, words = PATTERNS[self.pattern].gradient, f"the gradient of {self.call}"

@@ -218,21 +218,7 @@ def repeatable(op: str, fetch: Callable[[], _T]) -> _T:
 
 
 def check_same_call(op: str, ranks: Ranks, header: Header, advice: str = "") -> list[Header]:
-    """Waits for all the ranks' headers, and raises on each of them if their "call" differs."""
-    headers = the_world(op).p2p.rendezvous(op, ranks, header | {"order": hash(ranks)})
-    for rank, other in zip(ranks, headers, strict=True):
-        if other["order"] != hash(ranks):
-            raise ValueError(
-                f"{op}: the ranks do not match: the group is {list(ranks)} on rank {get_rank()}, "
-                f"but rank {rank} lists its members in another order"
-            )
-    for rank, other in zip(ranks, headers, strict=True):
-        if other["call"] != headers[0]["call"]:
-            raise ValueError(
-                f"{op}: the ranks do not match: rank {ranks[0]} is in {headers[0]['call']}, "
-                f"but rank {rank} is in {other['call']}{advice}"
-            )
-    return headers
+    return the_world(op).agreement(ranks).check(op, ranks, header, advice)
 
 
 def group_barrier(group: Group | None = WORLD) -> None:

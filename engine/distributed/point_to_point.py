@@ -1,4 +1,4 @@
-"""Point-to-point headers: small dicts, which go ahead of every exchange of tensors.
+"""Point-to-point headers: small dicts, which go ahead of an exchange of tensors.
 
 gloo and NCCL check neither shapes nor dtypes, and cannot say who is missing. So ranks first tell
 each other what they are about to do. Headers go from host to host, and never wait for a GPU.
@@ -11,7 +11,7 @@ import queue
 import threading
 import time
 import traceback
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -20,8 +20,9 @@ from typing import Any
 import torch
 
 from ..device.base import Storage
+from .agreement import MEMORY
 from .server import RankLost
-from .transport import Ranks, Transport
+from .transport import Transport
 
 Header = dict[str, Any]
 
@@ -67,6 +68,8 @@ class PointToPoint:
         self._backend = transport.backend("headers", tuple(range(size)), nccl=False)
         self._queues = {peer: _SendQueue() for peer in range(size) if peer != transport.rank}
         self._arrived: dict[tuple[int, str], deque[Header]] = {}
+        # A send's bytes must last until they are read, which for these is within `MEMORY` calls.
+        self._posted = defaultdict[tuple[int, str], deque[Any]](lambda: deque(maxlen=4 * MEMORY))
 
     def send(
         self, op: str, peer: int, topic: str, header: Header, data: Storage | None = None
@@ -78,12 +81,8 @@ class PointToPoint:
         if data is not None and data.nbytes:
             header |= {"nbytes": data.nbytes, "nccl": self._transport.uses_nccl(data.device)}
             send_data = self._transport.prepare_send(peer, data)
-        text = json.dumps(header).encode().ljust(_HEADER_BYTES)
-        assert len(text) == _HEADER_BYTES, f"{op}: a header is too long"
         with self._blaming(op, peer):
-            work = self._backend.send(
-                [torch.frombuffer(bytearray(text), dtype=torch.uint8)], peer, 0
-            )
+            work = self._start_send(peer, header)
 
         def complete() -> None:
             try:
@@ -95,12 +94,22 @@ class PointToPoint:
 
         self._queues[peer].put(complete)
 
+    def post(self, peer: int, topic: str, header: Header) -> None:
+        """Sends a header that may never be read, so nothing waits for it. Any thread may call."""
+        with suppress(RuntimeError):  # that rank has gone
+            self._posted[peer, topic].append(self._start_send(peer, header | {"topic": topic}))
+
+    def _start_send(self, peer: int, header: Header) -> Any:
+        text = bytearray(json.dumps(header).encode().ljust(_HEADER_BYTES))
+        assert len(text) == _HEADER_BYTES, "a header is too long"
+        return self._backend.send([torch.frombuffer(text, dtype=torch.uint8)], peer, 0)
+
     def recv(self, op: str, peer: int, topic: str, timeout: float | None = None) -> Header:
         """The next header on a topic. Its `["fill"](storage)` copies any bytes that came too."""
         while (peer, topic) not in self._arrived:
             if exited := self._arrived.get((peer, _EXIT)):
                 raise RankLost(f"{op}: rank {peer} {exited[0]['reason']}")
-            with self._blaming(op, peer):
+            with self._blaming(op, peer, timeout):
                 header = self._next(peer, timeout or self._timeout)
             self._arrived.setdefault((peer, header.pop("topic")), deque()).append(header)
         headers = self._arrived[peer, topic]
@@ -117,13 +126,9 @@ class PointToPoint:
             header["fill"] = self._transport.receive(peer, header["nbytes"], header["nccl"])
         return header
 
-    def rendezvous(self, op: str, ranks: Ranks, header: Header) -> list[Header]:
-        """The headers of all these ranks, once each has given its own."""
-        peers = [rank for rank in ranks if rank in self._queues]
-        topic = str(hash(tuple(sorted(ranks))))  # those who disagree on the order must still meet
-        for peer in peers:
-            self.send(op, peer, topic, header)
-        return [self.recv(op, rank, topic) if rank in peers else header for rank in ranks]
+    def unread(self, peer: int, topic: str) -> list[Header]:
+        """What has come on a topic while headers on others were awaited."""
+        return list(self._arrived.get((peer, topic), ()))
 
     def _late(self, op: str, peer: int) -> RankLost:
         return RankLost(
@@ -131,12 +136,12 @@ class PointToPoint:
         )
 
     @contextmanager
-    def _blaming(self, op: str, peer: int) -> Iterator[None]:
+    def _blaming(self, op: str, peer: int, timeout: float | None = None) -> Iterator[None]:
         started = time.monotonic()
         try:
             yield
         except RuntimeError as error:
-            if time.monotonic() - started >= 0.99 * self._timeout:
+            if time.monotonic() - started >= 0.99 * (timeout or self._timeout):
                 raise self._late(op, peer) from None
             raise RankLost(f"{op}: rank {peer} has ended, or its connection is lost") from error
 
@@ -167,4 +172,5 @@ class PointToPoint:
                 self.recv("exit", peer, _EXIT, _EXIT_SECONDS)
         for pending in self._queues.values():
             pending.wait(0, _EXIT_SECONDS)
+        self._posted.clear()
         del self._backend

@@ -11,9 +11,10 @@ from typing import Any
 
 from torch.distributed import PrefixStore
 
+from .agreement import Agreement
 from .point_to_point import PointToPoint
 from .server import RankLost, Server, connect, in_background, own_address
-from .transport import Transport
+from .transport import Ranks, Transport
 
 
 def _host(master_ip: str, port: int) -> Server | None:
@@ -35,6 +36,7 @@ class World:
         server = _host(master_ip, port) if rank == 0 else None
         self.master_ip, self.port = master_ip, server.port if server else port
         self.size, self.rank = size, rank
+        self._agreements: dict[Ranks, Agreement] = {}
         # torchrun keeps its store when it starts the ranks again.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = PrefixStore(f"tilegrad {attempt}", connect(master_ip, self.port, timeout))
@@ -75,14 +77,24 @@ class World:
     def p2p(self) -> PointToPoint:
         return self._joining.result()
 
+    def agreement(self, ranks: Ranks) -> Agreement:
+        ranks = tuple(sorted(ranks))  # those who disagree on the order must still meet
+        if ranks not in self._agreements:
+            self._agreements[ranks] = Agreement(self.p2p, self.rank, ranks)
+        return self._agreements[ranks]
+
     def _leave(self) -> None:
         error = sys.exception() or getattr(sys, "last_value", None)
         failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
         if failed and not self._joining.done():
             return
+        for agreement in self._agreements.values():
+            agreement.close()
         self.p2p.close("".join(traceback.format_exception(error)) if failed else None)
         if not failed:  # or else it might wait for a collective that will never end
             self.transport.close()
+            for agreement in self._agreements.values():
+                agreement.check_none_waits()
 
     def leave(self) -> None:
         """Does now what is otherwise done when the process ends."""

@@ -60,7 +60,7 @@ class BatchNormBackward(Op):
 _FORWARD, _TRACKING, _BACKWARD = BatchNorm(), TrackingBatchNorm(), BatchNormBackward()
 
 
-def _along_channels(vector: Any, x: Tensor) -> Any:
+def along_channels(vector: Any, x: Tensor) -> Any:
     return reshape(vector, (-1,) + (1,) * (x.ndim - 2)) if isinstance(vector, Tensor) else vector
 
 
@@ -72,7 +72,35 @@ def _composed_backward(dy: Tensor, x: Tensor, weight: Any, eps: float) -> Gradie
     rstd = rsqrt(mean(square(centered), axes, True) + eps)
     unit = centered * rstd
     dx = (dy - mean(dy, axes, True) - unit * mean(dy * unit, axes, True)) * rstd
-    return dx * _along_channels(weight, x), sum(dy * unit, axes), sum(dy, axes)
+    return dx * along_channels(weight, x), sum(dy * unit, axes), sum(dy, axes)
+
+
+def checked_vectors(
+    op: str, x: Tensor, running_mean: Any, running_var: Any, weight: Any, bias: Any, training: bool
+) -> dict[str, Tensor]:
+    """By name, those of the four that are there, each as (C,)."""
+    check_floats(op, inp=x)
+    if x.ndim < 2:
+        raise ValueError(f"{op}: the input must have the shape (N, C, ...), got {x.shape}")
+    if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
+        raise ValueError(
+            f"{op}: needs both running_mean and running_var, or neither and training=True"
+        )
+    given = {
+        "running_mean": running_mean,
+        "running_var": running_var,
+        "weight": weight,
+        "bias": bias,
+    }
+    vectors = {name: per_channel(v, x) for name, v in given.items() if v is not None}
+    for name, vector in vectors.items():
+        check_floats(op, **{name: vector})
+        if vector.shape != x.shape[1:2]:
+            raise ValueError(
+                f"{op}: the input {x.shape} has {x.shape[1]} channels, "
+                f"but {name} has the shape {vector.shape}"
+            )
+    return vectors
 
 
 def batch_norm(
@@ -93,31 +121,11 @@ def batch_norm(
     they are left alone, and the result is (output, new mean, new variance).
     """
     x = tensor_argument(inp)
-    check_floats("batch_norm", inp=x)
-    if x.ndim < 2:
-        raise ValueError(f"batch_norm: the input must have the shape (N, C, ...), got {x.shape}")
-    if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
-        raise ValueError(
-            "batch_norm: needs both running_mean and running_var, or neither and training=True"
-        )
-    given = {
-        "running_mean": running_mean,
-        "running_var": running_var,
-        "weight": weight,
-        "bias": bias,
-    }
-    vectors = {name: per_channel(v, x) for name, v in given.items() if v is not None}
-    for name, vector in vectors.items():
-        check_floats("batch_norm", **{name: vector})
-        if vector.shape != x.shape[1:2]:
-            raise ValueError(
-                f"batch_norm: the input {x.shape} has {x.shape[1]} channels, "
-                f"but {name} has the shape {vector.shape}"
-            )
+    vectors = checked_vectors("batch_norm", x, running_mean, running_var, weight, bias, training)
     scale, shift = vectors.get("weight", 1.0), vectors.get("bias", 0.0)
     if not training:
         scale = scale * rsqrt(astype(vectors["running_var"], float32) + eps)
-        y = normalize(x, *(_along_channels(v, x) for v in (vectors["running_mean"], scale, shift)))
+        y = normalize(x, *(along_channels(v, x) for v in (vectors["running_mean"], scale, shift)))
         return astype(y, x.dtype)
     if x.size <= x.shape[1]:
         raise ValueError(f"batch_norm: training needs more than one value a channel, got {x.shape}")

@@ -82,6 +82,47 @@ def test_sync_batch_norm_with_uneven_shares_and_a_large_mean(ranks):
     assert_allclose(variances, [norm.running_var] * 3, rtol=1e-3)
 
 
+def test_sync_batch_norm_takes_the_fused_kernels_and_has_a_second_derivative(ranks):
+    rng = np.random.default_rng(0)
+    x, dy, weight = rng.normal(size=(6, 4)), rng.normal(size=(6, 4)), rng.normal(size=4)
+
+    def work():
+        own = slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
+        mine, scale = Tensor(x[own]), Tensor(weight)
+
+        def normalised():
+            return sync_batch_norm(mine, None, None, scale, training=True)
+
+        with tilegrad.profile() as profile, GradManager().attach([mine]) as gm:
+            gm.backward(normalised(), Tensor(dy[own]))
+        with GradManager().attach([scale]) as gm:  # which needs no other rank
+            gm.backward(normalised(), Tensor(dy[own]))
+        with GradManager().attach([mine]) as gm:
+            (dx,) = gm.grad(normalised(), [mine], Tensor(dy[own]))
+            (ddx,) = gm.grad((dx * dx).sum(), [mine])
+        names = [launch.kernel for launch in profile.launches]
+        assert {"batch_moments", "merge_ranks", "batch_gradient_sums"} <= set(names)
+        assert len(names) <= 11
+        return mine.grad.numpy(), ddx.numpy(), scale.grad.numpy()
+
+    dxs, ddxs, dweights = zip(*ranks(work), strict=True)
+    whole, scale = (torch.tensor(v, requires_grad=True) for v in (x, weight))
+    y = torch.nn.functional.batch_norm(whole, None, None, scale, training=True)
+    dx, dweight = torch.autograd.grad(y, (whole, scale), torch.tensor(dy), create_graph=True)
+    assert_allclose(np.concatenate(dxs), dx.detach(), atol=1e-5)
+    assert_allclose(sum(dweights), dweight.detach(), atol=1e-5)
+    assert_allclose(np.concatenate(ddxs), torch.autograd.grad((dx * dx).sum(), whole)[0], atol=1e-4)
+
+
+def test_sync_batch_norm_of_no_samples_leaves_its_statistics_alone(ranks):
+    def work():
+        norm = SyncBatchNorm(4)
+        assert norm(F.zeros((0, 4))).shape == (0, 4)
+        return norm.running_mean.tolist(), norm.running_var.tolist()
+
+    assert ranks(work) == [([0] * 4, [1] * 4)] * 3
+
+
 def test_sync_batch_norm_in_one_process():
     x = np.array([[0, 0], [2, 20]], np.float32)
     assert_array_equal(SyncBatchNorm(2)(Tensor(x)).numpy(), nn.BatchNorm1d(2)(Tensor(x)).numpy())
@@ -91,7 +132,7 @@ def test_sync_batch_norm_in_one_process():
     assert_allclose(y.numpy(), [[0, 0], [1, 2]], rtol=1e-6)
     with pytest.raises(ValueError, match='eps_mode must be "additive" or "max"'):
         sync_batch_norm(x, None, None, eps_mode="min")
-    with pytest.raises(ValueError, match=r"got \(2, 2\), \(1,\), \(1,\)"):
+    with pytest.raises(ValueError, match=r"2 channels, but running_mean has the shape \(1,\)"):
         sync_batch_norm(x, Tensor([0.0]), Tensor([1.0]), eps_mode="max")
 
 
