@@ -16,7 +16,7 @@ from typing import Any
 
 from .groups import DEFAULT_TIMEOUT, gpus_to_use
 from .pickling import pickled
-from .server import Server, connect, in_background, whole_number
+from .server import ANSWER_SECONDS, Server, connect, in_background, whole_number
 
 # A new interpreter, since CUDA does not survive a fork. It does not import the main script again.
 _START = (
@@ -102,7 +102,9 @@ class _Machines:
     def _ask(self, question: Callable[[Any], Any]) -> Any:
         try:
             if self._connecting.done() and not self.is_gone:
-                return question(self._connecting.result())
+                # With the cable pulled, a client of the store waits for ever.
+                asking = in_background(lambda: question(self._connecting.result()))
+                return asking.result(ANSWER_SECONDS)
         except (RuntimeError, OSError):  # the ranks notice that too, and say more
             self.is_gone = True
         return None

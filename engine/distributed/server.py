@@ -14,7 +14,7 @@ from datetime import timedelta
 from typing import Any, Self
 
 # A store answers at once. Whatever listens and stays silent for this long is something else.
-_ANSWER_SECONDS = 8
+ANSWER_SECONDS = 8
 
 _serving: set[Server] = set()  # a server lasts until it is closed, whether or not it is held
 
@@ -125,7 +125,7 @@ def connect(master_ip: str, port: int, timeout: float) -> Any:
     address, deadline = resolve(master_ip)[1], time.monotonic() + timeout
     while True:  # torch would wait too, but longer than asked, and with pages of warnings
         try:
-            socket.create_connection((address, port), min(timeout, _ANSWER_SECONDS)).close()
+            socket.create_connection((address, port), min(timeout, ANSWER_SECONDS)).close()
             break
         except OSError as error:
             if time.monotonic() > deadline:
@@ -134,7 +134,7 @@ def connect(master_ip: str, port: int, timeout: float) -> Any:
                     f"within {timeout:g} seconds: {error}"
                 ) from None
             time.sleep(0.05)
-    patience = timedelta(seconds=min(timeout, _ANSWER_SECONDS))
+    patience = timedelta(seconds=min(timeout, ANSWER_SECONDS))
     try:
         client = in_background(lambda: TCPStore(address, port, timeout=patience))
         store = client.result(patience.total_seconds())

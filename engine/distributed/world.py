@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import secrets
 import sys
 import time
 import traceback
+from collections.abc import Callable, Iterable
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -37,11 +39,12 @@ class World:
         self.master_ip, self.port = master_ip, server.port if server else port
         self.size, self.rank = size, rank
         self._agreements: dict[Ranks, Agreement] = {}
-        # torchrun keeps its store when it starts the ranks again.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = PrefixStore(f"tilegrad {attempt}", connect(master_ip, self.port, timeout))
+        self._place, self._timeout = f"port {self.port} of {master_ip}", timeout
+        store = PrefixStore("tilegrad", connect(master_ip, self.port, timeout))
+        if "TORCHELASTIC_RESTART_COUNT" in os.environ and port:
+            store = PrefixStore(self._attempt(store), store)
         self.transport = Transport(store, rank, own_address(master_ip), timeout, gpu)
-        self._joining = in_background(lambda: self._join(store, timeout))
+        self._joining = in_background(lambda: self._join(store))
         if port:  # the others cannot come before they have been told a port that was picked here
             try:
                 self._joining.result()
@@ -52,25 +55,50 @@ class World:
         # Unlike atexit, this also runs at the end of a `multiprocessing.Process`.
         self._at_exit = Finalize(None, self._leave, exitpriority=0)
 
-    def _join(self, store: Any, timeout: float) -> PointToPoint:
-        place = f"port {self.port} of {self.master_ip}"
+    def _wait_for(self, ranks: Iterable[int], has_come: Callable[[int], bool]) -> None:
+        deadline = time.monotonic() + self._timeout
+        while ranks := [rank for rank in ranks if not has_come(rank)]:
+            if time.monotonic() > deadline:
+                raise RankLost(
+                    f"init_process_group: rank {', '.join(map(str, ranks))} has not come to "
+                    f"{self._place} within the timeout of {self._timeout:g} seconds"
+                )
+            time.sleep(0.02)
+
+    def _attempt(self, store: Any) -> str:
+        """A name for this start of the ranks, since torchrun keeps its store from one to the next.
+
+        Its count of restarts will not do: each machine counts only its own failures. So rank 0
+        makes one up, and each other rank asks for it under a token that no earlier start has used.
+        """
+        token = secrets.token_hex(8)
+
+        def is_told(rank: int) -> bool:
+            if store.check([f"rank {rank} asks"]):
+                store.set(store.get(f"rank {rank} asks").decode(), token)
+            return bool(store.check([f"rank {rank} knows {token}"]))
+
+        if self.rank == 0:
+            self._wait_for(range(1, self.size), is_told)
+            return token
+        store.set(f"rank {self.rank} asks", token)
+        self._wait_for([0], lambda _: store.check([token]))
+        name: str = store.get(token).decode()
+        store.set(f"rank {self.rank} knows {name}", "")
+        return name
+
+    def _join(self, store: Any) -> PointToPoint:
         if store.add(f"rank {self.rank}", 1) > 1:
             raise OSError(
-                f"init_process_group: {place} is in use by a run that has its rank {self.rank}"
+                f"init_process_group: {self._place} is in use by a run that has its rank "
+                f"{self.rank}"
             )
         if (size := int(store.compare_set("size", "", str(self.size)))) != self.size:
             raise ValueError(
                 f"init_process_group: world_size is {self.size} on rank {self.rank}, "
                 f"but {size} on a rank that came earlier"
             )
-        missing, deadline = list(range(self.size)), time.monotonic() + timeout
-        while missing := [rank for rank in missing if not store.check([f"rank {rank}"])]:
-            if time.monotonic() > deadline:
-                raise RankLost(
-                    f"init_process_group: rank {', '.join(map(str, missing))} has not come to "
-                    f"{place} within the timeout of {timeout:g} seconds"
-                )
-            time.sleep(0.02)
+        self._wait_for(range(self.size), lambda rank: store.check([f"rank {rank}"]))
         return PointToPoint(self.transport, self.size)
 
     @property

@@ -16,6 +16,7 @@ from tests.devices import ROOT
 from tilegrad import Tensor
 from tilegrad import distributed as dist
 from tilegrad.distributed.functional import all_reduce_sum, remote_recv, remote_send
+from tilegrad.engine.distributed.server import connect
 
 
 def test_outside_a_run():
@@ -126,7 +127,10 @@ def started(code, **variables):
 
 
 def test_ranks_join_by_torchruns_variables():
-    """torchrun's own store listens on every address, so a `Server` stands in for it."""
+    """torchrun's own store listens on every address, so a `Server` stands in for it.
+
+    An earlier start has left its keys there, and the machines disagree on how many there were.
+    """
     code = """
 dist.init_process_group()
 print(dist.get_rank(), dist.functional.all_reduce_sum(Tensor(dist.get_rank() + 1.0)).item())
@@ -137,7 +141,10 @@ else:
 """
     with dist.Server() as server, ExitStack() as stack:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": server.port, "WORLD_SIZE": 2}
-        both = [stack.enter_context(started(code, RANK=i, LOCAL_RANK=i, **shared)) for i in (0, 1)]
+        store = connect("127.0.0.1", server.port, 60)
+        store.multi_set(["tilegrad/rank 0", "tilegrad/rank 1 asks"], ["1", "a stale token"])
+        own = [{"RANK": i, "LOCAL_RANK": i, "TORCHELASTIC_RESTART_COUNT": i} for i in (0, 1)]
+        both = [stack.enter_context(started(code, **shared, **x)) for x in own]
         for process, expected in zip(both, ["0 3.0\n", "1 3.0\n7.0\n"], strict=True):
             output, errors = process.communicate(timeout=120)
             assert (process.returncode, output[-len(expected) :]) == (0, expected), errors
