@@ -1,4 +1,4 @@
-"""Triton's compiler and launcher. Its private API is used here, in claims.py and in dropin.py."""
+"""Triton's compiler and launcher. Its private API is used here, in hints.py and in dropin.py."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ from triton.runtime import Autotuner, JITFunction
 from triton.runtime.errors import OutOfResources
 
 from ...kernels.target import Target
-from . import claims
+from . import hints
 from .base import open_scopes
 from .compiler import FRONT_END_ARCH, Binary, _backend, _check_grid, _generic_text
 from .cpu import native
@@ -90,7 +90,7 @@ class CpuKernel:
         options = backend.parse_options(self._options | unused)
         functions, modules = backend.get_codegen_implementation(options), backend.get_module_map()
         try:
-            with claims.kept(checked):
+            with hints.kept(checked):
                 module = self.src.make_ir(self._target, options, functions, modules, context)
         except Exception as error:
             filter_traceback(error)

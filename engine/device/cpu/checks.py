@@ -10,7 +10,7 @@ import numpy as np
 
 from ....kernels.layout import VECTOR_BYTES
 from ....kernels.plan import Buffer, Launch, Plan
-from .. import claims
+from .. import hints
 from ..base import KernelFault, open_scopes
 from ..compiler import Parameter, Specialization
 from . import native
@@ -96,9 +96,9 @@ def checked_code(kernel: Specialization, key: str, ttir: Callable[[], str]) -> i
     """The address of a kernel's checked code."""
 
     def source() -> str:
-        if not claims.are_made_by(kernel.kernel):
+        if not hints.are_made_by(kernel.kernel):
             return ttir()
-        with claims.kept():
+        with hints.kept():
             return kernel.ttir()
 
     return native.kernel_address(kernel.name, key, source, CheckedLowering)

@@ -2,7 +2,7 @@
 
 import math
 
-from .. import claims
+from .. import hints
 from . import combine, flow
 from .elementwise import c_string, narrow, size_of
 from .lower import Lowering
@@ -95,7 +95,7 @@ class _WatchedMemory(Memory):
         used, single = bool(result.users), math.prod(result.shape) == 1
         acquires = used and semantics in _ACQUIRING
         releases = (used or single) and semantics in _RELEASING
-        if claims.ATOMICS_HAVE_BARRIERS and semantics in _RELEASING:
+        if hints.ATOMICS_HAVE_BARRIERS and semantics in _RELEASING:
             self.barrier(op)
         ordering = f"{acquires:d} * ACQUIRE | {releases:d} * RELEASE"
         super().atomic(op, self._access(op, "ATOMIC_ACCESS", ordering)[0])
@@ -163,7 +163,7 @@ class CheckedLowering(Lowering):
                 w.line("goto undefined;")
 
     def hint_or_print(self, op: Op) -> None:
-        if not (hint := claims.hint_in(op.text("prefix"))):
+        if not (hint := hints.hint_in(op.text("prefix"))):
             return self.plain_print(op)
         w, (name, claimed), (value,) = self.w, hint, op.operands
         is_pointer = value.element.startswith("*")

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tilegrad import Out, Tensor, launch
-from tilegrad.engine.device.claims import ATOMICS_HAVE_BARRIERS
+from tilegrad.engine.device.hints import ATOMICS_HAVE_BARRIERS
 from tilegrad.testing import KernelFault, checked, triton_cpu, waived
 
 

@@ -8,8 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tilegrad.engine.device.claims import ATOMICS_HAVE_BARRIERS
 from tilegrad.engine.device.cpu import scratch
+from tilegrad.engine.device.hints import ATOMICS_HAVE_BARRIERS
 from tilegrad.interop import kernels
 from tilegrad.testing import KernelFault, checked, triton_cpu
 

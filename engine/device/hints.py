@@ -1,4 +1,4 @@
-"""Keeps what a kernel claims of its values in its TTIR, so that checked mode can test the claims.
+"""Keeps a kernel's hints and assertions in its TTIR, so that checked mode can test them.
 
 Triton leaves a `tl.device_assert` out unless it is debugging. It turns a hint such as
 `tl.multiple_of` into an attribute, which has no line of its own and is lost if its op is folded.
