@@ -6,6 +6,7 @@ import difflib
 import importlib
 import importlib.abc
 import importlib.util
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
@@ -111,15 +112,24 @@ class Mirror(ModuleType):
             return [x for x in finder.listed(self.__name__) if not x.startswith("_")]
         if name.startswith("__") and name not in finder.names(self.__name__).own:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        if source := self._owner_of_setting(name):
+            return getattr(source, name)
         value = finder.look_up(self.__name__, name)
         if not isinstance(value, Unsupported):
             vars(self)[name] = value
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("__") and (source := self._owner_of_setting(name)):
+            setattr(source, name, value)
         # Importing the module `megengine.tensor` must not hide the class of that name.
-        if not isinstance(value, Mirror) or isinstance(getattr(self, name), Mirror | Unsupported):
+        elif not isinstance(value, Mirror) or isinstance(getattr(self, name), Mirror | Unsupported):
             super().__setattr__(name, value)
+
+    def _owner_of_setting(self, name: str) -> ModuleType | None:
+        """The source, if it has a property of this name, such as `amp.enabled`."""
+        source = sys.modules.get(self.__loader__.names(self.__name__).source or "")
+        return source if isinstance(getattr(type(source), name, None), property) else None
 
     def __dir__(self) -> list[str]:
         return self.__loader__.listed(self.__name__)

@@ -174,3 +174,14 @@ def test_a_preloading_loader_gives_tensors(mge):
     ((batch,),) = mge.data.DataLoader(mge.data.dataset.ArrayDataset(X[:1]), preload=True)
     assert_close(batch, X[None, 0])
     assert isinstance(batch, Tensor)
+
+
+def test_setting_amp_enabled_switches_autocast(mge):
+    x = Tensor([[1.0]])
+    for amp in (mge.amp, tilegrad.amp):
+        try:
+            amp.enabled = True
+            assert mge.amp.enabled and tilegrad.amp.enabled and (x @ x).dtype == np.float16
+        finally:
+            amp.enabled = False
+        assert not mge.amp.enabled and (x @ x).dtype == np.float32
