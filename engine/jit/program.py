@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import marshal
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -25,10 +25,12 @@ from .passes.expand import plan_from
 
 # An input this large is read where it is for as long as it stays there, and not copied each time.
 _LARGE_BYTES = 1 << 20
-_MOST_GRAPHS = 4
+_MOST_GRAPHS = 8  # of each kind
+_MEETINGS_BEFORE_CAPTURE = 16  # of a graph that only saves copies, since a capture costs many
 _NO_TICKETS_TAKEN = np.zeros(TICKETS.shape, TICKETS.dtype)
 
 Window = tuple[Storage, int]  # a storage, and where in it an input starts
+Graphs = dict[Any, Any]  # by what they freeze: a replay, or how often that has been met
 
 
 class Interface(NamedTuple):
@@ -163,22 +165,24 @@ class Program:
 
 
 class _Replayer:
-    """Runs a program as a CUDA graph.
+    """Runs a program as a CUDA graph, which freezes addresses and numbers.
 
-    A graph freezes addresses and numbers. So small windows and results go through buffers of the
-    program's own, and the rest is the key to a graph, which is captured when a key comes again.
+    A steady loop gets the same few blocks from the allocator again and again, and then a graph for
+    each set of them makes a run one driver call. Until then, and for blocks that never come again,
+    small windows and the results are copied through buffers of the program's own.
     """
 
     def __init__(self, program: Program) -> None:
         self._program = weakref.proxy(program)
-        self._graphs: dict[Any, Callable[[], None] | None] = {}
+        self._direct: Graphs = {}
+        self._staged: Graphs = {}
         self._sizes = [x.layout.nbytes for x in program.interface.windows]
         self._stages: dict[int, Window] = {}  # by the window's number
         self._addresses: dict[int, int] = {}  # of the large windows that have not moved yet
         self._results: list[Storage] = []
 
     def _place(self, i: int, address: int) -> int:
-        """Where the graph reads window `i`."""
+        """Where a staged graph reads window `i`."""
         if i not in self._stages:
             size = self._sizes[i]
             if size >= _LARGE_BYTES and self._addresses.setdefault(i, address) == address:
@@ -189,22 +193,31 @@ class _Replayer:
         stage, phase = self._stages[i]
         return stage.address + phase
 
+    def _capture(self, places: list[int], fixed: list[Any], results: list[Storage]) -> Any:
+        program = self._program
+        values = [*places, *fixed, *(y.address for y in results), *program._temporaries]
+        return program.device.capture(partial(program._run, values))
+
     def replay(self, windows: Sequence[Window], fixed: list[Any], results: list[Storage]) -> bool:
         """Returns False, having done nothing, if there is no graph for these values yet."""
         program = self._program
-        device = program.device
-        places = [self._place(i, x.address + start) for i, (x, start) in enumerate(windows)]
-        key = marshal.dumps((places, fixed, program._base), 2)  # it tells 0.0 from -0.0
-        if key not in self._graphs:
-            if len(self._graphs) >= _MOST_GRAPHS:
-                del self._graphs[next(iter(self._graphs))]
-            self._graphs[key] = None
+        places = [x.address + start for x, start in windows]
+        rest = marshal.dumps((fixed, program._base), 2)  # it tells 0.0 from -0.0
+        if windows or results:
+            key = rest, *places, *[y.address for y in results]
+            graph = _met(self._direct, key)
+            if not callable(graph) and graph >= _MEETINGS_BEFORE_CAPTURE:
+                graph = self._direct[key] = self._capture(places, fixed, results)
+            if callable(graph):
+                graph()
+                return True
+
+        device, places = program.device, [self._place(i, x) for i, x in enumerate(places)]
+        if not (graph := _met(self._staged, key := (rest, *places))):
             return False
-        graph = self._graphs[key] = self._graphs.pop(key)  # the latest used goes last
-        if graph is None:
+        if not callable(graph):
             self._results = self._results or [device.allocate(y.nbytes) for y in results]
-            values = [*places, *fixed, *(y.address for y in self._results), *program._temporaries]
-            graph = self._graphs[key] = device.capture(partial(program._run, values))
+            graph = self._staged[key] = self._capture(places, fixed, self._results)
         for i, stage in self._stages.items():
             if self._sizes[i]:
                 device.copy(*windows[i], *stage, self._sizes[i])
@@ -213,3 +226,12 @@ class _Replayer:
             if own.nbytes:
                 device.copy(own, 0, result, 0, own.nbytes)
         return True
+
+
+def _met(graphs: Graphs, key: Any) -> Any:
+    """The key's graph, or else how often it has come before. Those met longest ago are dropped."""
+    known = graphs.pop(key, 0)
+    if len(graphs) >= _MOST_GRAPHS:
+        del graphs[next(iter(graphs))]
+    graphs[key] = known if callable(known) else known + 1
+    return known
