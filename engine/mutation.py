@@ -23,6 +23,8 @@ from .device.base import NO_BLOCK, Storage
 from .observers import observers
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from .tensor import Tensor
 
 new_key = itertools.count().__next__
@@ -142,6 +144,11 @@ def _swap_back(owner: weakref.ref[Tensor], shared: weakref.ref[Storage]) -> None
         if old.block is NO_BLOCK:
             old.swap(x._storage)
         x._storage, old.is_state = old, True
+
+
+def upload_into(x: Tensor, data: np.ndarray) -> None:
+    """Overwrites row-major state from the host, with one copy and no launch. Not for a trace."""
+    make_state(x).device.write(x._storage, data)
 
 
 def keeps_address(x: Tensor, value: Tensor) -> bool:

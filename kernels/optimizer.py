@@ -18,72 +18,76 @@ from .plan import Buffer, Plan, writes
 
 
 @triton.jit
+def unpack(settings: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The first settings. The compiler drops the load of one that is not used."""
+    values: tl.tuple = ()
+    for i in tl.static_range(COUNT):
+        values = values + (tl.load(settings + i),)
+    return values
+
+
+@triton.jit
 def sgd(
     p: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tensor, step: tl.tensor
 ) -> tl.tuple:
-    """Settings: learning rate, weight decay, momentum, and 1 for Nesterov's form."""
-    g += tl.load(settings + 1) * p
+    """The state is the velocity, if there is momentum."""
+    lr, decay, momentum, nesterov = unpack(settings, 4)
+    g += decay * p
     if len(state) == 0:
-        return (p - tl.load(settings) * g,)
+        return (p - lr * g,)
     else:
-        momentum = tl.load(settings + 2)
         velocity = momentum * state[0] + g
-        change = tl.where(tl.load(settings + 3) != 0, g + momentum * velocity, velocity)
-        return p - tl.load(settings) * change, velocity
+        change = tl.where(nesterov != 0, g + momentum * velocity, velocity)
+        return p - lr * change, velocity
 
 
 @triton.jit
 def adam(
     p: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tensor, step: tl.tensor
 ) -> tl.tuple:
-    """Settings: learning rate, coupled and decoupled weight decay, eps, 1 - beta1, 1 - beta2.
-
-    The betas come as distances from 1, since float32 would lose most of 0.999's.
-    """
-    lr, eps = tl.load(settings), tl.load(settings + 3)
-    rate1, rate2 = tl.load(settings + 4), tl.load(settings + 5)
-    g += tl.load(settings + 1) * p
+    """A rate is 1 - beta, since float32 would lose most of that for a beta of 0.999."""
+    lr, decay, decoupled_decay, eps, rate1, rate2 = unpack(settings, 6)
+    g += decay * p
     mean = state[0] + rate1 * (g - state[0])
     square = state[1] + rate2 * (g * g - state[1])
     weight1 = -libdevice.expm1(step * libdevice.log1p(-rate1))  # 1 - beta1 ** step
     weight2 = -libdevice.expm1(step * libdevice.log1p(-rate2))
     change = scalar.div(mean, tl.sqrt_rn(square) * scalar.rsqrt(weight2) + eps)
-    return p - lr * tl.load(settings + 2) * p - scalar.div(lr, weight1) * change, mean, square
+    return p - lr * decoupled_decay * p - scalar.div(lr, weight1) * change, mean, square
 
 
 @triton.jit
 def adagrad(
     p: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tensor, step: tl.tensor
 ) -> tl.tuple:
-    """Settings: learning rate, weight decay, eps, and the decay of the learning rate."""
-    lr = scalar.div(tl.load(settings), 1 + (step - 1) * tl.load(settings + 3))
-    g += tl.load(settings + 1) * p
+    """The state is the sum of squares."""
+    first_lr, decay, eps, lr_decay = unpack(settings, 4)
+    lr = scalar.div(first_lr, 1 + (step - 1) * lr_decay)
+    g += decay * p
     squares = state[0] + g * g
-    return p - lr * scalar.div(g, tl.sqrt_rn(squares + tl.load(settings + 2))), squares
+    return p - lr * scalar.div(g, tl.sqrt_rn(squares + eps)), squares
 
 
 @triton.jit
 def adadelta(
     p: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tensor, step: tl.tensor
 ) -> tl.tuple:
-    """Settings: learning rate, weight decay, eps, 1 - rho."""
-    eps, rate = tl.load(settings + 2), tl.load(settings + 3)
-    g += tl.load(settings + 1) * p
+    """The rate is 1 - rho. The state is the mean squares of the gradients and of the changes."""
+    lr, decay, eps, rate = unpack(settings, 4)
+    g += decay * p
     square = state[0] + rate * (g * g - state[0])
     change = scalar.div(tl.sqrt_rn(state[1] + eps), tl.sqrt_rn(square + eps)) * g
-    return p - tl.load(settings) * change, square, state[1] + rate * (change * change - state[1])
+    return p - lr * change, square, state[1] + rate * (change * change - state[1])
 
 
 @triton.jit
 def rmsprop(
     p: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tensor, step: tl.tensor
 ) -> tl.tuple:
-    """Settings: learning rate, weight decay, eps, momentum, 1 - alpha.
-
-    The state is the mean square, and then the velocity if there is momentum.
-    """
-    g += tl.load(settings + 1) * p
-    square = state[0] + tl.load(settings + 4) * (g * g - state[0])
+    """The rate is 1 - alpha. The state is the mean square, and then any velocity."""
+    _lr, decay, _eps, _momentum, rate = unpack(settings, 5)
+    g += decay * p
+    square = state[0] + rate * (g * g - state[0])
     return descend(p, g, square, state[1:], settings, (square,))
 
 
@@ -92,8 +96,8 @@ def centered_rmsprop(
     p: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tensor, step: tl.tensor
 ) -> tl.tuple:
     """As `rmsprop`, with the mean of g as its second state, and the variance under the root."""
-    rate = tl.load(settings + 4)
-    g += tl.load(settings + 1) * p
+    _lr, decay, _eps, _momentum, rate = unpack(settings, 5)
+    g += decay * p
     square, mean = state[0] + rate * (g * g - state[0]), state[1] + rate * (g - state[1])
     return descend(p, g, scalar.relu(square - mean * mean), state[2:], settings, (square, mean))
 
@@ -108,32 +112,36 @@ def descend(
     means: tl.tuple,
 ) -> tl.tuple:
     """RMSprop's new parameter and state. `velocity` is empty if there is no momentum."""
-    change = scalar.div(g, tl.sqrt_rn(spread) + tl.load(settings + 2))
+    lr, _decay, eps, momentum = unpack(settings, 4)
+    change = scalar.div(g, tl.sqrt_rn(spread) + eps)
     if len(velocity) == 0:
-        return (p - tl.load(settings) * change,) + means
+        return (p - lr * change,) + means
     else:
-        change += tl.load(settings + 3) * velocity[0]
-        return (p - tl.load(settings) * change,) + means + (change,)
+        change += momentum * velocity[0]
+        return (p - lr * change,) + means + (change,)
 
 
 @triton.jit
 def lion(
     p: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tensor, step: tl.tensor
 ) -> tl.tuple:
-    """Settings: learning rate, weight decay, 1 - beta1, 1 - beta2."""
-    direction = state[0] + tl.load(settings + 2) * (g - state[0])
+    """A rate is 1 - beta. The state is the mean of the gradients."""
+    lr, decay, rate1, rate2 = unpack(settings, 4)
+    direction = state[0] + rate1 * (g - state[0])
     # The sign of NaN is NaN here, so that a bad gradient shows in the weights.
     sign = tl.where(direction > 0, 1.0, tl.where(direction < 0, -1.0, direction))
-    mean = state[0] + tl.load(settings + 3) * (g - state[0])
-    return p - tl.load(settings) * (sign + tl.load(settings + 1) * p), mean
+    mean = state[0] + rate2 * (g - state[0])
+    return p - lr * (sign + decay * p), mean
 
 
 @triton.jit
-def muon_momentum(
-    mean: tl.tensor, g: tl.tensor, state: tl.tuple, settings: tl.tensor, step: tl.tensor
+def moving_average(
+    mean: tl.tensor, g: tl.tensor, state: tl.tuple, rate: tl.tensor, step: tl.tensor
 ) -> tl.tuple:
-    """Moves a mean, which stands in the parameter's place. The third setting is 1 - momentum."""
-    return (mean + tl.load(settings + 2) * (g - mean),)
+    """Moves a mean, which stands in the parameter's place. The rate comes by value or address."""
+    if rate.dtype.is_ptr():
+        rate = tl.load(rate)
+    return (mean + rate * (g - mean),)
 
 
 @triton.jit

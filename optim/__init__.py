@@ -2,6 +2,7 @@
 
 from .adagrad import Adadelta, Adagrad
 from .adam import Adam, AdamW
+from .average import update_ema
 from .clip import clip_grad_norm, clip_grad_value
 from .lion import Lion
 from .muon import Muon
@@ -37,4 +38,5 @@ __all__ = [
     "StepLR",
     "clip_grad_norm",
     "clip_grad_value",
+    "update_ema",
 ]

@@ -1,5 +1,6 @@
 """The base of the built-in optimizers, whose whole update is one kernel."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from ..engine.device.base import Device
 from ..engine.jit.static.numbers import as_sent
-from ..engine.mutation import make_state, will_set
+from ..engine.mutation import make_state, upload_into, will_set
 from ..engine.observers import observers
 from ..engine.ops.copies import as_tensor
 from ..engine.ops.optimizer import update
@@ -30,8 +31,16 @@ class FusedOptimizer(Optimizer):
         super().__init__(params, defaults)
 
     def _settings(self, group: Group) -> tuple[float, ...]:
-        """The group's numbers in the order that the rule reads them. Raises if one is invalid."""
+        """The group's numbers as the rule reads them, the rate first. Raises if one is invalid."""
         raise NotImplementedError
+
+    def _host_settings(self, group: Group) -> tuple[float, ...]:
+        """A rate that is a tensor is left to the device, and shows here as NaN."""
+        if not isinstance(lr := group["lr"], Tensor):
+            return self._settings(group)
+        if lr.size != 1:
+            raise ValueError(f"{type(self).__name__}: lr must be one number, got {lr.shape}")
+        return math.nan, *self._settings(group | {"lr": 0.0})[1:]
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
         raise NotImplementedError
@@ -64,7 +73,7 @@ class FusedOptimizer(Optimizer):
         return float(1 - betas[0]), float(1 - betas[1])
 
     def _create_state(self, group: Group) -> None:
-        self._settings(group)
+        self._host_settings(group)
         for p in group["params"]:
             for name in self._state_names(group):
                 if name not in self._state.get(p, ()):
@@ -74,24 +83,27 @@ class FusedOptimizer(Optimizer):
 
     def _send_settings(self, group: Group) -> dict[Device, Tensor]:
         """Brings the group's numbers up to date on its devices, where the kernels read them."""
-        settings = self._settings(group if observers.recorder is None else as_sent(group))
+        settings = self._host_settings(group if observers.recorder is None else as_sent(group))
         firsts = {p.device: p for p in reversed(group["params"])}
         for device, first in firsts.items():
             sent, tensor = self._sent.get(first, (None, None))
             if tensor is None or tensor.device is not device:
                 tensor = make_state(Tensor(settings, "float32", device))
-            elif sent != settings:
-                tensor.set_value(settings)
-            else:
+            elif sent == settings:
                 continue
+            elif observers.tracer is None:
+                upload_into(tensor, np.array(settings, np.float32))
+            else:
+                tensor.set_value(settings)
             will_set(self._sent, first)
             self._sent[first] = settings, tensor
         return {device: self._sent[first][1] for device, first in firsts.items()}
 
     def _follower(self, group: Group) -> tuple[Callable[[], Iterable[Any]], Callable[[], bool]]:
         def send() -> Any:
-            places = self._send_settings(group).values()
-            return self._form(group), id(group["params"]), [*map(id, places)]
+            places, lr = self._send_settings(group).values(), group["lr"]
+            held = group["params"], lr if isinstance(lr, Tensor) else None, *places
+            return self._form(group), *map(id, held)
 
         # Sending now also keeps today's numbers from being recorded as constants.
         before = send()
@@ -104,6 +116,8 @@ class FusedOptimizer(Optimizer):
     def _updates(self, group: Group) -> None:
         settings, names = self._send_settings(group), self._state_names(group)
         keys = (*names, "step") if self._counts_steps else names
+        for tensor in settings.values() if isinstance(group["lr"], Tensor) else ():
+            tensor[0] = group["lr"]
         launches: dict[tuple[Device, Tensor | None], list[list[Tensor]]] = {}
         for p in group["params"]:
             if p.grad is not None:

@@ -10,7 +10,7 @@ from ..engine.ops.join import stack, unstack
 from ..engine.ops.optimizer import update
 from ..engine.ops.pointwise import maximum, sqrt, square
 from ..engine.tensor import Tensor
-from ..kernels.optimizer import muon_momentum, sgd
+from ..kernels.optimizer import moving_average, sgd
 from .fused import FusedOptimizer
 from .optimizer import Group
 
@@ -64,7 +64,7 @@ class Muon(FusedOptimizer):
         lr, decay, momentum, _ = self._not_negative(group, "lr", "weight_decay", "momentum", "eps")
         if momentum >= 1:
             raise ValueError(f"Muon: momentum must be below 1, got {momentum}")
-        return lr, decay, 1 - momentum  # the first two are also those of `sgd`
+        return lr, decay, 0.0, 0.0, 1 - momentum  # those of plain `sgd`, and the mean's rate
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
         return ("momentum_buffer",)
@@ -89,8 +89,8 @@ class Muon(FusedOptimizer):
         self, group: Group, settings: Tensor, skip: Tensor | None, members: list[list[Tensor]]
     ) -> None:
         """Matrices of one shape share their products, and all share the two updates."""
-        means = [[mean] for _, mean in members]
-        update(muon_momentum, settings, skip, means, 0, False, [p.grad for p, _ in members])
+        means, rate = [[mean] for _, mean in members], settings[-1]
+        update(moving_average, rate, skip, means, 0, False, [p.grad for p, _ in members])
         alike: dict[tuple[int, int], list[list[Tensor]]] = {}
         for member in members:
             rows = len(member[0])
@@ -101,7 +101,7 @@ class Muon(FusedOptimizer):
             x = stack([mean.reshape(shape) for _, mean in pairs])
             if group["nesterov"]:
                 grads = astype(stack([p.grad.reshape(shape) for p, _ in pairs]), "float32")
-                x = x + (grads - x) * settings[2]
+                x = x + (grads - x) * rate
             directions = unstack(_orthogonalized(x, group) * scale(*shape))
             parameters += [[p] for p, _ in pairs]
             steps += [y.reshape(p.shape) for y, (p, _) in zip(directions, pairs, strict=True)]

@@ -41,7 +41,8 @@ class Optimizer:
     """Updates parameters from their `.grad`.
 
     `params` lists parameters, or groups: dicts with "params" and any settings of their own. A write
-    to `param_groups[i]["lr"]` takes effect on the next step.
+    to `param_groups[i]["lr"]` takes effect on the next step. That may also be a tensor of one
+    element, which a static trace can compute on the device.
 
     A subclass defines `_updates(group)`. If it needs state, `_create_state(group)` calls
     `_add_state(param, name)`, and the state is then `self._state[param][name]`.
@@ -150,24 +151,25 @@ class Optimizer:
             for name, x in self._state.get(p, {}).items():
                 x.set_value(where(skip, old_state.get(name, 0.0), x))
 
-    def _warn_unless_fed(self, p: Parameter) -> None:
-        if p.requires_grad:
+    def _warn_of_unattached(self, parameters: list[Parameter]) -> None:
+        strays = [p for p in filterfalse(is_attached, parameters) if p.requires_grad]
+        for p in strays:
             note_attached(p)  # either its gradients are set by hand, or once is enough
-            if p.grad is None:
-                warn_user(
-                    f"{type(self).__name__}: the parameter {p.name or f'of shape {p.shape}'} is "
-                    "never trained, since no GradManager has attached it: write gm.attach(p), or "
-                    "set p.requires_grad = False"
-                )
+        if names := [p.name or f"of shape {p.shape}" for p in strays if p.grad is None]:
+            others = f", and the same holds for {len(names) - 1} more" * (len(names) > 1)
+            warn_user(
+                f"{type(self).__name__}: the parameter {names[0]} is never trained, since no "
+                f"GradManager has attached it{others}: write gm.attach(p), or set "
+                "p.requires_grad = False"
+            )
 
     def step(self) -> Self:
         """Updates each parameter that has a gradient and is not frozen."""
         if observers.recorder is not None:
             observers.recorder.watch(self)
+        self._warn_of_unattached(parameters := self._parameters())
         with paused(observers.tapes):
             for group in self.param_groups:
-                for p in filterfalse(is_attached, group["params"]):
-                    self._warn_unless_fed(p)
                 frozen = [(p, p.grad) for p in group["params"] if not p.requires_grad]
                 for p, _ in frozen:
                     p.grad = None
@@ -176,7 +178,7 @@ class Optimizer:
                 finally:
                     for p, grad in frozen:
                         p.grad = grad
-        set_found_inf(self._parameters(), None)
+        set_found_inf(parameters, None)
         return self
 
     def clear_grad(self) -> Self:
@@ -228,6 +230,8 @@ class Optimizer:
         self._state = staged._state
         version.bump()
         for own, group in zip(self.param_groups, groups, strict=True):
+            if isinstance(lr := own.get("lr"), Tensor):  # which its owner goes on writing to
+                lr[...], group["lr"] = group["lr"], lr
             own.update(group)
 
     def _check_settings(self, saved_groups: Iterable[Group]) -> None:

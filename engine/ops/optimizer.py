@@ -46,7 +46,7 @@ class Update(Op):
 
 def update(
     rule: Any,
-    settings: Tensor,
+    settings: Tensor | float,
     skip: Tensor | None,
     members: Sequence[Sequence[Tensor]],
     states: int,

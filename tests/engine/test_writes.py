@@ -70,10 +70,13 @@ def test_requires_grad_on_a_plain_tensor_warns():
 
 def test_a_parameter_that_no_manager_attached_is_named_once():
     unused, by_hand, frozen = Parameter(1.0), Parameter(1.0), Parameter(1.0, requires_grad=False)
-    optimizer = optim.SGD([unused, by_hand, frozen, Parameter(1.0, name="temperature")], 0.1)
+    strays = Parameter(1.0, name="temperature"), Parameter(1.0)
+    optimizer = optim.SGD([unused, by_hand, frozen, *strays], 0.1)
     GradManager().attach(unused)
     by_hand.grad = Tensor(1.0)
-    with pytest.warns(UserWarning, match=r"temperature is never trained.*gm\.attach") as caught:
+    with pytest.warns(
+        UserWarning, match=r"temperature is never trained.*1 more.*gm\.attach"
+    ) as caught:
         optimizer.step().clear_grad().step()
     assert len(caught) == 1
 

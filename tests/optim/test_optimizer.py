@@ -71,6 +71,7 @@ def test_momentum_can_be_turned_on_later():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("ignore:.*is never trained")
 def test_frozen_and_unreached_parameters_stay(kind):
     frozen, unreached, trained = params = [Parameter([1.0]) for _ in range(3)]
     optimizer = kind(params, lr=0.5)
@@ -168,3 +169,27 @@ def test_bad_parameters_are_named():
     p.grad = Tensor([1.0, 2.0])
     with pytest.raises(ValueError, match=r"shape \(1,\) has a gradient of shape \(2,\)"):
         optim.SGD([p], 1).step()
+
+
+@pytest.mark.parametrize("kind", [*KINDS[:3], optim.Muon])
+def test_a_rate_may_be_a_tensor(kind, no_reads):
+    plain, on_device = (Parameter([[1.0, 2.0]]) for _ in range(2))
+    by_number, by_tensor = kind([plain], 0.5), kind([on_device], lr := Tensor(0.5))
+    saved = by_tensor.state_dict()
+    for value in (0.25, 0.125):
+        by_number.param_groups[0]["lr"] = value
+        lr.set_value(value)
+        with no_reads():
+            step(by_number), step(by_tensor)
+    assert plain.tolist() == on_device.tolist() != [[1, 2]]
+    by_tensor.load_state_dict(saved)
+    assert by_tensor.param_groups[0]["lr"] is lr and lr.item() == 0.5
+    step(by_tensor)
+    before, by_tensor.param_groups[0]["lr"] = on_device.tolist(), 0.0
+    step(by_tensor)
+    assert on_device.tolist() == before
+
+
+def test_a_rate_of_several_numbers_is_refused():
+    with pytest.raises(ValueError, match=r"lr must be one number, got \(2,\)"):
+        optim.SGD([Parameter(1.0)], Tensor([0.1, 0.2]))

@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 
 import tilegrad
-from tilegrad import Parameter, Tensor
+import tilegrad.functional as F
+from tilegrad import Parameter, Tensor, optim
 from tilegrad.engine.device.sim import api
+from tilegrad.engine.device.sim.streams import Queue
 from tilegrad.jit import trace
 
 from ...devices import default_device, simulated
+from ..jit.modes import compare
+from ..jit.test_static import Rig, batch
 
 
 @pytest.fixture(autouse=True)
@@ -86,3 +90,61 @@ def test_a_large_input_is_copied_only_once_it_moves(calls, device, monkeypatch):
     assert set(copied) == {4}
     assert [f(x).item() / 2**18 for x in (twos, ones, twos, ones)] == [2, 1, 2, 1]
     assert (calls.count("capture_end"), copied.count(2**20)) == (2, 3)
+
+
+@pytest.fixture
+def driver_calls(monkeypatch):
+    """Lists what a function puts on a stream: each graph, and any copy, launch or event."""
+    calls, add, replay = [], Queue.add, api.cuda.CUDAGraph.replay
+
+    def as_one(graph):
+        count = len(calls)
+        replay(graph)
+        calls[count:] = ["graph"]
+
+    def calls_of(f):
+        calls.clear()
+        f()
+        return calls[:]
+
+    monkeypatch.setattr(Queue, "add", lambda *a, **k: (calls.append("other"), add(*a, **k))[1])
+    monkeypatch.setattr(api.cuda.CUDAGraph, "replay", as_one)
+    return calls_of
+
+
+def test_a_steady_loop_is_one_driver_call_a_step_and_one_more_for_a_new_rate(driver_calls):
+    def scenario(traced):
+        rig, data = Rig(), [batch(i) for i in range(3)]
+        step, schedule = traced(rig.step), optim.ExponentialLR(rig.optimizer, 0.9)
+        kept = [step(data[0])]  # a result that no later replay may overwrite
+        for i in range(60):
+            kept[1:] = [step(data[i % 3]).item()]
+        counted[:] = [driver_calls(lambda: step(data[0]))]
+        schedule.step()
+        counted.append(driver_calls(lambda: kept.append(step(data[1]))))
+        return kept, step(data[1]), step(batch(4)), rig.state()
+
+    counted = []
+    compare(scenario, "static")
+    assert counted == [["graph"], ["other", "graph"]]
+
+
+def test_the_batch_the_schedule_and_the_metrics_may_be_inside_the_graph(driver_calls):
+    def scenario(traced):
+        data = F.stack([batch(i) for i in range(4)])
+        count, total, lr = Tensor(0), Tensor(0.0), Tensor(0.0)
+        rig = Rig(lambda params: optim.SGD(params, lr, momentum=0.9))
+
+        @traced
+        def step():
+            lr[...] = 0.1 / (count + 1)
+            total[...] += rig.step(data[count % 4])
+            count[...] += 1
+
+        counted[:] = [driver_calls(step) for _ in range(22)]
+        assert (count.item(), lr.item()) == (22, pytest.approx(0.1 / 22))
+        return total, rig.state()
+
+    counted = []
+    compare(scenario, "static")
+    assert counted[-3:] == [["graph"]] * 3

@@ -198,3 +198,14 @@ def test_a_symbolic_trace_may_read_the_size_of_a_result():
     compare(lambda traced: [*map(traced(select), [boxes] * 2, scores)], "symbolic")
     with pytest.raises(TraceError, match="read the size of their result"):
         trace(select, static=True)(boxes, scores[0])
+
+
+def test_another_tensor_as_the_rate_is_followed():
+    def scenario(traced):
+        rig = Rig()
+        step = traced(rig.step)
+        for i, lr in enumerate([0.1, Tensor(0.2), Tensor(0.3), 0.4, 0.0]):
+            rig.optimizer.param_groups[0]["lr"] = lr
+            yield step(batch(i)), step(batch(i)), rig.state()
+
+    assert compare(lambda traced: list(scenario(traced)), "static") == 3

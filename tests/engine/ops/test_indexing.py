@@ -246,6 +246,7 @@ def test_a_bad_index_on_the_host_raises_at_once(index, message):
 
 
 @pytest.mark.parametrize("index", [0, [0, 1], MASK], ids=str)
+@pytest.mark.filterwarnings("ignore:this write is lost")
 def test_a_value_that_does_not_fit_raises(index):
     with pytest.raises(ValueError, match=r"item assignment: cannot broadcast the shape \(2,\)"):
         Tensor(numbered(SHAPE))[index] = [1, 2]
@@ -286,6 +287,7 @@ def test_every_kernel_with_64_bit_offsets():
         tilegrad.functional.mean,
     ],
 )
+@pytest.mark.filterwarnings("ignore:this write is lost")
 def test_a_list_does_not_swallow_the_gradients_of_its_tensors(use):
     x = Tensor([1.0, 2.0])
     with GradManager().attach(x):
