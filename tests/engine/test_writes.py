@@ -74,9 +74,7 @@ def test_a_parameter_that_no_manager_attached_is_named_once():
     optimizer = optim.SGD([unused, by_hand, frozen, *strays], 0.1)
     GradManager().attach(unused)
     by_hand.grad = Tensor(1.0)
-    with pytest.warns(
-        UserWarning, match=r"temperature is never trained.*1 more.*gm\.attach"
-    ) as caught:
+    with pytest.warns(UserWarning, match=r"temperature is never.*1 more.*gm\.attach") as caught:
         optimizer.step().clear_grad().step()
     assert len(caught) == 1
 

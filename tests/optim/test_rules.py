@@ -60,6 +60,7 @@ def follow(name, settings, shapes, steps, seed=0, skipped=0.0):
 
 @pytest.mark.parametrize(("name", "settings"), RULES)
 @given(st.lists(shapes, min_size=1, max_size=4), st.integers(0, 1000))
+@pytest.mark.filterwarnings("ignore:.*is never trained")
 def test_steps_match_pytorch(name, settings, shapes, seed):
     follow(name, settings, shapes, 5, seed, skipped=0.2)
 
