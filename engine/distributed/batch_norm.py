@@ -12,6 +12,7 @@ from ...kernels.dtypes import float32
 from ...kernels.plan import Buffer, Plan
 from ...kernels.pointwise import plan_copy
 from ...kernels.sync_batch_norm import plan_merge_ranks
+from ..autodiff.function import snapshots
 from ..autodiff.tape import External, no_grad
 from ..dispatch import Call, Gradients, Op, apply, is_recorded, observers
 from ..mutation import make_state
@@ -142,9 +143,9 @@ def _fused(
         y, *statistics = apply(op, x, moments, *affine, eps, 1.0 - momentum, *running)
     if observers.tapes:
         rows = [row for row, v in enumerate(affine) if isinstance(v, Tensor)]
-        weight = affine[0]._snapshot() if 0 in rows else affine[0]
+        saved, weight = snapshots((x, affine[0]))
         shared = any(header["tracked"] for header in headers)
-        rule = _Normalised(x._snapshot(), weight, statistics, eps, rows, ranks, shared)
+        rule = _Normalised(saved, weight, statistics, eps, rows, ranks, shared)
         inputs = [x, *(affine[row] for row in rows)]
         gather.record(rule, inputs, [y], headers)
         for tape in observers.tapes:
