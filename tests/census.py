@@ -144,7 +144,8 @@ class Census:
         option = self.config.option
         whole = self.config.args_source != pytest.Config.ArgsSource.ARGS
         chosen = option.keyword, option.markexpr, option.lf, option.part, option.deselect
-        return whole and not (any(chosen) or option.ignore or option.collectonly)
+        fewer = option.ignore, option.sample < 1, option.collectonly
+        return whole and not any(chosen + fewer)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node):

@@ -1,5 +1,6 @@
 import warnings
 from contextlib import nullcontext
+from random import Random
 
 import hypothesis
 import pytest
@@ -28,7 +29,8 @@ def part(text):
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="every class, chip and huge case")
     parser.addoption("--part", type=part, metavar="K/N", help="runs the Kth of N slices of tests")
-    parser.addoption("--seed", type=int, default=0, help="draws other examples of the table")
+    parser.addoption("--sample", type=float, default=1, help="runs about this share of the tests")
+    parser.addoption("--seed", type=int, default=0, help="of the table's examples, and of --sample")
 
 
 def pytest_configure(config):
@@ -38,6 +40,7 @@ def pytest_configure(config):
             driver.stand_in()  # it moves Triton's cache, and all tests should share one
     torch.set_num_threads(1)  # the references are small, and the cores are busy compiling
     config.addinivalue_line("markers", "full: runs only in make test-full")
+    config.addinivalue_line("markers", "grows: tries more in make test-full")
     config.addinivalue_line("markers", "gpu: runs on a real GPU if there is one")
     full = config.getoption("--full")
     hypothesis.settings.register_profile(
@@ -61,9 +64,13 @@ def pytest_collection_modifyitems(config, items):
         parameters = getattr(getattr(item, "callspec", None), "params", {}).values()
         if "gpu" in (*item.fixturenames, *(x for x in parameters if isinstance(x, str))):
             item.add_marker("gpu")
+        if hypothesis.is_hypothesis_test(item.obj) or "pytestconfig" in item.fixturenames:
+            item.add_marker("grows")
     if not config.getoption("--full"):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
     yield  # -m and -k select here
+    seed, share = config.getoption("--seed"), config.getoption("--sample")
+    items[:] = [item for item in items if Random(f"{seed} {item.nodeid}").random() < share]
     number, count = config.getoption("--part") or (1, 1)
     items[:] = items[len(items) * (number - 1) // count : len(items) * number // count]
 

@@ -28,9 +28,9 @@ def ctrl_c_raises():
 
 
 @pytest.fixture
-def places(request):
+def places(pytestconfig):
     """Draws some of the places that a call has."""
-    count = 300 if request.config.getoption("--full") else 9
+    count = 300 if pytestconfig.getoption("--full") else 9
     return lambda total: random.Random(0).sample(range(1, total), min(count, total - 1))
 
 

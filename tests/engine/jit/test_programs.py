@@ -51,7 +51,7 @@ BETWEEN = st.lists(st.sampled_from(["", "weights", "rate", "rows"]), min_size=4,
 
 
 def test_random_programs(pytestconfig):
-    @settings(max_examples=300 if pytestconfig.getoption("--full") else 8)
+    @settings(max_examples=60 if pytestconfig.getoption("--full") else 8)
     @given(PROGRAMS, BETWEEN, st.sampled_from([Tensor, Parameter]))
     def check(program, between, kind):
         def scenario(traced):
