@@ -107,7 +107,7 @@ def test_the_full_run_gives_each_row_every_dtype_layout_and_target(seed):
         assert {x.target for x in met} == set(TARGETS), row.name
 
 
-def test_operands_of_one_shape_differ():
+def test_operands_of_one_shape_are_drawn_apart():
     for number in range(8):
         draw = Draw(Class(), number)
         assert draw.tensor(9).tolist() != draw.tensor(9).tolist()
