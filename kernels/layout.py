@@ -48,6 +48,8 @@ class Layout:
         key = (shape, strides, dtype, aligned)
         self = cls._known.get(key)
         if self is None:
+            if math.prod(filter(None, shape)) * dtype.itemsize >= 2**63:  # a kernel's would wrap
+                raise MemoryError(f"the shape {shape} is past a tensor's limit of 2**63 bytes")
             self = super().__new__(cls)
             self.shape, self.strides, self.dtype = Shape(shape), strides, dtype
             self.aligned, self.size, self.is_float = aligned, math.prod(shape), dtype in FLOATS

@@ -102,7 +102,7 @@ def arange(
         raise ValueError("arange: the step cannot be 0")
     whole = all(isinstance(x, int) for x in (start, stop, step))
     dtype = as_dtype((int if whole else float) if dtype is None else dtype)
-    size = len(range(start, stop, step)) if whole else max(0, math.ceil((stop - start) / step))
+    size = max(0, -((start - stop) // step) if whole else math.ceil((stop - start) / step))
     for end in (start, start + (size - 1) * step) if size else ():
         check_fits("arange", int(end), dtype)
     if (start, step) == (0, 1):

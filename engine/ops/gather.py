@@ -156,8 +156,9 @@ def one_hot(inp: Tensor, num_classes: int) -> Tensor:
     inp = tensor_argument(inp)
     check_integers("one_hot", "the labels", inp)
     classes = as_count("one_hot", "num_classes", num_classes, least=1)
+    columns = arange(classes, device=inp.device)  # first, since it refuses too many
     labels = expand_dims(apply(RowNumbers((classes,), "one_hot"), inp), -1)
-    return astype(labels == arange(classes, device=inp.device), int32)
+    return astype(labels == columns, int32)
 
 
 def cond_take(mask: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:

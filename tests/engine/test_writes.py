@@ -139,6 +139,17 @@ def test_no_cache_is_taken():
     assert Tensor(2.0, no_cache=True).item() == Parameter(2.0, no_cache=True).item() == 2
 
 
-def test_a_shape_past_all_memory_is_refused_by_its_size():
-    with pytest.raises(MemoryError, match=r"limit of 2\*\*63 bytes"):
-        F.zeros((2**40, 2**40))
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: F.zeros((2**40, n >> 40)),
+        lambda n: F.zeros((0, n)),
+        lambda n: F.broadcast_to(F.ones(4), (n, 4)).sum(),
+        lambda n: F.arange(n),
+        lambda n: F.one_hot(Tensor([1]), n),
+    ],
+)
+def test_a_shape_past_all_memory_is_refused_by_its_size(make):
+    with pytest.raises((MemoryError, OverflowError), match=r"limit of 2\*\*63|not fit in int32"):
+        make(2**80)
+    assert F.ones(1).item() == 1
