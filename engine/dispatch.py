@@ -13,7 +13,7 @@ from ..kernels.layout import Layout
 from ..kernels.plan import Buffer, Plan
 from .device import get_device
 from .device.base import NOT_RUN, Device, Run, Storage
-from .mutation import make_state
+from .mutation import make_all_state
 from .observers import observers
 from .tensor import Tensor, wrap
 
@@ -181,8 +181,7 @@ def apply(op: Op, *inputs: Any, device: Device | None = None) -> Any:
         op, inputs = observers.autocast.cast(op, inputs)
     tracer = observers.tracer
     if op.writes:
-        for position in op.writes:
-            make_state(inputs[position])
+        make_all_state(map(inputs.__getitem__, op.writes))
 
     key: list[Any] = [op]
     for x in inputs:

@@ -11,10 +11,9 @@ import dis
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from ..kernels.layout import VECTOR_BYTES
@@ -74,8 +73,8 @@ def will_set(table: MutableMapping[Any, Any], key: Any) -> None:
 def _is_shared(x: Tensor) -> bool:
     """Whether a view, a `detach()` or a tape holds its storage too."""
     tracer = observers.tracer
-    own = 3 if tracer and tracer.holds(x._storage) else 2  # with the attribute and the argument
-    return sys.getrefcount(x._storage) > own
+    is_in_trace = tracer and (x._storage.slot is not None or x._storage in tracer.state_in_use())
+    return sys.getrefcount(x._storage) > (3 if is_in_trace else 2)  # the field and the argument
 
 
 def still_held(storages: list[Storage]) -> list[bool]:
@@ -118,11 +117,14 @@ def make_state(x: Tensor) -> Tensor:
     return x
 
 
-def make_all_state(state: list[Tensor]) -> None:
-    """`make_state` for what is state already, and seldom has an alias."""
-    if sum(map(sys.getrefcount, map(attrgetter("_storage"), state))) > 2 * len(state):
-        for x in state:
+def make_all_state(tensors: Iterable[Tensor]) -> None:
+    """`make_state` for each, which is quick for what is state already and has no alias."""
+    tracer, is_recorded = observers.tracer, observers.recorder is not None
+    in_use = tracer.state_in_use() if tracer else ()
+    for x in tensors:
+        if is_recorded or not x._pinned or sys.getrefcount(x._storage) > 2 + (x._storage in in_use):
             make_state(x)
+            in_use = tracer.state_in_use() if tracer else ()  # a copy may have begun a segment
 
 
 def _copy_on_write(x: Tensor) -> None:
@@ -256,9 +258,11 @@ def get_attribute(field: str, x: Tensor) -> Any:
 def set_attribute(field: str, x: Tensor, value: Tensor | None) -> None:
     if observers.recorder is not None:
         observers.recorder.note_attribute(x, field, written=True)
-    if getattr(x, field, None) is not value:
+    if (old := getattr(x, field, None)) is not value:
         if (tracer := observers.tracer) and x._born < tracer.journal.first_key:
-            will_set(vars(x), field)
+            undo = tracer.journal.undo
+            if (key := (id(x), field)) not in undo:
+                undo[key] = partial(setattr, x, field, old)
         setattr(x, field, value)
         version.stamp = new_key()
 

@@ -118,12 +118,13 @@ class FusedOptimizer(Optimizer):
         keys = (*names, "step") if self._counts_steps else names
         for tensor in settings.values() if isinstance(group["lr"], Tensor) else ():
             tensor[0] = group["lr"]
+        needed = set(keys)
         launches: dict[tuple[Device, Tensor | None], list[list[Tensor]]] = {}
         for p in group["params"]:
             if p.grad is not None:
-                if any(name not in self._state.get(p, ()) for name in names):
+                if not self._state.get(p, {}).keys() >= needed:
                     self._create_state(group)  # momentum has just been turned on
-                member = [p, *(self._state[p][key] for key in keys)]
+                member = [p, *map(self._state[p].__getitem__, keys)] if keys else [p]
                 launches.setdefault((p.device, found_inf(p)), []).append(member)
         for (device, flag), members in launches.items():
             skip = None if flag is None else as_tensor(flag, bool_, device)

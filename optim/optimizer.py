@@ -33,8 +33,10 @@ found_inf: Callable[[Tensor], Tensor | None] = partial(get_attribute, "_found_in
 
 
 def set_found_inf(tensors: Iterable[Tensor], flag: Tensor | None) -> None:
+    is_recorded = observers.recorder is not None
     for x in tensors:
-        set_attribute("_found_inf", x, flag)
+        if is_recorded or getattr(x, "_found_inf", None) is not flag:  # without a scaler, never
+            set_attribute("_found_inf", x, flag)
 
 
 class Optimizer:

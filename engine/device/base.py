@@ -142,21 +142,27 @@ class Device(ABC):
         self._collect()
         return self._allocated
 
-    def _collect(self) -> None:
+    def _collect(self, wanted: int = -1) -> Block | None:
+        """Makes the freed blocks spare, up to one of the size `wanted`, which goes on counting."""
+        freed = self._freed
         try:
-            while self._freed:
-                block = self._freed.pop()
-                self._allocated -= block.nbytes
+            while freed:
+                block = freed.pop()
                 if block.memory is not None:
+                    if block.nbytes == wanted:
+                        return block
                     self._spare[block.nbytes].append(block)
+                self._allocated -= block.nbytes
         except IndexError:  # another thread has taken the last
             pass
+        return None
 
     def allocate(self, nbytes: int) -> Storage:
-        if self._freed:
-            self._collect()
         if self._side_stream and self._side_stream():  # reuse is safe only on the same stream
+            self._collect()
             block = self._new_block(nbytes, kept=False)
+        elif self._freed and (freed := self._collect(nbytes)):
+            return Storage(self, freed, nbytes)
         else:
             try:
                 block = self._spare[nbytes].pop()
@@ -176,8 +182,6 @@ class Device(ABC):
                     while blocks:
                         blocks.pop().release = int  # which had referred to the block
                 self._spare.clear()
-        if nbytes >= 2**63:
-            raise MemoryError(f"a tensor of {nbytes:.3g} bytes is past the limit of 2**63 bytes")
         memory = self._obtain(nbytes)
         block = Block(memory, memory.data_ptr(), nbytes)
         block.release = partial(self._freed.append, block if kept else Block(None, 0, nbytes))

@@ -43,17 +43,16 @@ class Segment:
         """Defers an op, and returns a storage for each block that it asks for."""
         # This runs for every op of every step, so it leaves all that it can to `graph_of`.
         calls, state, spare, known, made = self._calls, self.state, self._spare, self._made, []
-        count = len(known)
-        for x in inputs:  # first, so that a refused op leaves nothing behind
-            slot = x._storage.slot if isinstance(x, Tensor) else None
-            if slot is not None and (slot >= count or known[slot] is not x._storage):
-                raise RuntimeError(NOT_RUN)
+        count, before = len(known), (len(calls), len(self._numbers), len(state), len(self._windows))
         calls.append(loaded)
         for x in inputs:
             if isinstance(x, Tensor):
                 storage = x._storage
-                if storage.slot is not None:
-                    calls += "made", storage.slot, x._offset
+                if (slot := storage.slot) is not None:
+                    if slot >= count or known[slot] is not storage:
+                        self._cut_back(*before)
+                        raise RuntimeError(NOT_RUN)
+                    calls += "made", slot, x._offset
                 elif storage.is_state:
                     calls += "state", state.setdefault(storage, len(state)), x._offset
                 else:
@@ -68,6 +67,12 @@ class Segment:
             made.append(storage)
         self.room -= 1
         return made
+
+    def _cut_back(self, calls: int, numbers: int, state: int, windows: int) -> None:
+        """To these lengths, so that a refused op leaves nothing behind."""
+        del self._calls[calls:], self._numbers[numbers:]
+        self.state = {x: number for x, number in self.state.items() if number < state}
+        self._windows = {x: number for x, number in self._windows.items() if number < windows}
 
     def _window(self, storage: Storage, offset: int, layout: Layout) -> tuple[str, int, int]:
         (low, high), itemsize = layout.reach, layout.dtype.itemsize

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -173,8 +173,8 @@ class Tracer:
 
     # For mutation.py
 
-    def holds(self, storage: Storage) -> bool:
-        return bool(self.segment and (storage in self.segment.state or storage.slot is not None))
+    def state_in_use(self) -> Container[Storage]:
+        return self.segment.state if self.segment else ()
 
     def defer_copy(self, x: Tensor) -> Storage:
         return Tracer.defer(self, planned((Cast(x.dtype), x._layout), x.device), [x])[0]

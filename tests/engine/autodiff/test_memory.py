@@ -170,7 +170,7 @@ def chain(length, slope=False):
 
 
 def test_a_chain_of_a_hundred_thousand_ops():
-    chain(2)
+    assert_close(chain(2), every(1))  # which also imports numpy.testing
     objects, held = len(gc.get_objects()), tilegrad.get_allocated_memory()
     assert_close(chain(100_000), every(1))
     assert tilegrad.get_allocated_memory() == held
