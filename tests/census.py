@@ -143,7 +143,8 @@ class Census:
     def saw_every_test(self):
         option = self.config.option
         whole = self.config.args_source != pytest.Config.ArgsSource.ARGS
-        chosen = option.keyword, option.markexpr, option.lf, option.part, option.deselect
+        failed = getattr(option, "lf", False)  # which comes with the cache plugin
+        chosen = option.keyword, option.markexpr, failed, option.part, option.deselect
         fewer = option.ignore, option.sample < 1, option.collectonly
         return whole and not any(chosen + fewer)
 

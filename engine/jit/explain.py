@@ -8,7 +8,7 @@ from .dependencies import longest_chain
 from .graph import bytes_moved
 from .program import Program
 
-_NOT_SIZES = ("AXIS", "NEUTRAL")  # the integer constants of our kernels that are no side of a tile
+_NOT_SIZES = ("AXIS", "BAND", "NEUTRAL")  # our kernels' integer constants that are no tile's side
 
 
 def _tile(launch: Launch) -> str:

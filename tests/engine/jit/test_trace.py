@@ -331,7 +331,7 @@ def test_it_can_be_profiled_and_explained(mode, capsys):
 
 
 def test_a_chips_plan_is_explained(gpu, capsys):
-    f = trace(lambda x: ((x @ x).max(), x.sum()), static=True)
+    f = trace(lambda x: ((x @ x).max(), x.sum()))
     f(F.ones((64, 64)))
     f.explain()
     _, header, product, *_, moved, chain, _, _ = capsys.readouterr().out.splitlines()
