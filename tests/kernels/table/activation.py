@@ -4,9 +4,10 @@ import torch
 from torch.nn import functional as T
 
 import tilegrad.functional as F
+from tilegrad.engine.ops import elementary
 
 from ..row import INTEGERS, TWICE, Class, Row
-from .pointwise import EXTREME, one, one_positive, two, two_positive
+from .pointwise import EXTREME, INT32, one, one_positive, two, two_positive
 
 
 def spread(low, high):
@@ -24,6 +25,11 @@ def shift(name, reference):
     return Row(
         name, getattr(F, name), reference, operands, classes=(Class("int32"),), dtypes=INTEGERS
     )
+
+
+def bitwise(name):
+    ours, theirs = getattr(elementary, name), getattr(torch, name)
+    return Row(name, ours, theirs, two, "pointwise", (INT32,), INTEGERS, 1)
 
 
 def with_slopes(d):
@@ -46,6 +52,7 @@ ROWS = [
     function("isinf", torch.isinf, classes=(EXTREME,)),
     shift("left_shift", torch.bitwise_left_shift),
     shift("right_shift", torch.bitwise_right_shift),
+    *map(bitwise, ("bitwise_and", "bitwise_or", "bitwise_xor")),
     function("gelu", T.gelu, WIDE, "mixing"),
     Row(
         "gelu-tanh",

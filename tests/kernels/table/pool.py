@@ -42,6 +42,15 @@ ROWS = [
         classes=(Class(),),
         examples=1,
     ),
+    Row(
+        "max_pool2d-ties",
+        F.max_pool2d,
+        maxima,
+        lambda d: (d.ties(2, 3, 5, 7), (2, 3), (1, 2), (0, 1)),
+        "mixing",
+        (Class(),),
+        examples=1,
+    ),
     Row("avg_pool2d", F.avg_pool2d, means, windows, "linear", MIXED[::2], examples=5),
     Row(
         "avg_pool2d-padding",

@@ -30,6 +30,11 @@ def skinny_layer(d):
     return d.tensor(rows, inputs), d.tensor(7, inputs), d.tensor(7)
 
 
+def with_a_frozen_weight(f):
+    """A keyword gets no gradient."""
+    return lambda x, bias, weight: f(x, weight, bias)
+
+
 def large(d):
     return d.tensor(d.size(129, 300), 72), d.tensor(72, d.pick(136, 264))
 
@@ -88,6 +93,15 @@ ROWS = [
         lambda d: (d.tensor(5, 101), d.tensor(1301, 101), d.tensor(1301)),
         "linear",
         (Class(order=0),),
+        examples=1,
+    ),
+    Row(
+        "linear-frozen",
+        with_a_frozen_weight(F.linear),
+        with_a_frozen_weight(linear),
+        lambda d: (d.tensor(5, 7), d.tensor(3), {"weight": d.tensor(3, 7)}),
+        "mixing",
+        (Class(),),
         examples=1,
     ),
     Row("linear-split", F.linear, linear, skinny_layer, "linear", SPLIT, examples=3),

@@ -96,6 +96,13 @@ ROWS = [
         examples=1,
     ),
     same("split", torch.tensor_split, (3, 1), ([2, 5], 1)),
+    row(
+        "split-one",  # the other parts get no gradient
+        lambda x: F.split(x, [2, 5], 1)[1],
+        lambda x: x[:, 2:5],
+        lambda d: (d.tensor(5, 7),),
+        examples=1,
+    ),
     same("flip", torch.flip, ((1,),)),
     same("roll", torch.roll, (3, 1), (-9, 1)),
     same("repeat", torch.repeat_interleave, (3, 1)),
@@ -172,6 +179,14 @@ ROWS = [
         lambda d: (d.tensor(37), d.positive(37) / 2),
         (TWICE,),
         "mixing",
+    ),
+    row(
+        "binary_cross_entropy-probabilities",
+        lambda p, label: F.binary_cross_entropy(p, label, with_logits=False),
+        lambda p, label: -(label * p.log() + (1 - label) * (1 - p).log()).mean(),
+        lambda d: (d.positive(37) * 0.4, d.positive(37) / 2),
+        kind="mixing",
+        examples=1,
     ),
     row(
         "hinge_loss",

@@ -132,10 +132,10 @@ ROWS = [
         lambda x, weight, bias: T.instance_norm(x.contiguous(), weight=weight, bias=bias),
         images,
         "mixing",
-        (Class(order=0),),
+        (PLAIN,),
         examples=1,
     ),
-    Row("lstm_cell", lstm_cell, lstm, gates(4), "mixing", (PLAIN,), examples=2),
+    Row("lstm_cell", lstm_cell, lstm, gates(4), "mixing", examples=2),
     Row(
         "lstm_cell-state",  # the memory gets no gradient
         lambda *xs: lstm_cell(*xs)[0],
@@ -145,5 +145,5 @@ ROWS = [
         (PLAIN,),
         examples=1,
     ),
-    Row("gru_cell", gru_cell, gru, gates(3), "mixing", (PLAIN,), examples=2),
+    Row("gru_cell", gru_cell, gru, gates(3), "mixing", examples=2),
 ]

@@ -84,7 +84,7 @@ def warp(x, mat, out_shape, border_mode, border_val, interp_mode):
     return torch.lerp(*rows, (down - top)[:, None])
 
 
-def warping(function, rows, border_mode, interp_mode):
+def warping(function, rows, border_mode, interp_mode, within=VALUES):
     def matrices(rng, shape):
         """No point falls on a pixel's edge, where rounding would decide the gradient."""
         mat = rng.integers(-6, 7, shape) / 4 + [0, 0, 1 / 32]
@@ -97,7 +97,7 @@ def warping(function, rows, border_mode, interp_mode):
         return d.tensor(3, 3, 5, 7), mat, (3, 5), options
 
     name = f"{function.__name__}-{border_mode}"
-    return Row(name, function, warp, operands, "mixing", (VALUES,), examples=2)
+    return Row(name, function, warp, operands, "mixing", (within,), examples=2)
 
 
 def boxes(d):
@@ -178,7 +178,7 @@ ROWS = [
         (VALUES,),
         examples=3,
     ),
-    warping(F.warp_perspective, 3, "replicate", "linear"),
+    warping(F.warp_perspective, 3, "replicate", "linear", PLAIN),
     warping(F.warp_affine, 2, "constant", "linear"),
     warping(F.warp_affine, 2, "reflect", "nearest"),
     warping(F.warp_affine, 2, "reflect_101", "linear"),
