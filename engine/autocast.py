@@ -56,6 +56,10 @@ class autocast(ContextDecorator):
 
     It is a context manager or a decorator, and holds for its own thread. Weights and their
     gradients keep their dtype. `autocast(False)` turns it off for a region.
+
+    >>> with tilegrad.amp.autocast():
+    ...     print(F.matmul(F.ones((5, 7)), F.ones((7, 3))).dtype)
+    float16
     """
 
     def __init__(

@@ -10,7 +10,11 @@ from .module import Module
 
 
 class Sequential(Module):
-    """Applies modules one after another. They are named 0, 1, 2, or by the keys of one dict."""
+    """Applies modules one after another. They are named 0, 1, 2, or by the keys of one dict.
+
+    >>> list(nn.Sequential(nn.Linear(7, 3), nn.ReLU()).state_dict())
+    ['0.bias', '0.weight']
+    """
 
     def __init__(self, *args: Any, name: str | None = None) -> None:
         super().__init__(name)

@@ -33,7 +33,12 @@ _GAINS = {**dict.fromkeys(_LINEAR, 1.0), "tanh": 5 / 3, "relu": math.sqrt(2)}
 
 
 def fill_(tensor: Tensor, val: float) -> None:
-    """Sets every element to `val`."""
+    """Sets every element to `val`.
+
+    >>> nn.init.fill_(weight := Parameter(np.zeros(3)), 0.5)
+    >>> weight.tolist()
+    [0.5, 0.5, 0.5]
+    """
     tensor.set_value(full_like(tensor, val))
 
 

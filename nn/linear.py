@@ -11,6 +11,9 @@ class Linear(Module):
     """x @ weight.T + bias: (..., in_features) -> (..., out_features).
 
     The weight starts normal with deviation 1 / sqrt(in_features), and the bias at zero.
+
+    >>> nn.Linear(7, 3)(F.ones((5, 7))).shape
+    (5, 3)
     """
 
     def __init__(

@@ -178,11 +178,21 @@ class LSTMCell(_Cell, _Lstm):
     """One step of an LSTM: `h, c = cell(x, (h, c))`. The state starts at zero if it is left out.
 
     x is (N, input_size), and h and c are (N, hidden_size).
+
+    The sum `W x + b + U h + b'` is cut into the gates i, f, g and o. The new c is
+    `sigmoid(f) * c + sigmoid(i) * tanh(g)`, and the new h is `sigmoid(o) * tanh(c)`.
+
+    >>> [y.shape for y in nn.LSTMCell(7, 9)(F.ones((5, 7)))]
+    [(5, 9), (5, 9)]
     """
 
 
 class GRUCell(_Cell, _Gru):
-    """One step of a GRU: `h = cell(x, h)`, with x as (N, input_size) and h as (N, hidden_size)."""
+    """One step of a GRU: `h = cell(x, h)`, with x as (N, input_size) and h as (N, hidden_size).
+
+    `W x + b` is cut into xr, xz and xn, and `U h + b'` into hr, hz and hn. With
+    `z = sigmoid(xz + hz)`, the new h is `z * h + (1 - z) * tanh(xn + sigmoid(xr + hr) * hn)`.
+    """
 
 
 class RNN(_Layers, _Plain):

@@ -13,6 +13,11 @@ def clip_grad_norm(tensors: Tensor | Iterable[Tensor], max_norm: float, ord: flo
     """Scales the tensors' gradients down so that their norm, as one vector, is at most `max_norm`.
 
     Returns the norm before clipping, as a float32 tensor: nothing here waits for the device.
+
+    >>> p = Parameter([0.0, 0.0, 0.0])
+    >>> p.grad = Tensor([2.0, 3.0, 6.0])
+    >>> optim.clip_grad_norm([p], 1.0).item()
+    7.0
     """
     order = float(ord)
     if not max_norm >= 0:

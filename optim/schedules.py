@@ -101,7 +101,13 @@ class MultiStepLR(LRScheduler):
 
 
 class StepLR(LRScheduler):
-    """Multiplies the rate by `gamma` after every `step_size` steps."""
+    """Multiplies the rate by `gamma` after every `step_size` steps.
+
+    >>> optimizer = optim.SGD([Parameter([1.0])], lr=1.0)
+    >>> optim.StepLR(optimizer, step_size=1, gamma=0.5).step()
+    >>> optimizer.param_groups[0]["lr"]
+    0.5
+    """
 
     def __init__(
         self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1
@@ -144,7 +150,10 @@ def _half_cosine(fraction: float) -> float:
 
 
 class CosineAnnealingLR(LRScheduler):
-    """Half a cosine from the initial rate down to `eta_min`, over `T_max` steps."""
+    """Half a cosine from the initial rate down to `eta_min`, over `T_max` steps.
+
+    At step t it is `eta_min + (initial - eta_min) * (1 + cos(pi * t / T_max)) / 2`.
+    """
 
     def __init__(
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1

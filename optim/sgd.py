@@ -12,6 +12,12 @@ class SGD(FusedOptimizer):
     """g += weight_decay * p; v = momentum * v + g; p -= lr * v.
 
     With `nesterov`, the step is along g + momentum * v instead.
+
+    >>> p = Parameter([1.0, 2.0, 3.0])
+    >>> p.grad = F.ones(3)
+    >>> _ = optim.SGD([p], lr=0.5).step()
+    >>> p.tolist()
+    [0.5, 1.5, 2.5]
     """
 
     _rule = sgd

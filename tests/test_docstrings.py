@@ -50,6 +50,12 @@ def test_the_examples_in_a_module(name, tmp_path, monkeypatch):
         pytest.fail(report, pytrace=False)
 
 
+def test_each_family_of_ops_has_an_example():
+    functions = (x for name in F.__all__ if callable(x := getattr(F, name)))
+    families = {x.__module__ for x in functions if ".ops." in x.__module__}
+    assert families - set(modules_with_examples()) == set()
+
+
 def test_an_example_that_shows_a_wrong_result_fails():
     def example(shown):
         text = f">>> F.relu(Tensor([-1.0, 2.0])).tolist()\n{shown}"

@@ -83,6 +83,9 @@ def grad(
     `argnums` picks the argument, or several for a tuple of gradients. An argument may be tensors in
     lists, tuples and dicts, and its gradient is nested alike. With `has_aux`, `f` returns
     `(value, aux)` and the new function `(gradient, aux)`.
+
+    >>> tilegrad.autodiff.grad(lambda x: x * x)(Tensor(3.0)).item()
+    6.0
     """
     both = value_and_grad(f, argnums, has_aux)
 

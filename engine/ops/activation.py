@@ -70,17 +70,23 @@ _logsigmoid = Pointwise(activation.logsigmoid, "float", x=lambda grad, x: grad *
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    """x Φ(x), where Φ is the normal distribution. `approximate="tanh"` is GPT-2's form."""
+    """x Φ(x), where Φ is the normal distribution. `approximate="tanh"` is GPT-2's form.
+
+    The result has the shape of x.
+
+    >>> F.gelu(Tensor([-1.0, 0.0, 1.0])).numpy().round(3)
+    array([-0.159, 0. , 0.841], dtype=float32)
+    """
     return _GELUS[as_choice("gelu", "approximate", approximate, _GELUS)](x)
 
 
 def silu(x: Tensor) -> Tensor:
-    """x sigmoid(x)."""
+    """x sigmoid(x), in the shape of x."""
     return _silu(x)
 
 
 def leaky_relu(inp: Tensor, negative_slope: float = 0.01) -> Tensor:
-    """x where it is positive, and x * negative_slope elsewhere."""
+    """x where it is positive, and x * negative_slope elsewhere, in the input's shape."""
     return _prelu(inp, float(negative_slope))
 
 
@@ -100,25 +106,25 @@ def prelu(x: Tensor, y: Tensor) -> Tensor:
 
 
 def relu6(x: Tensor) -> Tensor:
-    """min(max(x, 0), 6)."""
+    """min(max(x, 0), 6), in the shape of x."""
     return _relu6(x)
 
 
 def hsigmoid(x: Tensor) -> Tensor:
-    """relu6(x + 3) / 6."""
+    """relu6(x + 3) / 6, in the shape of x."""
     return _hsigmoid(x)
 
 
 def hswish(x: Tensor) -> Tensor:
-    """x * relu6(x + 3) / 6."""
+    """x * relu6(x + 3) / 6, in the shape of x."""
     return _hswish(x)
 
 
 def softplus(inp: Tensor) -> Tensor:
-    """log(1 + exp(x)), without its overflow."""
+    """log(1 + exp(x)), without its overflow, in the input's shape."""
     return _softplus(inp)
 
 
 def logsigmoid(inp: Tensor) -> Tensor:
-    """log(sigmoid(x)), without its underflow."""
+    """log(sigmoid(x)), without its underflow, in the input's shape."""
     return _logsigmoid(inp)

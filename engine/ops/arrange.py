@@ -28,14 +28,17 @@ _PADDINGS = {
 
 
 def flip(inp: Tensor, axis: Axes = None) -> Tensor:
-    """Reverses these axes, or all. The result is a view."""
+    """Reverses these axes, or all. The result is a view, in the input's shape."""
     inp = tensor_argument(inp)
     axes = as_axes("flip", axis, inp.ndim)
     return inp[tuple(slice(None, None, -1 if a in axes else 1) for a in range(inp.ndim))]
 
 
 def roll(inp: Tensor, shift: Any, axis: Axes = None) -> Tensor:
-    """Shifts along each axis, and what falls off comes round. With no axis, as if flattened."""
+    """Shifts along each axis, and what falls off comes round. With no axis, as if flattened.
+
+    The result has the input's shape, and along an axis of n, out[(i + shift) % n] = inp[i].
+    """
     x = tensor_argument(inp)
     if axis is None:
         return reshape(roll(flatten(x), shift, 0), x.shape)
@@ -53,6 +56,8 @@ def repeat(inp: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
     """Repeats each element along an axis, as in NumPy. With no axis, of the flattened tensor.
 
     `repeats` is one count, or a list with a count for each element.
+
+    For one count and axis 0, (A, B) -> (A * repeats, B).
     """
     x = tensor_argument(inp)
     x, axis = (flatten(x), 0) if axis is None else (x, as_axis("repeat", axis, x.ndim))
@@ -66,7 +71,10 @@ def repeat(inp: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
 
 
 def tile(inp: Tensor, reps: Any) -> Tensor:
-    """Lays copies of the whole tensor side by side, `reps[i]` along axis i, as in NumPy."""
+    """Lays copies of the whole tensor side by side, `reps[i]` along axis i, as in NumPy.
+
+    For two counts, (A, B) -> (A * reps[0], B * reps[1]).
+    """
     x, counts = tensor_argument(inp), as_shape("tile", reps)
     ndim = max(x.ndim, len(counts))
     counts, shape = ((1,) * (ndim - len(sizes)) + sizes for sizes in (counts, x.shape))
@@ -80,6 +88,11 @@ def pad(src: Tensor, pad_width: Any, mode: str = "constant", constant_value: flo
     """Pads each axis by its pair (before, after), as in NumPy.
 
     `mode` is "constant", "reflect", "symmetric", "wrap", or "edge", also called "replicate".
+
+    An axis of n becomes one of before + n + after.
+
+    >>> F.pad(Tensor([1.0, 2.0, 3.0]), [(2, 0)]).tolist()
+    [0.0, 0.0, 1.0, 2.0, 3.0]
     """
     x, mode = tensor_argument(src), as_choice("pad", "the mode", mode, ("constant", *_PADDINGS))
     listed = pad_width if np.iterable(pad_width) else [pad_width]
@@ -114,7 +127,10 @@ def pixel_shuffle(inp: Tensor, upscale_factor: int) -> Tensor:
 
 
 def meshgrid(*inputs: Tensor, indexing: str = "xy") -> list[Tensor]:
-    """Views of k vectors on the grid that they span. "xy" swaps the first two axes of "ij"."""
+    """Views of k vectors on the grid that they span. "xy" swaps the first two axes of "ij".
+
+    With "ij", (A,) and (B,) -> (A, B) and (A, B).
+    """
     vectors, axes = [tensor_argument(x) for x in inputs], list(range(len(inputs)))
     if any(x.ndim > 1 for x in vectors):
         raise ValueError(f"meshgrid: needs vectors, got the shapes {[x.shape for x in vectors]}")
@@ -162,7 +178,10 @@ def eye(N: Any, M: int | None = None, dtype: Any = "float32", device: DeviceLike
 
 
 def diag(inp: Tensor, k: int = 0) -> Tensor:
-    """The k-th diagonal above the main one of a matrix, or the matrix with a vector there."""
+    """The k-th diagonal above the main one of a matrix, or the matrix with a vector there.
+
+    For k = 0, (M, N) -> (min(M, N),), and (N,) -> (N, N).
+    """
     x = tensor_argument(inp)
     if x.ndim == 1:
         size = len(x) + abs(k)

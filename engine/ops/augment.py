@@ -23,6 +23,9 @@ def crop(inp: Tensor, top: Any, left: Any, size: Any) -> Tensor:
     """A window of `size` from each image: (N, C, H, W) -> (N, C, *size), of any dtype.
 
     `top` and `left` are integers, one for all images or (N,). Beyond the image there are zeros.
+
+    >>> F.crop(Tensor([[[[1.0, 2.0, 3.0]]]]), 0, 1, (1, 3)).tolist()
+    [[[[2.0, 3.0, 0.0]]]]
     """
     x, size = tensor_argument(inp), as_pair("crop", "size", size)
     check_images("crop", x)
@@ -42,7 +45,10 @@ def crop(inp: Tensor, top: Any, left: Any, size: Any) -> Tensor:
 
 
 def random_crop(inp: Tensor, size: Any, padding: Any = 0) -> Tensor:
-    """A `crop` at a random place in each image, as if that had `padding` zeros on all sides."""
+    """A `crop` at a random place in each image, as if that had `padding` zeros on all sides.
+
+    It takes (N, C, H, W) and gives (N, C, *size).
+    """
     x, size = tensor_argument(inp), as_pair("random_crop", "size", size)
     check_images("random_crop", x)
     margins, starts = as_pair("random_crop", "padding", padding, least=0), []

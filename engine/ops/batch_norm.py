@@ -119,6 +119,11 @@ def batch_norm(
     In training the statistics are the batch's, and the running ones become
     `momentum * running + (1 - momentum) * batch`, with the unbiased variance. With `inplace=False`
     they are left alone, and the result is (output, new mean, new variance).
+
+    The statistics, `weight` and `bias` have C elements each, and the output has the input's shape.
+
+    >>> F.batch_norm(Tensor([[1.0], [3.0]]), training=True, eps=0).tolist()
+    [[-1.0], [1.0]]
     """
     x = tensor_argument(inp)
     vectors = checked_vectors("batch_norm", x, running_mean, running_var, weight, bias, training)

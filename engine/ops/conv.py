@@ -185,6 +185,12 @@ def conv2d(
     `stride`, `padding` and `dilation` are each an integer or (height, width). The bias is (O,).
     `padding` may be "valid", or "same", which gives ceil(H / stride) rows.
     A grouped weight may also have MegEngine's shape, (groups, O / groups, C / groups, kh, kw).
+
+    H' is `(H + 2 * padding - dilation * (kh - 1) - 1) // stride + 1`. With one group,
+    `out[n, o, i, j] = sum(sliding_window(inp)[n, :, i, j] * weight[o]) + bias[o]`.
+
+    >>> F.conv2d(Tensor([[[[1.0, 2.0, 3.0]]]]), Tensor([[[[1.0, 10.0]]]])).tolist()
+    [[[[21.0, 32.0]]]]
     """
     inp = tensor_argument(inp, weight)
     weight = ungrouped("conv2d", weight, inp, groups, "O, C, kh, kw")

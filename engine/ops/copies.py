@@ -54,7 +54,14 @@ class Transfer(Op):
 
 
 def copy(inp: Tensor, device: DeviceLike = None) -> Tensor:
-    """A copy on the same device, or on another. Gradients flow back through it."""
+    """A copy, in the input's shape, on the same device or another. Gradients flow back through it.
+
+    >>> x = Tensor([1.0, 2.0, 3.0])
+    >>> y = F.copy(x)
+    >>> x += 1
+    >>> y.tolist()
+    [1.0, 2.0, 3.0]
+    """
     inp = tensor_argument(inp)
     if device is None or get_device(device) is inp.device:
         return apply(Cast(inp.dtype), inp)

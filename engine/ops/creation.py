@@ -43,7 +43,7 @@ def as_number(op: str, value: Any, dtype: DType) -> float:
 
 
 def full(shape: Any, value: Any, dtype: Any = None, device: DeviceLike = None) -> Tensor:
-    """A tensor with `value` everywhere. The dtype follows the value unless it is given."""
+    """A tensor of this shape with `value` everywhere. The dtype follows the value by default."""
     shape = as_shape("full", shape)
     if isinstance(value, Tensor):
         dtype = value.dtype if dtype is None else as_dtype(dtype)
@@ -54,12 +54,12 @@ def full(shape: Any, value: Any, dtype: Any = None, device: DeviceLike = None) -
 
 
 def zeros(shape: Any, dtype: Any = "float32", device: DeviceLike = None) -> Tensor:
-    """A tensor of zeros."""
+    """A tensor of zeros with this shape."""
     return full(shape, 0.0, dtype, device)
 
 
 def ones(shape: Any, dtype: Any = "float32", device: DeviceLike = None) -> Tensor:
-    """A tensor of ones."""
+    """A tensor of ones with this shape."""
     return full(shape, 1.0, dtype, device)
 
 
@@ -95,6 +95,9 @@ def arange(
     """start, start + step, and so on, up to but not including `stop`.
 
     The result is int32 if all three are integers, and float32 otherwise.
+
+    >>> F.arange(1, 7, 2).tolist()
+    [1, 3, 5]
     """
     start, stop = (0, start) if stop is None else (start, stop)
     start, stop, step = (x.item() if hasattr(x, "item") else x for x in (start, stop, step))
@@ -115,7 +118,7 @@ def arange(
 def linspace(
     start: Any, stop: Any, num: Any, dtype: Any = "float32", device: DeviceLike = None
 ) -> Tensor:
-    """`num` evenly spaced values from `start` to `stop`, both included."""
+    """A vector of `num` evenly spaced values from `start` to `stop`, both included."""
     count, start, stop = as_count("linspace", "num", num), float(start), float(stop)
     index, step = arange(count, device=device), (stop - start) / max(count - 1, 1)
     # Each half is measured from its own end, so that both ends are exact.

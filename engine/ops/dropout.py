@@ -34,7 +34,13 @@ def threshold_and_boost(probability: float) -> tuple[int, float]:
 
 
 def dropout(inp: Tensor, drop_prob: float, training: bool = True) -> Tensor:
-    """In training, zeroes each value with this probability and scales the rest by 1 / (1 - p)."""
+    """In training, zeroes each value with this probability and scales the rest by 1 / (1 - p).
+
+    The result has the input's shape.
+
+    >>> sorted(set(F.dropout(F.ones(101), 0.5).tolist()))
+    [0.0, 2.0]
+    """
     check_probability("dropout", "drop_prob", drop_prob)
     inp = tensor_argument(inp)
     if not training or not drop_prob:

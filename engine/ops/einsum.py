@@ -86,6 +86,11 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     """Einstein's summation, such as `einsum("bij,bjk->bik", a, b)`, as in NumPy and PyTorch.
 
     Operands are multiplied from left to right. Integers that are summed take the dtype of `sum`.
+
+    Each letter names an axis. The result has those after the arrow, and is summed over the others.
+
+    >>> F.einsum("ij,kj->ik", F.ones((5, 7)), F.ones((3, 7))).shape
+    (5, 3)
     """
     if not isinstance(equation, str):
         raise TypeError(f"einsum: the equation must be a string, got a {type(equation).__name__}")

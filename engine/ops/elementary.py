@@ -50,83 +50,83 @@ erf_inverse = _float(elementary.erf_inverse)
 
 
 def acos(x: Value) -> Tensor:
-    """The inverse of `cos`, in radians."""
+    """The inverse of `cos`, in radians, in the shape of x."""
     return _acos(x)
 
 
 def acosh(x: Value) -> Tensor:
-    """The inverse of `cosh`."""
+    """The inverse of `cosh`, in the shape of x."""
     return _acosh(x)
 
 
 def asin(x: Value) -> Tensor:
-    """The inverse of `sin`, in radians."""
+    """The inverse of `sin`, in radians, in the shape of x."""
     return _asin(x)
 
 
 def asinh(x: Value) -> Tensor:
-    """The inverse of `sinh`."""
+    """The inverse of `sinh`, in the shape of x."""
     return _asinh(x)
 
 
 def atan(x: Value) -> Tensor:
-    """The inverse of `tan`, in radians."""
+    """The inverse of `tan`, in radians, in the shape of x."""
     return _atan(x)
 
 
 def atanh(x: Value) -> Tensor:
-    """The inverse of `tanh`."""
+    """The inverse of `tanh`, in the shape of x."""
     return _atanh(x)
 
 
 def cosh(x: Value) -> Tensor:
-    """The hyperbolic cosine."""
+    """(exp(x) + exp(-x)) / 2, in the shape of x."""
     return _cosh(x)
 
 
 def erf(x: Value) -> Tensor:
-    """The error function."""
+    """The error function, 2 / sqrt(pi) * ∫ exp(-t ** 2) dt from 0 to x, in the shape of x."""
     return _erf(x)
 
 
 def expm1(x: Value) -> Tensor:
-    """exp(x) - 1, accurate near 0."""
+    """exp(x) - 1, accurate near 0, in the shape of x."""
     return _expm1(x)
 
 
 def log1p(x: Value) -> Tensor:
-    """log(1 + x), accurate near 0."""
+    """log(1 + x), accurate near 0, in the shape of x."""
     return _log1p(x)
 
 
 def sinh(x: Value) -> Tensor:
-    """The hyperbolic sine."""
+    """(exp(x) - exp(-x)) / 2, in the shape of x."""
     return _sinh(x)
 
 
 def tan(x: Value) -> Tensor:
-    """The tangent of an angle in radians."""
+    """The tangent of an angle in radians, in the shape of x."""
     return _tan(x)
 
 
 def atan2(y: Value, x: Value) -> Tensor:
-    """The angle of the point (x, y), from -pi to pi."""
+    """The angle of the point (x, y), from -pi to pi. The shapes broadcast."""
     return _atan2(y, x)
 
 
 def logaddexp(x: Value, y: Value) -> Tensor:
-    """log(exp(x) + exp(y)), without its overflow."""
+    """log(exp(x) + exp(y)), without its overflow. The shapes broadcast."""
     return _logaddexp(x, y)
 
 
 def isnan(inp: Tensor) -> Tensor:
-    """Where the input is NaN, as bools."""
+    """Where the input is NaN, as bools in its shape."""
     inp = tensor_argument(inp)
     return inp != inp
 
 
 def isinf(inp: Tensor) -> Tensor:
-    """Where the input is infinite, as bools."""
+    """Where the input is infinite, as bools in its shape."""
     return abs(tensor_argument(inp).detach()) == math.inf
 
 
@@ -138,10 +138,16 @@ def _shift(op: Pointwise, x: Value, y: Value) -> Tensor:
 
 
 def left_shift(x: Value, y: Value) -> Tensor:
-    """x << y, for integers. A count that is negative or beyond the width gives 0."""
+    """x << y, for integers. A count that is negative or beyond the width gives 0.
+
+    The shapes broadcast.
+
+    >>> F.left_shift(Tensor([1, 2, 3]), 2).tolist()
+    [4, 8, 12]
+    """
     return _shift(_left_shift, x, y)
 
 
 def right_shift(x: Value, y: Value) -> Tensor:
-    """x >> y, for integers. The sign is kept."""
+    """x >> y, for integers. The sign is kept. The shapes broadcast."""
     return _shift(_right_shift, x, y)

@@ -74,7 +74,11 @@ def _element_numbers(op: str, x: Tensor, axis: int, index: Tensor, blamed: str =
 
 
 def gather(inp: Tensor, axis: int, index: Tensor) -> Tensor:
-    """Picks along an axis, in the shape of `index`. For axis 1, out[i, j] = inp[i, index[i, j]]."""
+    """Picks along an axis, in the shape of `index`. For axis 1, out[i, j] = inp[i, index[i, j]].
+
+    >>> F.gather(Tensor([[1.0, 2.0, 3.0]]), 1, Tensor([[2, 0, 0]])).tolist()
+    [[3.0, 1.0, 1.0]]
+    """
     inp, index = tensor_argument(inp, index), tensor_argument(index, inp)
     return take(inp, _element_numbers("gather", inp, axis, index), inp.ndim)
 
@@ -165,6 +169,9 @@ def cond_take(mask: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """The values where a bool mask of the same shape is set, and their flat indices.
 
     Both are vectors, whose length is read from the device.
+
+    >>> [x.tolist() for x in F.cond_take(Tensor([True, False, True]), Tensor([4.0, 5.0, 6.0]))]
+    [[4.0, 6.0], [0, 2]]
     """
     mask, x = tensor_argument(mask, x), tensor_argument(x, mask)
     if mask.dtype != bool_:

@@ -60,6 +60,9 @@ def grid_sample(
 
     -1 and 1 are the image's edges, or with `align_corners` the centres of its outer pixels. `mode`
     is "bilinear", "nearest" or "bicubic", and `padding_mode` "zeros", "border" or "reflection".
+
+    >>> F.grid_sample(Tensor([[[[2.0, 4.0]]]]), Tensor([[[[0.5, 0.0]]]]), "nearest").tolist()
+    [[[[4.0]]]]
     """
     op, x, grid = "grid_sample", tensor_argument(inp, grid), tensor_argument(grid, inp)
     check_floats(op, inp=x)

@@ -36,6 +36,10 @@ def scaled_dot_product_attention(
 
     Memory is linear in L and S, except for heads above 128, for the gradient of a mask and for
     second derivatives, which store the weights.
+
+    >>> q, v = F.zeros((1, 1, 2, 1)), Tensor([[[[2.0], [4.0]]]])
+    >>> F.scaled_dot_product_attention(q, q, v, is_causal=True).tolist()
+    [[[[2.0], [3.0]]]]
     """
     settings = dropout_p, is_causal, scale
     if not enable_gqa:

@@ -78,13 +78,19 @@ def _tensors(op: str, inps: Iterable[Any], device: DeviceLike) -> list[Tensor]:
 
 
 def concat(inps: Iterable[Tensor], axis: int = 0, device: DeviceLike = None) -> Tensor:
-    """Joins tensors along an axis, the only one along which their shapes may differ."""
+    """Joins tensors along an axis, the only one along which their shapes may differ.
+
+    Along axis 0, (A, C) and (B, C) -> (A + B, C).
+
+    >>> F.concat([Tensor([1.0]), Tensor([2.0, 3.0])]).tolist()
+    [1.0, 2.0, 3.0]
+    """
     tensors = _tensors("concat", inps, device)
     return apply(Concat(as_axis("concat", axis, tensors[0].ndim)), *tensors)
 
 
 def stack(inps: Iterable[Tensor], axis: int = 0, device: DeviceLike = None) -> Tensor:
-    """Joins tensors of one shape along a new axis."""
+    """Joins n tensors of one shape along a new axis: n times (A, B) -> (A, n, B) for axis 1."""
     tensors = _tensors("stack", inps, device)
     shape = tensors[0].shape
     if others := [x.shape for x in tensors if x.shape != shape]:
@@ -96,7 +102,8 @@ def stack(inps: Iterable[Tensor], axis: int = 0, device: DeviceLike = None) -> T
 def split(inp: Tensor, nsplits_or_sections: Any, axis: int = 0) -> list[Tensor]:
     """Cuts an axis into so many parts, or at a list of places. The parts are views.
 
-    If the count does not divide the axis, the first parts are one longer.
+    For axis 0 and the places [i, j], (A, B) -> (i, B), (j - i, B) and (A - j, B). If a count does
+    not divide the axis, the first parts are one longer.
     """
     inp = tensor_argument(inp)
     axis = as_axis("split", axis, inp.ndim)

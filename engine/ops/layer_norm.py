@@ -107,6 +107,11 @@ def layer_norm(
     """(x - mean) / sqrt(var + eps) over the last axes, whose sizes are `normalized_shape`.
 
     With `affine`, that is multiplied by `weight` and `bias` is added, both of that shape.
+
+    The input and the result are (..., *normalized_shape).
+
+    >>> F.layer_norm(Tensor([[1.0, 3.0]]), (2,), affine=False, eps=0).tolist()
+    [[-1.0, 1.0]]
     """
     weight, bias = _if_affine("layer_norm", affine, weight, bias)
     return _over_last_axes("layer_norm", inp, normalized_shape, weight, bias, eps)
@@ -118,6 +123,8 @@ def rms_norm(
     """x / sqrt(mean(x ** 2) + eps) * weight over the last axes, whose sizes are `normalized_shape`.
 
     `eps` defaults to that of float32, in which the mean is taken.
+
+    The input and the result are (..., *normalized_shape), and `weight` is `normalized_shape`.
     """
     eps = 2.0**-23 if eps is None else eps
     return _over_last_axes("rms_norm", inp, normalized_shape, weight, None, eps)
@@ -154,7 +161,10 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalises each sample of (N, C, ...) by groups of channels. Weight and bias are (C,)."""
+    """Normalises each sample of (N, C, ...) by groups of channels. Weight and bias are (C,).
+
+    It is (x - mean) / sqrt(var + eps) * weight + bias, with the statistics of each group.
+    """
     groups = as_count("group_norm", "num_groups", num_groups, least=1)
     weight, bias = _if_affine("group_norm", affine, weight, bias)
     return _in_groups("group_norm", tensor_argument(inp), groups, weight, bias, eps)
@@ -167,6 +177,9 @@ def instance_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalises each channel in each sample of (N, C, ...). `weight` and `bias` are (C,)."""
+    """Normalises each channel in each sample of (N, C, ...). `weight` and `bias` are (C,).
+
+    It is `group_norm` with one channel in each group.
+    """
     weight, bias = _if_affine("instance_norm", affine, weight, bias)
     return _in_groups("instance_norm", tensor_argument(inp), None, weight, bias, eps)

@@ -87,6 +87,9 @@ def cross_entropy(
     `pred` holds probabilities, which are scaled to sum to 1.
     `reduction` is "mean", "sum" or "none". `weight` has a factor for each class, and the mean over
     class numbers then divides by the sum of their factors.
+
+    >>> round(F.cross_entropy(F.zeros((3, 5)), Tensor([0, 4, 2])).item(), 4)  # log(5)
+    1.6094
     """
     _check_reduction("cross_entropy", reduction)
     pred, label = tensor_argument(pred, label), tensor_argument(label, pred)
@@ -214,19 +217,25 @@ def _difference(op: str, pred: Tensor, label: Tensor, reduction: str) -> Tensor:
 
 
 def square_loss(pred: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
-    """(pred - label) ** 2."""
+    """(pred - label) ** 2, with shapes and `reduction` as in `l1_loss`."""
     difference = _difference("square_loss", pred, label, reduction)
     squares = square(astype(difference, float32))  # one may overflow float16 where the mean fits
     return like_input(_reduced(squares, reduction), difference)
 
 
 def l1_loss(pred: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
-    """|pred - label|."""
+    """|pred - label|, where `label` broadcasts to the shape of `pred`.
+
+    `reduction` is "mean" or "sum", which give the shape (), or "none", which keeps that.
+    """
     return _reduced(abs(_difference("l1_loss", pred, label, reduction)), reduction)
 
 
 def huber_loss(pred: Tensor, label: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
-    """d ** 2 / 2 where d = |pred - label| is below `delta`, and delta * (d - delta / 2) beyond."""
+    """d ** 2 / 2 where d = |pred - label| is below `delta`, and delta * (d - delta / 2) beyond.
+
+    Shapes and `reduction` are as in `l1_loss`.
+    """
     if not delta > 0:
         raise ValueError(f"huber_loss: delta must be above 0, got {delta}")
     difference = _difference("huber_loss", pred, label, reduction)

@@ -63,7 +63,11 @@ class Matmul(Gemm):
 def matmul(
     inp1: Tensor, inp2: Tensor, transpose_a: bool = False, transpose_b: bool = False
 ) -> Tensor:
-    """(..., M, K) @ (..., K, N) -> (..., M, N), with NumPy's broadcasting and vectors."""
+    """(..., M, K) @ (..., K, N) -> (..., M, N), with NumPy's broadcasting and vectors.
+
+    >>> F.matmul(Tensor([[1.0, 2.0, 3.0]]), F.ones((3, 3))).tolist()
+    [[6.0, 6.0, 6.0]]
+    """
     a, b = tensor_argument(inp1, inp2), tensor_argument(inp2, inp1)
     if not a.ndim or not b.ndim:
         raise ValueError(f"matmul: needs vectors or matrices, got {a.shape} @ {b.shape}")

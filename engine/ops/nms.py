@@ -22,6 +22,10 @@ def nms(boxes: Tensor, scores: Tensor, iou_thresh: float, max_output: int | None
 
     `boxes` is (N, 4), as (x0, y0, x1, y1), and `scores` is (N,). The result holds the int32 indices
     of at most `max_output` kept boxes, by falling score. Its length is read from the device.
+
+    >>> boxes = Tensor([[0.0, 0, 4, 4], [0, 0, 4, 3], [5, 5, 6, 6]])
+    >>> F.nms(boxes, Tensor([0.5, 0.9, 0.1]), 0.5).tolist()
+    [1, 2]
     """
     boxes, scores = tensor_argument(boxes, scores), tensor_argument(scores, boxes)
     if scores.ndim != 1 or boxes.shape != (*scores.shape, 4):

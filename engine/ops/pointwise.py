@@ -190,134 +190,147 @@ normalize = Pointwise(
 
 
 def add(x: Value, y: Value) -> Tensor:
-    """x + y."""
+    """x + y. The shapes broadcast.
+
+    >>> F.add(Tensor([[10], [20]]), Tensor([1, 2, 3])).tolist()
+    [[11, 12, 13], [21, 22, 23]]
+    """
     return _add(x, y)
 
 
 def sub(x: Value, y: Value) -> Tensor:
-    """x - y."""
+    """x - y. The shapes broadcast."""
     return _sub(x, y)
 
 
 def mul(x: Value, y: Value) -> Tensor:
-    """x * y."""
+    """x * y. The shapes broadcast."""
     return _mul(x, y)
 
 
 def div(x: Value, y: Value) -> Tensor:
-    """x / y. Integers give float32."""
+    """x / y. Integers give float32. The shapes broadcast."""
     return _div(x, y)
 
 
 def floor_div(x: Value, y: Value) -> Tensor:
-    """x // y, rounded down as in Python. An integer divided by zero gives 0."""
+    """x // y, rounded down as in Python. An integer divided by zero gives 0.
+
+    The shapes broadcast.
+    """
     return _floor_div(x, y)
 
 
 def mod(x: Value, y: Value) -> Tensor:
-    """x % y: Python's remainder for integers, and C's `fmod` for floats."""
+    """x % y: Python's remainder for integers, and C's `fmod` for floats. The shapes broadcast."""
     return _mod(x, y)
 
 
 def maximum(x: Value, y: Value) -> Tensor:
-    """The larger of x and y, or NaN if either is. A tie splits the gradient."""
+    """The larger of x and y, or NaN if either is. A tie splits the gradient.
+
+    The shapes broadcast.
+    """
     return _maximum(x, y)
 
 
 def minimum(x: Value, y: Value) -> Tensor:
-    """The smaller of x and y, or NaN if either is. A tie splits the gradient."""
+    """The smaller of x and y, or NaN if either is. A tie splits the gradient.
+
+    The shapes broadcast.
+    """
     return _minimum(x, y)
 
 
 def equal(x: Value, y: Value) -> Tensor:
-    """x == y."""
+    """x == y. The shapes broadcast."""
     return _equal(x, y)
 
 
 def not_equal(x: Value, y: Value) -> Tensor:
-    """x != y."""
+    """x != y. The shapes broadcast."""
     return _not_equal(x, y)
 
 
 def less(x: Value, y: Value) -> Tensor:
-    """x < y."""
+    """x < y. The shapes broadcast."""
     return _less(x, y)
 
 
 def less_equal(x: Value, y: Value) -> Tensor:
-    """x <= y."""
+    """x <= y. The shapes broadcast."""
     return _less_equal(x, y)
 
 
 def greater(x: Value, y: Value) -> Tensor:
-    """x > y."""
+    """x > y. The shapes broadcast."""
     return _less(y, x)
 
 
 def greater_equal(x: Value, y: Value) -> Tensor:
-    """x >= y."""
+    """x >= y. The shapes broadcast."""
     return _less_equal(y, x)
 
 
 def logical_and(x: Value, y: Value) -> Tensor:
-    """x & y, for bools."""
+    """x & y, for bools. The shapes broadcast."""
     return _and(x, y)
 
 
 def logical_or(x: Value, y: Value) -> Tensor:
-    """x | y, for bools."""
+    """x | y, for bools. The shapes broadcast."""
     return _or(x, y)
 
 
 def logical_xor(x: Value, y: Value) -> Tensor:
-    """x ^ y, for bools."""
+    """x ^ y, for bools. The shapes broadcast."""
     return _xor(x, y)
 
 
 def logical_not(x: Value) -> Tensor:
-    """~x, for bools."""
+    """~x, for bools, in the shape of x."""
     return _xor(x, True)
 
 
 def pow(x: Value, y: Value) -> Tensor:
-    """x ** y."""
+    """x ** y. The shapes broadcast."""
     if type(y) is int and y == 2:
         return square(x)
     return _pow(x, y)
 
 
 def square(x: Value) -> Tensor:
-    """x * x."""
+    """x * x, in the shape of x."""
     return _mul(x, x)
 
 
 def neg(x: Value) -> Tensor:
-    """-x."""
+    """-x, in the shape of x."""
     return _neg(x)
 
 
 def abs(x: Value) -> Tensor:
-    """|x|, whose gradient at 0 is 0."""
+    """|x|, in the shape of x. Its gradient at 0 is 0."""
     return _abs(x)
 
 
 def sign(x: Value) -> Tensor:
-    """-1, 0 or 1."""
+    """-1, 0 or 1, in the shape of x."""
     return _sign(x)
 
 
 def floor(x: Value) -> Tensor:
-    """The nearest whole number below."""
+    """The nearest whole number below, in the shape of x."""
     return _floor(x)
 
 
 def ceil(x: Value) -> Tensor:
-    """The nearest whole number above."""
+    """The nearest whole number above, in the shape of x."""
     return _ceil(x)
 
 
 def round(x: Value) -> Tensor:
-    """The nearest whole number. Halves go away from zero."""
+    """The nearest whole number, in the shape of x. Halves go away from zero."""
     return _round(x)
 
 
@@ -328,52 +341,52 @@ def round_half_even(x: Tensor) -> Tensor:
 
 
 def sqrt(x: Value) -> Tensor:
-    """The square root."""
+    """The square root, in the shape of x."""
     return _sqrt(x)
 
 
 def rsqrt(x: Value) -> Tensor:
-    """1 / sqrt(x)."""
+    """1 / sqrt(x), in the shape of x."""
     return _rsqrt(x)
 
 
 def exp(x: Value) -> Tensor:
-    """e ** x."""
+    """e ** x, in the shape of x."""
     return _exp(x)
 
 
 def log(x: Value) -> Tensor:
-    """The natural logarithm."""
+    """The natural logarithm, in the shape of x."""
     return _log(x)
 
 
 def sin(x: Value) -> Tensor:
-    """The sine of an angle in radians."""
+    """The sine of an angle in radians, in the shape of x."""
     return _sin(x)
 
 
 def cos(x: Value) -> Tensor:
-    """The cosine of an angle in radians."""
+    """The cosine of an angle in radians, in the shape of x."""
     return _cos(x)
 
 
 def tanh(x: Value) -> Tensor:
-    """The hyperbolic tangent."""
+    """sinh(x) / cosh(x), in the shape of x."""
     return _tanh(x)
 
 
 def sigmoid(x: Value) -> Tensor:
-    """1 / (1 + exp(-x))."""
+    """1 / (1 + exp(-x)), in the shape of x."""
     return _sigmoid(x)
 
 
 def relu(x: Value) -> Tensor:
-    """max(x, 0). NaN passes through."""
+    """max(x, 0), in the shape of x. NaN passes through."""
     return _relu(x)
 
 
 def where(mask: Tensor, x: Value, y: Value) -> Tensor:
-    """x where the bool mask is set, and y elsewhere."""
+    """x where the bool mask is set, and y elsewhere. The shapes broadcast."""
     mask = tensor_argument(mask, x)
     if mask.dtype != bool_:
         raise TypeError(f"where: the mask must be bool, got {mask.dtype}")
@@ -381,7 +394,10 @@ def where(mask: Tensor, x: Value, y: Value) -> Tensor:
 
 
 def clip(x: Tensor, lower: Value | None = None, upper: Value | None = None) -> Tensor:
-    """Limits x to [lower, upper]. A value on a limit keeps its whole gradient."""
+    """Limits x to [lower, upper]. A value on a limit keeps its whole gradient.
+
+    The shapes broadcast.
+    """
     if lower is None and upper is None:
         raise ValueError("clip: needs a lower limit, an upper limit or both")
     x = tensor_argument(x)

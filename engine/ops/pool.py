@@ -75,6 +75,11 @@ def max_pool2d(inp: Tensor, kernel_size: Any, stride: Any = None, padding: Any =
     """The maximum of each window of (N, C, H, W). The stride defaults to the window's size.
 
     NaN passes through, and the first of equal maxima gets the gradient.
+
+    The result is (N, C, H', W'), where H' is `(H + 2 * padding - kh) // stride + 1`.
+
+    >>> F.max_pool2d(Tensor([[[[1.0, 3.0, 5.0, 4.0]]]]), (1, 2)).tolist()
+    [[[[3.0, 5.0]]]]
     """
     inp = tensor_argument(inp)
     return apply(MaxPool(_window("max_pool2d", inp, kernel_size, stride, padding)), inp)[0]
@@ -87,7 +92,10 @@ def avg_pool2d(
     padding: Any = 0,
     mode: str = "average_count_exclude_padding",
 ) -> Tensor:
-    """The mean of each window of (N, C, H, W). `mode="average"` counts the padding as zeros."""
+    """The mean of each window of (N, C, H, W). `mode="average"` counts the padding as zeros.
+
+    The stride's default and the result's shape are as in `max_pool2d`.
+    """
     if mode.lower() not in _AVERAGES:
         raise ValueError(f"avg_pool2d: the mode must be {' or '.join(_AVERAGES)}, got {mode!r}")
     inp = tensor_argument(inp)

@@ -159,7 +159,11 @@ class RNG:
         return self._draw(DrawIntegers(_shape("randint", size)), low, high - low)
 
     def permutation(self, n: int | Tensor, dtype: Any = "int32") -> Tensor:
-        """0 to n - 1 in a random order. Given a tensor, its rows in a random order."""
+        """0 to n - 1 in a random order. Given a tensor, its rows in a random order.
+
+        >>> sorted(tilegrad.random.permutation(5).tolist())
+        [0, 1, 2, 3, 4]
+        """
         if isinstance(n, Tensor) and n.ndim:
             return n[self._draw(Permute(len(n)), 0, len(n), device=n.device)]
         length = _integer("permutation", "n", n)

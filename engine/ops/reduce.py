@@ -115,25 +115,32 @@ def _as_float(x: Tensor) -> Tensor:
 
 
 def sum(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The sum. Floats accumulate in float32, and bools and small integers give int32."""
+    """Σ x over `axis`, which is one axis, several, or None for all.
+
+    Those axes are dropped from the shape, or kept with size 1 if `keepdims`. Floats accumulate in
+    float32, and bools and small integers give int32.
+
+    >>> F.sum(Tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]), 1, keepdims=True).tolist()
+    [[6.0], [15.0]]
+    """
     inp, axes = _operand("sum", inp, axis)
     return apply(Sum(axes, keepdims), inp)
 
 
 def prod(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The product."""
+    """Π x, with axes and shapes as in `sum`."""
     inp, axes = _operand("prod", inp, axis)
     return apply(Prod(axes, keepdims), inp)
 
 
 def mean(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The mean. Integers give float32."""
+    """Σ x / n, with axes and shapes as in `sum`. Integers give float32."""
     inp, axes = _operand("mean", inp, axis)
     return apply(Mean(axes, keepdims), _as_float(inp), float(math.prod(inp.shape[a] for a in axes)))
 
 
 def var(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The biased variance: the mean squared distance from the mean."""
+    """The biased variance, Σ (x - mean) ** 2 / n, with axes and shapes as in `sum`."""
     inp, axes = _operand("var", inp, axis)
     wide = astype(inp, float32)  # squares overflow float16 long before their mean does
     result = mean(square(wide - mean(wide, axes, True)), axes, keepdims)
@@ -141,20 +148,26 @@ def var(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def std(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The square root of `var`."""
+    """sqrt(var(x)), with axes and shapes as in `sum`."""
     inp = tensor_argument(inp)
     result = sqrt(var(astype(inp, float32), axis, keepdims))
     return astype(result, inp.dtype) if inp.dtype in FLOATS else result
 
 
 def max(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The largest values, or NaN where there is one. Ties share the gradient evenly."""
+    """The largest values, or NaN where there is one. Ties share the gradient evenly.
+
+    Shapes are as in `sum`.
+    """
     inp, axes = _operand("max", inp, axis)
     return apply(Extreme(axes, keepdims, largest=True), inp)
 
 
 def min(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The smallest values, or NaN where there is one. Ties share the gradient evenly."""
+    """The smallest values, or NaN where there is one. Ties share the gradient evenly.
+
+    Shapes are as in `sum`.
+    """
     inp, axes = _operand("min", inp, axis)
     return apply(Extreme(axes, keepdims, largest=False), inp)
 
@@ -172,12 +185,18 @@ def _first_extreme(op: str, extreme: Any, inp: Tensor, axis: int | None, keepdim
 
 
 def argmax(inp: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """Where the first largest value is, as int32. With no axis, in the flattened tensor."""
+    """Where the first largest value is, as int32. With no axis, in the flattened tensor.
+
+    Shapes are as in `sum`.
+    """
     return _first_extreme("argmax", max, inp, axis, keepdims)
 
 
 def argmin(inp: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """Where the first smallest value is, as int32. With no axis, in the flattened tensor."""
+    """Where the first smallest value is, as int32. With no axis, in the flattened tensor.
+
+    Shapes are as in `sum`.
+    """
     return _first_extreme("argmin", min, inp, axis, keepdims)
 
 

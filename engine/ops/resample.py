@@ -72,6 +72,9 @@ def interpolate(
 
     `mode` is "nearest", "bilinear" or "bicubic", and "nearest" or "linear" for (N, C, L). With
     `align_corners`, the centres of the corner pixels stay in place, and otherwise the edges do.
+
+    >>> F.interpolate(Tensor([[[0.0, 4.0]]]), 3, mode="linear", align_corners=True).tolist()
+    [[[0.0, 2.0, 4.0]]]
     """
     x = tensor_argument(inp)
     check_floats("interpolate", inp=x)

@@ -27,6 +27,10 @@ class Cumsum(Op):
 
 
 def cumsum(inp: Tensor, axis: int) -> Tensor:
-    """The running sum along an axis, in the shape of the input. Its dtype is that of `sum`."""
+    """The running sum along an axis, in the shape of the input. Its dtype is that of `sum`.
+
+    >>> F.cumsum(Tensor([1.0, 2.0, 3.0]), 0).tolist()
+    [1.0, 3.0, 6.0]
+    """
     inp = tensor_argument(inp)
     return apply(Cumsum(as_axis("cumsum", axis, inp.ndim)), inp)

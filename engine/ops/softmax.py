@@ -41,7 +41,13 @@ class SoftmaxBackward(Op):
 
 
 def softmax(inp: Tensor, axis: int | None = None) -> Tensor:
-    """exp(x) / Σ exp(x) along an axis. With one or two dimensions, it defaults to the last."""
+    """exp(x) / Σ exp(x) along an axis. With one or two dimensions, it defaults to the last.
+
+    The result has the input's shape.
+
+    >>> F.softmax(Tensor([0.0, 0.0, -np.inf])).tolist()
+    [0.5, 0.5, 0.0]
+    """
     inp = tensor_argument(inp)
     if axis is None and inp.ndim > 2:
         raise ValueError(f"softmax: needs an axis for a tensor of shape {inp.shape}")
@@ -49,6 +55,6 @@ def softmax(inp: Tensor, axis: int | None = None) -> Tensor:
 
 
 def logsoftmax(inp: Tensor, axis: int) -> Tensor:
-    """log(softmax(x)), without its overflow and underflow."""
+    """x - log(Σ exp(x)) along an axis, in the input's shape, without overflow or underflow."""
     inp = tensor_argument(inp)
     return apply(Softmax(as_axis("logsoftmax", axis, inp.ndim), True), inp)

@@ -34,12 +34,21 @@ def _order(op: str, x: Tensor, descending: bool, axis: int) -> Tensor:
 
 
 def argsort(inp: Tensor, descending: bool = False, axis: int = -1) -> Tensor:
-    """The int32 indices that sort an axis. The sort is stable, and NaN is the largest value."""
+    """The int32 indices that sort an axis. The sort is stable, and NaN is the largest value.
+
+    The result has the input's shape.
+    """
     return _order("argsort", tensor_argument(inp), descending, axis)
 
 
 def sort(inp: Tensor, descending: bool = False, axis: int = -1) -> tuple[Tensor, Tensor]:
-    """The values sorted along an axis, and their indices as `argsort` gives them."""
+    """The values sorted along an axis, and their indices as `argsort` gives them.
+
+    Both have the input's shape.
+
+    >>> [x.tolist() for x in F.sort(Tensor([3.0, 1.0, 2.0]))]
+    [[1.0, 2.0, 3.0], [1, 2, 0]]
+    """
     inp = tensor_argument(inp)
     order = _order("sort", inp, descending, axis)
     return gather(inp, axis, order), order
@@ -56,6 +65,8 @@ def topk(
     """The k largest values along an axis, or the smallest, and their int32 indices.
 
     They come in order, even with `no_sort`. With `kth_only`, only the k-th comes, without the axis.
+
+    Along the last axis, (..., n) -> (..., k) and (..., k).
     """
     inp = tensor_argument(inp)
     axis, k = as_axis("topk", axis, inp.ndim), as_count("topk", "k", k, least=int(kth_only))

@@ -18,14 +18,14 @@ def _truth(x: Tensor) -> Tensor:
 
 
 def any(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Whether some value is not zero, as bools."""
+    """Whether some value is not zero, as bools. Shapes are as in `sum`."""
     inp = tensor_argument(inp)
     axes = as_axes("any", axis, inp.ndim)
     return max(_truth(inp), axes, keepdims) if inp.size else sum(inp, axes, keepdims) != 0
 
 
 def all(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Whether no value is zero, as bools."""
+    """Whether no value is zero, as bools. Shapes are as in `sum`."""
     inp = tensor_argument(inp)
     axes = as_axes("all", axis, inp.ndim)
     return min(_truth(inp), axes, keepdims) if inp.size else sum(inp, axes, keepdims) == 0
@@ -38,7 +38,7 @@ def like_input(result: Tensor, inp: Tensor) -> Tensor:
 
 
 def logsumexp(inp: Tensor, axis: Axes, keepdims: bool = False) -> Tensor:
-    """log(Σ exp(x)), without its overflow."""
+    """log(Σ exp(x)), without its overflow. Shapes are as in `sum`."""
     inp = tensor_argument(inp)
     x, axes = astype(inp, float32), as_axes("logsumexp", axis, inp.ndim)
     peak = (max if x.size else sum)(x.detach(), axes, True)
@@ -68,6 +68,11 @@ def norm(
     """(Σ |x| ** ord) ** (1 / ord), over all elements by default. Its gradient at 0 is 0.
 
     `ord` defaults to 2. 0 counts what is not zero, and ±inf give the largest and smallest |x|.
+
+    Axes and shapes are as in `sum`.
+
+    >>> F.norm(Tensor([2.0, 3.0, 6.0])).item()
+    7.0
     """
     inp = tensor_argument(inp)
     axes = as_axes("norm", axis, inp.ndim)
@@ -77,7 +82,7 @@ def norm(
 def normalize(
     inp: Tensor, ord: float | None = None, axis: Axes = None, eps: float = 1e-12
 ) -> Tensor:
-    """x / max(norm(x, ord, axis), eps)."""
+    """x / max(norm(x, ord, axis), eps), in the shape of x."""
     inp = tensor_argument(inp)
     x, axes = astype(inp, float32), as_axes("normalize", axis, inp.ndim)
     return like_input(x / clip(_norm(x, ord, axes, True), float(eps)), inp)

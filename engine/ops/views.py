@@ -47,12 +47,19 @@ class Reshape(Op):
 
 
 def reshape(inp: Tensor, target_shape: Any) -> Tensor:
-    """The elements in row-major order under another shape. One size may be -1."""
+    """The elements in row-major order under another shape. One size may be -1.
+
+    >>> F.reshape(F.ones((3, 5, 7)), (-1, 7)).shape
+    (15, 7)
+    """
     return apply(Reshape(as_ints("reshape", "a shape", target_shape)), tensor_argument(inp))
 
 
 def flatten(inp: Tensor, start_axis: int = 0, end_axis: int = -1) -> Tensor:
-    """Merges the axes from `start_axis` to `end_axis`, both included."""
+    """Merges the axes from `start_axis` to `end_axis`, both included.
+
+    From axis 1 on, (A, B, C) -> (A, B * C).
+    """
     inp = tensor_argument(inp)
     shape = inp.shape or (1,)
     first, last = (as_axis("flatten", axis, len(shape)) for axis in (start_axis, end_axis))
@@ -63,7 +70,7 @@ def flatten(inp: Tensor, start_axis: int = 0, end_axis: int = -1) -> Tensor:
 
 
 def expand_dims(inp: Tensor, axis: Axes) -> Tensor:
-    """Inserts axes of size 1, at these places in the result."""
+    """Inserts axes of size 1, at these places in the result: (A, B) -> (A, 1, B) for axis 1."""
     inp, added = tensor_argument(inp), as_ints("expand_dims", "axes", axis)
     shape = list(inp.shape)
     for place in as_axes("expand_dims", added, inp.ndim + len(added)):
@@ -72,7 +79,7 @@ def expand_dims(inp: Tensor, axis: Axes) -> Tensor:
 
 
 def squeeze(inp: Tensor, axis: Axes = None) -> Tensor:
-    """Removes these axes of size 1, or all such axes."""
+    """Removes these axes of size 1, or all such axes: (A, 1, B) -> (A, B)."""
     inp = tensor_argument(inp)
     axes = as_axes("squeeze", axis, inp.ndim)
     if axis is not None and any(inp.shape[a] != 1 for a in axes):
@@ -103,7 +110,7 @@ def transpose(inp: Tensor, pattern: Any) -> Tensor:
 
 
 def swapaxes(inp: Tensor, axis1: int, axis2: int) -> Tensor:
-    """Exchanges two axes."""
+    """Exchanges two axes: (A, B, C) -> (C, B, A) for 0 and 2."""
     inp = tensor_argument(inp)
     axes = list(range(inp.ndim))
     first, second = (as_axis("swapaxes", axis, inp.ndim) for axis in (axis1, axis2))
@@ -130,5 +137,5 @@ class Broadcast(Op):
 
 
 def broadcast_to(inp: Tensor, shape: Any) -> Tensor:
-    """Repeats the input along new leading axes and along its axes of size 1."""
+    """A view in `shape` that repeats the input along new leading axes and its axes of size 1."""
     return apply(Broadcast(as_shape("broadcast_to", shape)), tensor_argument(inp))

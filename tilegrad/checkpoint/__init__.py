@@ -27,6 +27,10 @@ def save(obj: Any, f: File) -> None:
         save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epoch": 3}, path)
 
     `f` is a path or a binary file. A file at that path stays whole until the new one is on disk.
+
+    >>> tilegrad.save({"epoch": 3, "weight": np.ones(2)}, "state.safetensors")
+    >>> tilegrad.load("state.safetensors")["epoch"]
+    3
     """
     if not (isinstance(f, str | os.PathLike) or hasattr(f, "write")):
         raise TypeError(

@@ -46,6 +46,11 @@ class DataLoader:
 
     `np.random` and `random` are seeded for each batch, from `tilegrad.random` as it stood when the
     loader was made. So random transforms give the same batches with any number of workers.
+
+    >>> dataset = tilegrad.data.dataset.ArrayDataset(np.arange(5))
+    >>> sampler = tilegrad.data.SequentialSampler(dataset, batch_size=3)
+    >>> [x.tolist() for (x,) in tilegrad.data.DataLoader(dataset, sampler)]
+    [[0, 1, 2], [3, 4]]
     """
 
     def __init__(
