@@ -12,6 +12,19 @@ PEAK_DENSITY = tl.constexpr(0.3989422804014327)  # of the normal distribution: 1
 LINEAR = tl.constexpr(1.5957691216057308)
 CUBIC = tl.constexpr(0.044715 * 1.5957691216057308)
 
+# Beyond ± this every gate is 0 or 1, so x is held there and no infinity meets a 0.
+SATURATED = tl.constexpr(1e4)
+
+
+@triton.jit
+def held_below(x: tl.tensor) -> tl.tensor:
+    return tl.where(x < -SATURATED, -SATURATED, x)
+
+
+@triton.jit
+def held(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > SATURATED, SATURATED, held_below(x))
+
 
 @triton.jit
 def normal_cdf(x: tl.tensor) -> tl.tensor:
@@ -25,39 +38,40 @@ def normal_cdf(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
-    return x * normal_cdf(x)
+    return held_below(x) * normal_cdf(x)
 
 
 @triton.jit
 def gelu_backward(x: tl.tensor, dy: tl.tensor) -> tl.tensor:
-    return dy * (normal_cdf(x) + x * PEAK_DENSITY * libdevice.exp(-0.5 * x * x))
+    return dy * (normal_cdf(x) + held(x) * PEAK_DENSITY * libdevice.exp(-0.5 * x * x))
 
 
 @triton.jit
 def gelu_tanh(x: tl.tensor) -> tl.tensor:
-    return x * scalar.sigmoid(x * (x * x * CUBIC + LINEAR))
+    return held_below(x) * scalar.sigmoid(x * (x * x * CUBIC + LINEAR))
 
 
 @triton.jit
 def gelu_tanh_backward(x: tl.tensor, dy: tl.tensor) -> tl.tensor:
+    x = held(x)
     gate = scalar.sigmoid(x * (x * x * CUBIC + LINEAR))
     return dy * (gate + gate * (1.0 - gate) * x * (x * x * 3 * CUBIC + LINEAR))
 
 
 @triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
-    return x * scalar.sigmoid(x)
+    return held_below(x) * scalar.sigmoid(x)
 
 
 @triton.jit
 def silu_backward(x: tl.tensor, dy: tl.tensor) -> tl.tensor:
     gate = scalar.sigmoid(x)
-    return dy * gate * (1.0 + x * (1.0 - gate))
+    return dy * gate * (1.0 + held(x) * (1.0 - gate))
 
 
 @triton.jit
 def prelu(x: tl.tensor, slope: tl.tensor) -> tl.tensor:
-    return tl.where(x > 0, x, x * slope)
+    return tl.where(x > 0, x, scalar.safe_mul(x, slope))
 
 
 @triton.jit
@@ -77,7 +91,7 @@ def hsigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def hswish(x: tl.tensor) -> tl.tensor:
-    return x * hsigmoid(x)
+    return held_below(x) * hsigmoid(x)
 
 
 @triton.jit

@@ -18,6 +18,7 @@ from .layout import merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .pointwise import Step, plan_pointwise
 from .reduce import plan_sum_parts
+from .rescaling import any_of, scale_for, scaled_by, unscaled
 from .target import TILE, cdiv, fit
 from .tiles import block, offset, unravel
 
@@ -52,6 +53,41 @@ def load_rows(
     return tl.load(x + offset(unravel(row, sizes) + (c,), strides), inside, other=0).to(tl.float32)
 
 
+@triton.jit
+def chunk_moments(
+    source: tl.tuple,
+    chunk: tl.tuple,
+    channels: tl.tensor,
+    scale: tl.tensor | None,
+    ROWS: tl.constexpr,
+) -> tl.tuple:
+    """The mean and the deviation of the scaled rows.
+
+    Sums are taken about the mean of the first tile. About zero, a large mean would cancel the
+    variance away.
+    """
+    (x, strides, row_sizes), (c, first, end) = source, chunk
+    lanes = tl.arange(0, ROWS)[:, None]
+    tile = load_rows(
+        x, strides, row_sizes, first + lanes, c, (first + lanes < end) & (c < channels)
+    )
+    pivot = tl.sum(scaled_by(tile, scale), 0, keep_dims=True)
+    pivot /= tl.minimum(end - first, ROWS).to(tl.float32)
+    sums, squares = tl.zeros_like(tile), tl.zeros_like(tile)
+    for start in range(first, end, ROWS):
+        row = start + lanes
+        tile = load_rows(x, strides, row_sizes, row, c, (row < end) & (c < channels))
+        distance = tl.where(row < end, scaled_by(tile, scale) - pivot, 0)
+        sums += distance
+        squares += distance * distance
+    total, count = tl.sum(sums, 0, keep_dims=True), (end - first).to(tl.float32)
+    shift = scalar.div(total, count)
+    spread = tl.sum(squares, 0, keep_dims=True) - total * shift
+    # Only an overflow in the product gives -inf, and must not pass for a rounding error.
+    spread = tl.where((spread < 0) & (spread > -float("inf")), 0, spread)
+    return pivot + shift, scalar.sqrt(scalar.div(spread, count))
+
+
 @writes("partial")
 @triton.jit
 def batch_moments(
@@ -66,37 +102,49 @@ def batch_moments(
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """The mean of a chunk of rows, and their squared distances from it.
-
-    Sums are taken about the mean of the first tile. About zero, a large mean would cancel the
-    variance away.
-    """
+    """The mean and the deviation of a chunk of rows, which fit where the variance does not."""
     part, c, first, end = chunk_of_rows(program, rows, channels, chunk, CHANNELS)
-    lanes = tl.arange(0, ROWS)[:, None]
-    tile = load_rows(
-        x, strides[0], row_sizes, first + lanes, c, (first + lanes < end) & (c < channels)
-    )
-    pivot = tl.sum(tile, 0, keep_dims=True) / tl.minimum(end - first, ROWS).to(tl.float32)
-    sums = tl.zeros((ROWS, CHANNELS), tl.float32)
-    squares = tl.zeros((ROWS, CHANNELS), tl.float32)
-    for start in range(first, end, ROWS):
-        row = start + lanes
-        tile = load_rows(x, strides[0], row_sizes, row, c, (row < end) & (c < channels))
-        distance = tl.where(row < end, tile - pivot, 0)
-        sums += distance
-        squares += distance * distance
-    total = tl.sum(sums, 0, keep_dims=True)
-    shift = scalar.div(total, (end - first).to(tl.float32))
-    spread = tl.sum(squares, 0, keep_dims=True) - total * shift
+    source = x, strides[0], row_sizes
+    mean, deviation = chunk_moments(source, (c, first, end), channels, None, ROWS)
+    if x.dtype.element_ty != tl.float16:  # whose squares all fit
+        scale = scale_for(deviation, False)
+        if any_of(scale != 1):
+            mean, deviation = chunk_moments(source, (c, first, end), channels, scale, ROWS)
+            mean, deviation = unscaled(mean, scale), unscaled(deviation, scale)
     partial += part * 2 * channels + c
-    tl.store(partial, pivot + shift, c < channels)
-    tl.store(partial + channels, tl.where(spread < 0, 0, spread), c < channels)
+    tl.store(partial, mean, c < channels)
+    tl.store(partial + channels, deviation, c < channels)
 
 
 @triton.jit
 def blend(running: tl.tensor, value: tl.tensor, weight: tl.tensor, inside: tl.tensor) -> None:
     old = tl.load(running, inside, other=0).to(tl.float32)
     tl.store(running, old * (1 - weight) + value * weight, inside)
+
+
+@triton.jit
+def merge_chunks(
+    partial: tl.tensor, c: tl.tensor, sizes: tl.tuple, scale: tl.tensor | None, PARTS: tl.constexpr
+) -> tl.tuple:
+    """The mean of all the scaled rows, and their squared distances from it."""
+    rows, channels, chunk = sizes
+    center = scaled_by(tl.load(partial + c, c < channels, other=0), scale)
+    for spread_pass in tl.static_range(2):
+        lanes = tl.zeros((PARTS, c.shape[1]), tl.float32)
+        for start in range(0, tl.cdiv(rows, chunk), PARTS):
+            part = start + tl.arange(0, PARTS)[:, None]
+            size = tl.minimum(rows - tl.minimum(part, rows // chunk + 1) * chunk, chunk)
+            inside = (size > 0) & (c < channels)
+            place = partial + part * 2 * channels + c
+            terms = tl.where(inside, scaled_by(tl.load(place, inside, other=0), scale) - center, 0)
+            if spread_pass:
+                deviation = scaled_by(tl.load(place + channels, inside, other=0), scale)
+                terms = terms * terms + deviation * deviation
+            lanes += size * terms
+        total = tl.sum(lanes, 0, keep_dims=True)
+        if not spread_pass:
+            center += scalar.div(total, rows.to(tl.float32))
+    return center, total
 
 
 @writes("mean", "rstd", "running")
@@ -118,28 +166,17 @@ def merge_moments(
 ) -> None:
     """Merges the chunks of a block of channels, and moves the running statistics."""
     c = block(program, CHANNELS)[None, :]
-    first_mean = tl.load(partial + c, c < channels, other=0)
-    count = rows.to(tl.float32)
-    center = first_mean
-    for spread_pass in tl.static_range(2):
-        lanes = tl.zeros((PARTS, CHANNELS), tl.float32)
-        for start in range(0, tl.cdiv(rows, chunk), PARTS):
-            part = start + tl.arange(0, PARTS)[:, None]
-            size = tl.minimum(rows - tl.minimum(part, rows // chunk + 1) * chunk, chunk)
-            inside = (size > 0) & (c < channels)
-            place = partial + part * 2 * channels + c
-            distance = tl.where(inside, tl.load(place, inside, other=0) - center, 0)
-            if spread_pass:
-                lanes += tl.load(place + channels, inside, other=0) + size * distance * distance
-            else:
-                lanes += size * distance
-        total = tl.sum(lanes, 0, keep_dims=True)
-        if not spread_pass:
-            center = first_mean + scalar.div(total, count)
+    count, scale = rows.to(tl.float32), tl.full((1, CHANNELS), 1, tl.float32)
+    center, spread = merge_chunks(partial, c, (rows, channels, chunk), None, PARTS)
+    if any_of(scale_for(spread, False) != 1):
+        scale = scale_for(spread, False)
+        center, spread = merge_chunks(partial, c, (rows, channels, chunk), scale, 32)
+        center = unscaled(center, scale)
     tl.store(mean + c, center, c < channels)
-    tl.store(rstd + c, scalar.rsqrt(scalar.div(total, count) + eps), c < channels)
+    padded = scalar.div(spread, count) + eps * scale * scale
+    tl.store(rstd + c, scalar.rsqrt(padded) * scale, c < channels)
     if len(running) > 0:
-        unbiased = scalar.div(total, tl.maximum(count - 1, 1.0))
+        unbiased = unscaled(scalar.div(spread, tl.maximum(count - 1, 1.0) * scale), scale)
         blend(running[0] + c * running_strides[0], center, new_weight, c < channels)
         blend(running[1] + c * running_strides[1], unbiased, new_weight, c < channels)
     if len(running) > 2:  # noqa: SIM102, since only this test is made when the kernel is compiled
@@ -167,17 +204,18 @@ def batch_gradient_sums(
     """A chunk's share of the gradients of the weight and the bias."""
     part, c, first, end = chunk_of_rows(program, rows, channels, chunk, CHANNELS)
     center = tl.load(mean + c, c < channels, other=0)
+    scale = tl.load(rstd + c, c < channels, other=0)
     weight_lanes = tl.zeros((ROWS, CHANNELS), tl.float32)
     bias_lanes = tl.zeros((ROWS, CHANNELS), tl.float32)
     for start in range(first, end, ROWS):
         row = start + tl.arange(0, ROWS)[:, None]
         inside = (row < end) & (c < channels)
         gradient = load_rows(dy, strides[1], row_sizes, row, c, inside)
-        weight_lanes += gradient * (load_rows(x, strides[0], row_sizes, row, c, inside) - center)
+        distance = load_rows(x, strides[0], row_sizes, row, c, inside) - center
+        weight_lanes += gradient * scale * distance
         bias_lanes += gradient
-    scale = tl.load(rstd + c, c < channels, other=0)
     partial += part * 2 * channels + c
-    tl.store(partial, tl.sum(weight_lanes, 0, keep_dims=True) * scale, c < channels)
+    tl.store(partial, tl.sum(weight_lanes, 0, keep_dims=True), c < channels)
     tl.store(partial + channels, tl.sum(bias_lanes, 0, keep_dims=True), c < channels)
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from .indexing import tile_of, tiling
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
-from .scalar import sigmoid, tanh
+from .scalar import safe_mul, sigmoid, tanh
 from .tiles import offset
 
 
@@ -34,7 +34,7 @@ def lstm_backward(x: tl.tuple) -> tl.tuple:
     keep, forget, new, show, memory = lstm_gates(x)
     shown, dh = tanh(memory), x[9]
     dc = x[10] + dh * show * (1 - shown * shown)
-    dkeep, dforget = dc * new * keep * (1 - keep), dc * x[8] * forget * (1 - forget)
+    dkeep, dforget = dc * new * keep * (1 - keep), safe_mul(dc * forget * (1 - forget), x[8])
     return dkeep, dforget, dc * keep * (1 - new * new), dh * shown * show * (1 - show), dc * forget
 
 
@@ -57,7 +57,10 @@ def gru_backward(x: tl.tuple) -> tl.tuple:
     reset, stay, new = gru_gates(x)
     dh = x[7]
     dnew = dh * (1 - stay) * (1 - new * new)
-    dreset, dstay = dnew * x[5] * reset * (1 - reset), dh * (x[6] - new) * stay * (1 - stay)
+    dreset, dstay = (
+        safe_mul(dnew * reset * (1 - reset), x[5]),
+        dh * stay * (1 - stay) * (x[6] - new),
+    )
     return dreset, dstay, dnew, dreset, dstay, dnew * reset, dh * stay
 
 

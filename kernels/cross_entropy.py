@@ -10,9 +10,12 @@ from . import scalar
 from .dtypes import float32
 from .joining import Joining, by_rows
 from .plan import Buffer, Plan, writes
-from .softmax import load_block, peak_and_total, row_arguments, row_start
+from .softmax import from_peak, load_block, peak_and_total, row_arguments, row_start
 from .target import cdiv
 from .tiles import block, report_fault
+
+# Losses are counted in these units, so that no mean overflows. None is so small as to lose a bit.
+_UNIT = tl.constexpr(2.0**40)
 
 
 @triton.jit
@@ -21,7 +24,7 @@ def store_loss(
 ) -> None:
     """Stores the loss and each row's weight in it. With every label ignored, the mean is 0."""
     divisor = tl.maximum(count, 1.0) if MEAN else 1.0
-    tl.store(loss, scalar.div(total, divisor))
+    tl.store(loss, scalar.div(total, divisor) * _UNIT)
     tl.store(scale, scalar.div(1.0, divisor))
 
 
@@ -58,25 +61,31 @@ def cross_entropy(
     log_total = libdevice.log(total)
     tl.store(statistics + row, peak, row < rows)
     tl.store(statistics + rows + row, log_total, row < rows)
-    gap = peak - load_block(logits, strides[0], label, counted & known, 0)
+    top = peak * (1 / _UNIT)
+    gap = -from_peak(load_block(logits, strides[0], label, counted & known, 0) * (1 / _UNIT), top)
     if smoothing is not None:
-        gaps = tl.zeros((ROWS, 1), tl.float32)
+        gap, share = (
+            scalar.safe_mul(gap, 1 - smoothing),
+            scalar.div(smoothing, width.to(tl.float32)),
+        )
         for first in range(0, width, BLOCK):
             column = first + tl.arange(0, BLOCK)[None, :]
             x = load_block(logits, strides[0], column, (row < rows) & (column < width), 0)
-            gaps += tl.sum(tl.where(column < width, peak - x, 0), 1, keep_dims=True)
-        gap = gap * (1 - smoothing) + gaps * scalar.div(smoothing, width.to(tl.float32))
-    losses = tl.where(counted, gap + log_total, 0)
+            gaps = tl.where(column < width, from_peak(x * (1 / _UNIT), top) * share, 0)
+            gap -= tl.sum(gaps, 1, keep_dims=True)
+    losses = tl.where(counted, gap + log_total * (1 / _UNIT), 0)
 
     if REDUCTION == "none":
-        tl.store(loss + row, losses, row < rows)
+        tl.store(loss + row, losses * _UNIT, row < rows)
         if program == 0:
             tl.store(scale, 1.0)
-    elif partial is None:
-        store_loss(loss, scale, tl.sum(losses), tl.sum(counted.to(tl.float32)), REDUCTION == "mean")
     else:
-        tl.store(partial + 2 * program, tl.sum(losses))
-        tl.store(partial + 2 * program + 1, tl.sum(counted.to(tl.float32)))
+        units, count = tl.sum(losses), tl.sum(counted.to(tl.float32))
+        if partial is None:
+            store_loss(loss, scale, units, count, REDUCTION == "mean")
+        else:
+            tl.store(partial + 2 * program, units)
+            tl.store(partial + 2 * program + 1, count)
 
 
 @writes("loss", "scale")
@@ -131,7 +140,7 @@ def cross_entropy_backward(
     target = (column == label).to(tl.float32)
     if smoothing is not None:
         target = target * (1 - smoothing) + scalar.div(smoothing, width.to(tl.float32))
-    gradient = (libdevice.exp(x - peak - log_total) - target) * (
+    gradient = (libdevice.exp(from_peak(x, peak) - log_total) - target) * (
         weight.to(tl.float32) * tl.load(scale)
     )
     place = row_start(dlogits, strides[3], row, row_sizes) + column * strides[3][0]

@@ -74,18 +74,17 @@ def atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def logaddexp(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    gap = tl.where(x == y, 0, tl.abs(x - y))  # equal infinities have no difference
-    return scalar.maximum(x, y) + libdevice.log1p(libdevice.exp(-gap))
+    return scalar.maximum(x, y) + libdevice.log1p(libdevice.exp(-tl.abs(scalar.safe_sub(x, y))))
 
 
 @triton.jit
 def erf_inverse(y: tl.tensor) -> tl.tensor:
-    """By halving. Beyond 4, erf is 1 in float32."""
+    """By halving, and near 0 by its series. Beyond 4, erf is 1 in float32."""
     x, step = y * 0, 2.0
     for _ in range(26):
         x += tl.where(libdevice.erf(x) < y, step, -step)
         step *= 0.5
-    return x
+    return tl.where(tl.abs(y) < 0.01, y * (0.886226925452758 + 0.2320136665346545 * y * y), x)
 
 
 @triton.jit

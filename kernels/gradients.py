@@ -11,7 +11,8 @@ from . import scalar
 from .dtypes import float32
 from .many import batches, is_whole, own_block, plan_like, select
 from .plan import Buffer, Plan, writes
-from .reduce import combine_lanes, neutral, plan_reduce
+from .reduce import Total, combine_lanes, plan_reduce
+from .rescaling import SMALL_SQUARES, scale_for, unscaled
 
 
 @writes("partial")
@@ -28,25 +29,35 @@ def measure_blocks(
     SQUARE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program combines the magnitudes in one block, squared or raised to `power` if asked."""
+    """One program finds the norm of one block: of order 2, or `power`, or by `COMBINE` alone."""
     index, size = own_block(program, sizes, firsts, BLOCK)
     places = select(program, tensors, firsts) + index
     if is_whole(program, sizes, firsts, BLOCK):
         x = tl.load(places)
     else:
         x = tl.load(places, index < size, other=0)
-    terms = tl.abs(x.to(tl.float32))
+    terms = tl.where(index < size, tl.abs(x.to(tl.float32)), NEUTRAL)
     if SQUARE:
-        terms = terms * terms
-    elif power is not None:
-        terms = tl.where(power == 0, tl.where(terms == 0, 0.0, 1.0), scalar.pow(terms, power))
-    total = combine_lanes(tl.where(index < size, terms, NEUTRAL), 0, COMBINE)
-    tl.store(partial + program + tl.arange(0, 1), total)
+        total = tl.sum(terms * terms)
+        norm, scale = scalar.sqrt(total), scale_for(total, total < SMALL_SQUARES)
+        if scale != 1:
+            norm = unscaled(scalar.sqrt(tl.sum((terms * scale) * (terms * scale))), scale)
+    elif power is None:
+        norm = tl.sum(combine_lanes(terms, 0, COMBINE))
+    elif power == 0:
+        norm = tl.sum((terms != 0).to(tl.float32))
+    else:  # in units of the value that counts most, no power leaves the range
+        unit = tl.sum(combine_lanes(terms, 0, COMBINE))
+        unit = tl.where((unit == 0) | (unit == float("inf")), 1.0, unit)
+        total = tl.sum(scalar.pow(scalar.div(terms, unit), power))
+        norm = scalar.pow(total, scalar.div(1.0, power)) * unit
+    tl.store(partial + program, norm)
 
 
-def plan_measure(plan: Plan, tensors: Sequence[Buffer], order: float) -> Buffer:
-    """Σ |x| ** order over all the tensors, or for an infinite order the largest or least |x|."""
-    combine = {math.inf: scalar.maximum, -math.inf: scalar.minimum}.get(order, scalar.add)
+def plan_norm(plan: Plan, tensors: Sequence[Buffer], order: float) -> Buffer:
+    """The norm of all the tensors as one vector, which is the norm of their blocks' norms."""
+    combine = scalar.add if order in (0, 1, 2) else scalar.maximum if order > 0 else scalar.minimum
+    power = None if math.isinf(order) or order in (1, 2) else float(order)
     dense = [plan_like(plan, x, x) for x in tensors]
     launches = list(batches(dense))
     partial, done = plan.empty((sum(batch.programs for batch in launches),), float32), 0
@@ -56,13 +67,16 @@ def plan_measure(plan: Plan, tensors: Sequence[Buffer], order: float) -> Buffer:
             measure_blocks,
             tensors=batch.of(dense),
             partial=partial.slice(0, range(done, done + batch.programs)),
-            power=None if math.isinf(order) or order in (1, 2) else float(order),
+            power=power,
             COMBINE=combine,
-            NEUTRAL=neutral(combine, float32),
+            NEUTRAL=math.inf if order < 0 else 0,
             SQUARE=order == 2,
         )
         done += batch.programs
-    return plan_reduce(plan, combine, partial, [0], plan.empty((), float32), float32)
+    if power:
+        return plan_norm(plan, [partial], order) if done > 1 else partial.view((), ())
+    total = Total(None, True, True) if order == 2 else None
+    return plan_reduce(plan, combine, partial, [0], plan.empty((), float32), float32, total=total)
 
 
 @triton.jit
@@ -108,7 +122,7 @@ def map_blocks(
 
 
 def plan_map(
-    plan: Plan, function: Any, numbers: Sequence[Buffer], tensors: Sequence[Buffer]
+    plan: Plan, function: Any, numbers: Sequence[Buffer | float], tensors: Sequence[Buffer]
 ) -> tuple[Buffer, ...]:
     """function(x, *numbers) for each tensor, in new buffers with the same order of axes."""
     dense = [plan_like(plan, x, x) for x in tensors]

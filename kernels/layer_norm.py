@@ -15,7 +15,8 @@ from .dtypes import float32
 from .joining import Joining, Variant, by_rows
 from .layout import merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
-from .reduce import plan_sum_parts
+from .reduce import add_block, add_compensated, plan_sum_parts
+from .rescaling import SMALL_SQUARES, any_of, scale_for, scaled_by, unscaled
 from .target import TILE, cdiv, fit
 from .tiles import block, offset, unravel
 
@@ -41,6 +42,51 @@ def load_parameter(x: tl.tuple, column: tl.tensor, shape: tl.tuple) -> tl.tensor
     return tl.load(x[0] + along, column < shape[1], other=0).to(tl.float32)
 
 
+@triton.jit
+def add_rows(total: tl.tuple, terms: tl.tensor, LONG: tl.constexpr) -> tl.tuple:
+    """A sum along rows, with its excess if they have several blocks."""
+    if LONG:
+        return add_block(total[0], total[1], terms)
+    else:
+        return tl.sum(terms, 1, keep_dims=True), total[1]
+
+
+@triton.jit
+def standardized(x: tl.tensor, mean: tl.tensor, rstd: tl.tensor) -> tl.tensor:
+    """(x - mean) × rstd, in halves, since the distance itself may not fit."""
+    return (x * 0.5 - mean * 0.5) * (rstd * 2)
+
+
+@triton.jit
+def row_moments(
+    x: tl.tuple,
+    row: tl.tensor,
+    shape: tl.tuple,
+    scale: tl.tensor | None,
+    CENTER: tl.constexpr,
+    LONG: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """The mean and the variance of the scaled rows."""
+    width, lanes = shape[1], tl.arange(0, BLOCK)[None, :]
+    mean = tl.zeros(row.shape, tl.float32)
+    sums, squares = (mean, mean), (mean, mean)
+    if CENTER:
+        # Summed about its first value, a flat row has an exact mean. Its 1 / deviation is so large
+        # that a rounding error would show.
+        pivot = scaled_by(load_tile(x, tile_at(row, tl.zeros((1, 1), row.dtype), shape)), scale)
+        for first in range(0, width if LONG else 1, BLOCK):
+            tile = tile_at(row, first + lanes, shape)
+            distance = tl.where(tile[1], scaled_by(load_tile(x, tile), scale) - pivot, 0)
+            sums = add_rows(sums, distance, LONG)
+        mean = pivot + scalar.div(sums[0], width.to(tl.float32))
+    for first in range(0, width if LONG else 1, BLOCK):
+        tile = tile_at(row, first + lanes, shape)
+        distance = tl.where(tile[1], scaled_by(load_tile(x, tile), scale) - mean, 0)
+        squares = add_rows(squares, distance * distance, LONG)
+    return mean, scalar.div(squares[0], width.to(tl.float32))
+
+
 @writes("y", "statistics")
 @triton.jit
 def layer_norm(
@@ -60,23 +106,17 @@ def layer_norm(
     """One program per block of rows. It leaves each row's mean and 1 / deviation."""
     rows, width = shape[0], shape[1]
     row, lanes = block(program, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    mean, spread = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
-    if CENTER:
-        # Summed about its first value, a flat row has an exact mean. Its 1 / deviation is so large
-        # that a rounding error would show.
-        pivot = load_tile(x, tile_at(row, tl.zeros((1, 1), row.dtype), shape))
-        for first in range(0, width if LONG else 1, BLOCK):
-            tile = tile_at(row, first + lanes, shape)
-            mean += tl.sum(tl.where(tile[1], load_tile(x, tile) - pivot, 0), 1, keep_dims=True)
-        mean = pivot + scalar.div(mean, width.to(tl.float32))
+    mean, variance = row_moments(x, row, shape, None, CENTER, LONG, BLOCK)
+    rstd = scalar.rsqrt(variance + eps)
+    if x[0].dtype.element_ty != tl.float16:  # whose squares all fit
+        scale = scale_for(variance, (variance + eps < SMALL_SQUARES) & (tl.abs(mean) < 1))
+        if any_of((row < rows) & (scale != 1)):
+            # In short blocks, so that this rare path takes no more registers than the usual one.
+            mean, variance = row_moments(x, row, shape, scale, CENTER, True, 32)
+            mean, rstd = unscaled(mean, scale), scalar.rsqrt(variance + eps * scale * scale) * scale
     for first in range(0, width if LONG else 1, BLOCK):
         tile = tile_at(row, first + lanes, shape)
-        distance = tl.where(tile[1], load_tile(x, tile) - mean, 0)
-        spread += tl.sum(distance * distance, 1, keep_dims=True)
-    rstd = scalar.rsqrt(scalar.div(spread, width.to(tl.float32)) + eps)
-    for first in range(0, width if LONG else 1, BLOCK):
-        tile = tile_at(row, first + lanes, shape)
-        result = (load_tile(x, tile) - mean) * rstd
+        result = standardized(load_tile(x, tile), mean, rstd)
         if weight is not None:
             result *= load_parameter(weight, first + lanes, shape)
         if bias is not None:
@@ -110,21 +150,22 @@ def input_gradient_rows(
     row = block(program, ROWS)[:, None]
     mean, rstd = load_statistics(statistics, row, rows)
     share = scalar.div(1.0, width.to(tl.float32))
-    shift, tilt = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    zero = tl.zeros((ROWS, 1), tl.float32)
+    shift, tilt = (zero, zero), (zero, zero)
     for storing in tl.static_range(2):
         for first in range(0, width if LONG else 1, BLOCK):
             column = first + tl.arange(0, BLOCK)[None, :]
             tile = tile_at(row, column, shape)
-            unit, gradient = (load_tile(x, tile) - mean) * rstd, load_tile(dy, tile)
+            unit, gradient = standardized(load_tile(x, tile), mean, rstd), load_tile(dy, tile)
             if weight is not None:
                 gradient *= load_parameter(weight, column, shape)
             if storing:
-                result = (gradient - shift * share - unit * (tilt * share)) * rstd
+                result = (gradient - shift[0] * share - unit * (tilt[0] * share)) * rstd
                 tl.store(dx[0] + offset(tile[0], dx[1]), result, tile[1])
             else:
-                tilt += tl.sum(gradient * unit, 1, keep_dims=True)
+                tilt = add_rows(tilt, gradient * unit, LONG)
                 if CENTER:
-                    shift += tl.sum(gradient, 1, keep_dims=True)
+                    shift = add_rows(shift, gradient, LONG)
 
 
 @writes("dx", "partial")
@@ -144,6 +185,7 @@ def layer_norm_backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     SIDE: tl.constexpr,
+    COMPENSATED: tl.constexpr,
 ) -> None:
     """The first programs fill rows of dx. Each later one sums a chunk of rows for `partial`.
 
@@ -159,13 +201,18 @@ def layer_norm_backward(
         part, column_block = unravel(number, (0, tl.cdiv(width, SIDE)))
         column = block(column_block, SIDE)[None, :]
         dweight, dbias = tl.zeros((SIDE, SIDE), tl.float32), tl.zeros((SIDE, SIDE), tl.float32)
+        weight_excess, bias_excess = dweight, dbias
         for start in range(part * chunk, tl.minimum(part * chunk + chunk, rows), SIDE):
             row = start + tl.arange(0, SIDE)[:, None]
             mean, rstd = load_statistics(statistics, row, rows)
             tile = tile_at(row, column, shape)
             gradient = load_tile(dy, tile)
-            dweight += gradient * ((load_tile(x, tile) - mean) * rstd)
-            dbias += gradient
+            weighted = gradient * standardized(load_tile(x, tile), mean, rstd)
+            if COMPENSATED:
+                dweight, weight_excess = add_compensated(dweight, weight_excess, weighted)
+                dbias, bias_excess = add_compensated(dbias, bias_excess, gradient)
+            else:
+                dweight, dbias = dweight + weighted, dbias + gradient
         place = partial + 2 * part * width + column
         tl.store(place, tl.sum(dweight, 0, keep_dims=True), column < width)
         tl.store(place + width, tl.sum(dbias, 0, keep_dims=True), column < width)
@@ -256,6 +303,7 @@ def plan_layer_norm_backward(
         partial=partial,
         chunk=chunk,
         SIDE=_SUMMED_COLUMNS,
+        COMPENSATED=parameters and chunk > 64 * _SUMMED_COLUMNS,
         **args,
     )
     if not partial:

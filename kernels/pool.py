@@ -22,6 +22,7 @@ from .pointwise import (
     run_chain,
     takes_epilogue,
 )
+from .rescaling import add_twice, mean_of
 from .target import TILE, cdiv, fit
 from .tiles import block, offset, repeat, unravel
 from .window import CHANNELS_LAST, Window
@@ -86,6 +87,7 @@ def pool(
     n, i, j, c, exists = pixel_tile(program, pooled, channels, PIXELS, CHANNELS)
     top, left = i * stride[0] - padding[0], j * stride[1] - padding[1]
     result = tl.full((PIXELS, CHANNELS), -float("inf") if MODE == MAX else 0, tl.float32)
+    reduced = result
     if MODE == PICK:
         winner = tl.load(winners + offset((n, i, j, c), winner_strides), exists, other=0)
     else:  # the first tap on the image wins if all are -inf
@@ -104,11 +106,11 @@ def pool(
         elif MODE == PICK:
             result = tl.where(winner == tap, value, result)
         else:
-            result += value
+            result, reduced = add_twice((result, reduced), value)
     if MODE == MAX:
         tl.store(winners + offset((n, i, j, c), winner_strides), winner, exists)
     elif MODE != PICK:
-        result = scalar.div(result, divisor(top, left, image[1:], size, MODE))
+        result = mean_of((result, reduced), divisor(top, left, image[1:], size, MODE))
     tl.store(y + offset((n, i, j, c), y_strides), result, exists)
 
 

@@ -48,6 +48,7 @@ def draw(
     counter: tl.tensor,
     shift: tl.tensor,
     scale: tl.tensor,
+    bounds: tl.tuple,
     size: tl.tensor,
     NORMAL: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -60,7 +61,10 @@ def draw(
         values = (unit(a), unit(b), unit(c), unit(d))
     for word in tl.static_range(4):
         index = block(4 * program + word, BLOCK)
-        tl.store(out + index, shift + scale * values[word], index < size)
+        value = shift + scale * values[word]
+        if len(bounds) > 0:
+            value = tl.minimum(tl.maximum(value, bounds[0]), bounds[1])
+        tl.store(out + index, value, index < size)
 
 
 def plan_draw(
@@ -69,10 +73,14 @@ def plan_draw(
     counter: Buffer,
     shift: Buffer,
     scale: Buffer,
+    bounds: tuple[Buffer, ...],
     shape: Ints,
     normal: bool,
 ) -> Buffer:
-    """shift + scale × uniform or normal numbers. The caller advances the counter afterwards."""
+    """shift + scale × uniform or normal numbers, held within two `bounds` if there are any.
+
+    The caller advances the counter afterwards.
+    """
     out = plan.empty(shape, float32)
     plan.launch(
         draw,
@@ -83,6 +91,7 @@ def plan_draw(
         counter=counter,
         shift=shift,
         scale=scale,
+        bounds=bounds,
         size=Multiple(out.size, vector_width(float32, out.size)),
         NORMAL=normal,
         BLOCK=_BLOCK,

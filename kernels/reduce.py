@@ -2,17 +2,27 @@
 
 import math
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from . import scalar
-from .dtypes import FLOATS, TRITON_TYPES, DType, bool_, working_dtype
+from .dtypes import FLOATS, TRITON_TYPES, DType, bool_, float16, working_dtype
 from .layout import Layout, merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
-from .pointwise import NO_EPILOGUE, Epilogue, constant_steps, operand_strides, run_chain
+from .pointwise import NO_EPILOGUE, Epilogue, constant_steps, operand_strides, plan_dense, run_chain
+from .rescaling import (
+    SMALL_SQUARES,
+    any_of,
+    multiply_split,
+    scale_for,
+    scaled_by,
+    split_exponent,
+    unscaled,
+)
 from .target import TILE, cdiv, fit
 from .tiles import block, offset, repeat, unravel
 
@@ -39,6 +49,82 @@ def add_compensated(total: tl.tensor, excess: tl.tensor, term: tl.tensor) -> tl.
     return rounded, tl.where(tl.abs(excess) < float("inf"), excess, 0)
 
 
+@triton.jit
+def add_block(total: tl.tensor, excess: tl.tensor, terms: tl.tensor) -> tl.tuple:
+    """Adds each row of a block to its total. Within a block the sum is a tree."""
+    term = tl.sum(terms, 1, keep_dims=True)
+    if term.dtype.is_floating():
+        return add_compensated(total, excess, term)
+    else:
+        return total + term, excess
+
+
+@triton.jit
+def load_terms(walk: tl.tuple, start: tl.tensor, NEUTRAL: tl.constexpr) -> tl.tensor:
+    x, exists, lanes, length, sizes, strides = walk
+    along = offset(unravel(start + lanes, sizes), strides)
+    return tl.load(x + along, exists & (start + lanes < length), other=NEUTRAL)
+
+
+@triton.jit
+def combine_terms(
+    walk: tl.tuple,
+    chunk: tl.tuple,
+    scale: tl.tensor | None,
+    COMBINE: tl.constexpr,
+    COMPENSATED: tl.constexpr,
+    SQUARE: tl.constexpr,
+    NEUTRAL: tl.constexpr,
+    WORKING: tl.constexpr,
+    AXIS: tl.constexpr,
+) -> tl.tensor:
+    """Each lane keeps a running value, and the lanes are combined once, at the end."""
+    running = tl.full((walk[1] + walk[2]).shape, NEUTRAL, WORKING)
+    excess = tl.zeros_like(running)
+    for start in range(chunk[0], chunk[1], walk[2].numel):
+        terms = scaled_by(load_terms(walk, start, NEUTRAL).to(WORKING), scale)
+        if SQUARE:
+            terms *= terms
+        if COMPENSATED:
+            running, excess = add_compensated(running, excess, terms)
+        else:
+            running = COMBINE(running, terms)
+    return combine_lanes(running, AXIS, COMBINE)
+
+
+@triton.jit
+def finish(
+    total: tl.tensor,
+    divisor: tl.tensor | None,
+    scale: tl.tensor | None,
+    SQUARE: tl.constexpr,
+    ROOT: tl.constexpr,
+) -> tl.tensor:
+    if divisor is not None:
+        total = scalar.div(total, divisor)
+    if ROOT:
+        total = scalar.sqrt(total)
+    elif SQUARE:
+        total = unscaled(total, scale)
+    return unscaled(total, scale)
+
+
+@triton.jit
+def multiply_apart(
+    walk: tl.tuple, chunk: tl.tuple, divisor: tl.tensor | None, AXIS: tl.constexpr
+) -> tl.tensor:
+    """A product whose exponents are added up beside it. `divisor` is a power of two."""
+    mantissa = tl.full((walk[1] + walk[2]).shape, 1, tl.float32)
+    exponent = tl.zeros_like(mantissa)
+    for start in range(chunk[0], chunk[1], walk[2].numel):
+        factor = split_exponent(load_terms(walk, start, 1).to(tl.float32))
+        mantissa, exponent = multiply_split(mantissa, exponent, factor[0], factor[1])
+    mantissa, exponent = tl.reduce((mantissa, exponent), AXIS, multiply_split, keep_dims=True)
+    if divisor is not None:
+        exponent -= split_exponent(divisor)[1]
+    return libdevice.ldexp(mantissa, tl.minimum(tl.maximum(exponent, -200), 200).to(tl.int32))
+
+
 @writes("out")
 @triton.jit
 def reduce(
@@ -48,6 +134,7 @@ def reduce(
     reduced_strides: tl.tuple,
     out: tl.tensor,
     out_strides: tl.tuple,
+    divisor: tl.tensor | None,
     operands: tl.tuple,
     strides: tl.tuple,
     kept_sizes: tl.tuple,
@@ -57,6 +144,9 @@ def reduce(
     chunk: tl.tensor,
     COMBINE: tl.constexpr,
     COMPENSATED: tl.constexpr,
+    SQUARE: tl.constexpr,
+    ROOT: tl.constexpr,
+    RESCALE: tl.constexpr,
     NEUTRAL: tl.constexpr,
     WORKING: tl.constexpr,
     RESULT: tl.constexpr,
@@ -65,29 +155,43 @@ def reduce(
     RESULTS: tl.constexpr,
     TERMS: tl.constexpr,
 ) -> None:
-    """One program combines one chunk of terms for a block of results.
-
-    The terms lie along the tile's `AXIS`. Each lane keeps a running value, and the lanes are
-    combined once, at the end.
-    """
+    """One program combines one chunk of terms, along the tile's `AXIS`, for a block of results."""
     blocks = tl.cdiv(results, RESULTS)
     part = program // blocks
     index = tl.expand_dims(block(program % blocks, RESULTS), AXIS)
-    kept = unravel(index, kept_sizes)
-    x += offset(kept, kept_strides)
+    kept, exists = unravel(index, kept_sizes), index < results
     lanes = tl.expand_dims(tl.arange(0, TERMS), 1 - AXIS)
-    running = tl.full((index + lanes).shape, NEUTRAL, WORKING)
-    excess = tl.zeros_like(running)
-    for start in range(part * chunk, tl.minimum(part * chunk + chunk, length), TERMS):
-        along = offset(unravel(start + lanes, reduced_sizes), reduced_strides)
-        terms = tl.load(x + along, (index < results) & (start + lanes < length), other=NEUTRAL)
-        if COMPENSATED:
-            running, excess = add_compensated(running, excess, terms.to(WORKING))
-        else:
-            running = COMBINE(running, terms.to(WORKING))
-    total = combine_lanes(running, AXIS, COMBINE).to(RESULT)
-    total = run_chain((total,), operands, strides, kept, repeat(index < results, len(kept)), STEPS)
-    tl.store(out + offset((part,) + kept, out_strides), total, index < results)
+    walk = x + offset(kept, kept_strides), exists, lanes, length, reduced_sizes, reduced_strides
+    ends, place = (part * chunk, tl.minimum(part * chunk + chunk, length)), (part,) + kept
+    if divisor is not None and divisor.dtype.is_ptr():
+        divisor = tl.load(divisor + offset(place, out_strides), exists, other=1)
+    total = combine_terms(walk, ends, None, COMBINE, COMPENSATED, SQUARE, NEUTRAL, WORKING, AXIS)
+    result = finish(total, divisor, None, SQUARE, ROOT)
+    if RESCALE and COMBINE == scalar.mul:
+        lost = scale_for(total, tl.abs(total) < 2.0**-126) != 1
+        if any_of(exists & lost):
+            result = tl.where(lost, multiply_apart(walk, ends, divisor, AXIS), result)
+    elif RESCALE:
+        scale = scale_for(total, (total < SMALL_SQUARES) & ROOT)
+        if any_of(exists & (scale != 1)):
+            total = combine_terms(walk, ends, scale, COMBINE, COMPENSATED, SQUARE, 0, WORKING, AXIS)
+            result = finish(total, divisor, scale, SQUARE, ROOT)
+    result = run_chain(
+        (result.to(RESULT),), operands, strides, kept, repeat(exists, len(kept)), STEPS
+    )
+    tl.store(out + offset(place, out_strides), result, exists)
+
+
+class Total(NamedTuple):
+    """A sum or a product of floats that must not overflow or underflow on its way to the result.
+
+    That is Σ x / divisor, with `square` Σ x² / divisor, and with `root` too the root of that.
+    A sum's divisor is a number. A product's is a power of two for each result.
+    """
+
+    divisor: Buffer | None = None
+    square: bool = False
+    root: bool = False
 
 
 def neutral(combine: Any, dtype: DType) -> float:
@@ -111,6 +215,7 @@ def plan_reduce(
     epilogue: Epilogue = NO_EPILOGUE,
     *,
     may_split: bool = True,
+    total: Total | None = None,
 ) -> Buffer:
     """Combines `x` along `axes`, rounds to `dtype`, applies the epilogue and fills `out`.
 
@@ -151,6 +256,12 @@ def plan_reduce(
     else:
         target, target_strides = out, (0, *out_strides)
     inline = epilogue if parts == 1 else NO_EPILOGUE
+    divisor, square, root = total or Total()
+    # A mean's parts are divided at once, so that they fit. A product is divided at its end.
+    last = None
+    if divisor and not divisor.by_value:
+        divisor = plan_dense(plan, divisor, out.layout.order)
+        divisor, last = (divisor, None) if parts == 1 else (None, divisor)
     plan.launch(
         reduce,
         parts * blocks,
@@ -159,6 +270,7 @@ def plan_reduce(
         reduced_strides=hint_strides(reduced_strides, width),
         out=target,
         out_strides=hint_strides(target_strides, kept_width),
+        divisor=divisor,
         operands=inline.operands,
         strides=tuple(operand_strides(s, kept_width) for s in operands[: len(inline.operands)]),
         kept_sizes=(*kept_sizes[:-1], Multiple(kept_sizes[-1], kept_width)),
@@ -169,6 +281,10 @@ def plan_reduce(
         COMBINE=combine,
         # Like terms all round the same way, so a long running sum would drift.
         COMPENSATED=combine is scalar.add and x.dtype in FLOATS and chunk > 16 * block_terms,
+        SQUARE=square,
+        ROOT=root,
+        # No sum of float16 can leave the range of float32.
+        RESCALE=bool(total) and (x.dtype != float16 or combine is scalar.mul),
         NEUTRAL=neutral(combine, x.dtype),
         WORKING=TRITON_TYPES[working_dtype(x.dtype)],
         RESULT=TRITON_TYPES[dtype if parts == 1 else target.dtype],
@@ -178,7 +294,8 @@ def plan_reduce(
         TERMS=block_terms,
     )
     if parts > 1:
-        plan_reduce(plan, combine, partial, [0], out, dtype, epilogue, may_split=False)
+        total = total and Total(last, root, root)  # a norm is the norm of its parts' norms
+        plan_reduce(plan, combine, partial, [0], out, dtype, epilogue, may_split=False, total=total)
     return out
 
 

@@ -14,6 +14,7 @@ from .dtypes import int32
 from .layout import Ints
 from .plan import Buffer, Plan, hint_strides, writes
 from .pool import MAX, PICK, pixel_tile, pixel_tiling
+from .rescaling import add_twice, mean_of
 from .target import cdiv
 from .tiles import block, offset, report_fault, unravel
 from .warp import FARTHEST, corner
@@ -88,7 +89,7 @@ def pool_regions(
     top, down, rows = samples(edges(rois, k, n >= 0, 0, ALIGN), i, axes[0], ALIGN)
     left, across, columns = samples(edges(rois, k, n >= 0, 1, ALIGN), j, axes[1], ALIGN)
     result = tl.zeros((PIXELS, CHANNELS), tl.float32)
-    winner = tl.full((PIXELS, CHANNELS), -1, tl.int32)
+    winner, reduced = tl.full((PIXELS, CHANNELS), -1, tl.int32), result
     if MODE == PICK:
         winner = tl.load(winners + offset((k, i, j, c), winner_strides), exists, other=-1)
     for r in range(tl.max(rows)):
@@ -111,11 +112,11 @@ def pool_regions(
             elif MODE == PICK:
                 result = tl.where(counts & (winner == r * columns + s), value, result)
             else:
-                result += value
+                result, reduced = add_twice((result, reduced), value)
     if MODE == MAX:
         tl.store(winners + offset((k, i, j, c), winner_strides), winner, exists)
     elif MODE != PICK:
-        result = scalar.div(result, tl.maximum(rows * columns, 1).to(tl.float32))
+        result = mean_of((result, reduced), tl.maximum(rows * columns, 1).to(tl.float32))
     tl.store(y[0] + offset((k, i, j, c), y[1]), result, exists)
 
 

@@ -37,15 +37,43 @@ def div(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def safe_mul(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """x × y, where 0 × inf is 0."""
+    product = x * y
+    return tl.where((product != product) & (x == x) & (y == y), 0, product)
+
+
+@triton.jit
+def safe_div(x: tl.tensor, norm: tl.tensor) -> tl.tensor:
+    """x over a norm of it, which is 0 where the norm is 0, and ±1 for inf / inf."""
+    quotient = tl.where((norm == float("inf")) & (tl.abs(x) == norm), sign(x), div(x, norm))
+    return tl.where(norm == 0, 0, quotient)
+
+
+@triton.jit
+def safe_sub(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """x - y, where equal infinities have no difference."""
+    return tl.where(x == y, 0, x - y)
+
+
+@triton.jit
 def neg(x: tl.tensor) -> tl.tensor:
     return x * -1  # Triton's minus is 0 - x, which loses the sign of zero
+
+
+@triton.jit
+def _opposed(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return x * tl.where(y < 0, -1, 1) < 0
 
 
 @triton.jit
 def floor_div(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Rounds down, as Python does. Integers divided by zero give 0."""
     if x.dtype.is_floating():
-        return tl.floor(div(x, y))
+        # A quotient just below a whole number may round up to it, and then too much is taken.
+        quotient = tl.floor(div(x, y))
+        left = tl.fma(-quotient, tl.where(tl.abs(y) == float("inf"), 0, y), x)
+        return quotient - tl.where(_opposed(left, y), 1.0, 0.0)
     else:
         divisor = tl.where(y == 0, 1, y)
         rounded_up = (x % divisor != 0) & ((x < 0) != (y < 0))
@@ -59,6 +87,13 @@ def mod(x: tl.tensor, y: tl.tensor) -> tl.tensor:
         return libdevice.fmod(x, y)
     else:
         return tl.where(y == 0, 0, x - floor_div(x, y) * y)
+
+
+@triton.jit
+def remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Python's, which has the sign of y."""
+    left = mod(x, y)
+    return tl.where(_opposed(left, y), left + y, left)
 
 
 @triton.jit
@@ -121,6 +156,11 @@ def sqrt(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def rsqrt(x: tl.tensor) -> tl.tensor:
     return div(1.0, tl.sqrt_rn(x))
+
+
+@triton.jit
+def hypot(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return libdevice.hypot(x, y)
 
 
 @triton.jit

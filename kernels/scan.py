@@ -5,9 +5,10 @@ import math
 import triton
 import triton.language as tl
 
-from .dtypes import TRITON_TYPES, working_dtype
+from .dtypes import FLOATS, TRITON_TYPES, working_dtype
 from .layout import merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
+from .reduce import add_block
 from .target import TILE, cdiv, fit
 from .tiles import block, offset, unravel
 
@@ -36,17 +37,18 @@ def running_sums(
     part, row = program % parts, block(program // parts, ROWS)[:, None]
     lanes, where = tl.arange(0, BLOCK)[None, :], unravel(row, row_sizes)
     carry = tl.zeros((ROWS, 1), WORKING)
+    excess = tl.zeros_like(carry)
     if out is not None and totals is not None:
         for start in range(0, part, BLOCK):
             earlier = (row < rows) & (start + lanes < part)
             found = tl.load(totals + row * parts + start + lanes, earlier, other=0)
-            carry += tl.sum(found, 1, keep_dims=True)
+            carry, excess = add_block(carry, excess, found)
     for start in range(part * chunk, tl.minimum(part * chunk + chunk, length), BLOCK):
         place, inside = where + (start + lanes,), (row < rows) & (start + lanes < length)
         terms = tl.load(x + offset(place, strides[0]), inside, other=0).to(WORKING)
         if out is not None:
             tl.store(out + offset(place, strides[1]), carry + tl.cumsum(terms, 1), inside)
-        carry += tl.sum(terms, 1, keep_dims=True)
+        carry, excess = add_block(carry, excess, terms)
     if out is None:
         tl.store(totals + row * parts + part, carry, row < rows)
 
@@ -57,8 +59,11 @@ def plan_cumsum(plan: Plan, x: Buffer, axis: int, out: Buffer) -> None:
     rows, length = math.prod(row_sizes), x.shape[axis]
     along_memory = abs(x.strides[axis]) == 1 or rows == 1
     columns = fit(length, (32, 256, TILE)) if along_memory else 32
-    blocks, width = cdiv(rows, TILE // columns), vector_width(x.dtype, length)
-    chunk = plan.target.split(length, blocks, columns, least=8 * columns)
+    height, least = TILE // columns, 8 * columns
+    if x.dtype in FLOATS and not plan.target.is_gpu:
+        columns = 32  # a CPU scans a block term by term, which drifts, and a GPU in a tree
+    blocks, width = cdiv(rows, height), vector_width(x.dtype, length)
+    chunk = plan.target.split(length, blocks, columns, least)
     parts = cdiv(length, chunk)
     totals = plan.empty((rows, parts), working_dtype(x.dtype)) if parts > 1 else None
     for target in (None, out) if totals else (out,):
@@ -77,6 +82,6 @@ def plan_cumsum(plan: Plan, x: Buffer, axis: int, out: Buffer) -> None:
             length=Multiple(length, width),
             chunk=Multiple(chunk, columns),
             WORKING=TRITON_TYPES[working_dtype(x.dtype)],
-            ROWS=TILE // columns,
+            ROWS=height,
             BLOCK=columns,
         )

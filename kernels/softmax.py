@@ -29,6 +29,12 @@ def load_block(
 
 
 @triton.jit
+def from_peak(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """x - peak. Values of +inf are the peak, and so share all of their row's weight."""
+    return tl.where(x == float("inf"), 0, x - peak)
+
+
+@triton.jit
 def peak_and_total(
     start: tl.tensor, strides: tl.tuple, exists: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tuple:
@@ -40,8 +46,8 @@ def peak_and_total(
         x = load_block(start, strides, column, exists & (column < width), -float("inf"))
         higher = tl.maximum(peak, tl.max(x, 1, keep_dims=True))
         shift = tl.where(higher == -float("inf"), 0, higher)  # a row may begin with -inf alone
-        total *= libdevice.exp(peak - shift)
-        total += tl.sum(libdevice.exp(x - shift), 1, keep_dims=True)
+        total *= libdevice.exp(from_peak(peak, shift))
+        total += tl.sum(libdevice.exp(from_peak(x, shift)), 1, keep_dims=True)
         peak = higher
     return peak, total
 
@@ -70,7 +76,7 @@ def softmax(
         column = first + tl.arange(0, BLOCK)[None, :]
         inside = (row < rows) & (column < width)
         shifted = load_block(x, strides[0], column, inside, -float("inf"))
-        shifted -= peak if LONG else tl.max(shifted, 1, keep_dims=True)
+        shifted = from_peak(shifted, peak if LONG else tl.max(shifted, 1, keep_dims=True))
         weights = libdevice.exp(shifted)
         norm = total if LONG else tl.sum(weights, 1, keep_dims=True)
         result = shifted - libdevice.log(norm) if LOG else weights * scalar.div(1.0, norm)

@@ -30,23 +30,23 @@ def merge_ranks(
     """One program per block of channels, which adds the ranks one by one to a running mean."""
     c = block(program, BLOCK)
     count = tl.zeros((BLOCK,), tl.float32)
-    mean, spread = count, count
+    mean, deviation = count, count  # squares would overflow long before these do
     for rank in range(ranks):
         place = moments + rank * 3 * channels + c
         size = tl.load(place, c < channels, other=0)
         distance = tl.load(place + channels, size > 0, other=0) - mean
-        deviation = scalar.div(1.0, tl.load(place + 2 * channels, size > 0, other=1))
-        share = scalar.div(size, tl.maximum(count + size, 1.0))
-        spread += size * deviation * deviation + (count * share * distance) * distance
-        mean += share * distance
+        total = tl.maximum(count + size, 1.0)
+        old, new = scalar.sqrt(scalar.div(count, total)), scalar.sqrt(scalar.div(size, total))
+        own = scalar.div(new, tl.load(place + 2 * channels, size > 0, other=1))
+        deviation = scalar.hypot(scalar.hypot(deviation * old, own), distance * (old * new))
+        mean += scalar.div(size, total) * distance
         count += size
-    share = scalar.div(1.0, tl.maximum(count, 1.0))
-    padded = spread * share  # each rank's variance came with `eps` in it, and so does their mean
     tl.store(merged[0] + c, mean, c < channels)
-    tl.store(merged[1] + c, tl.where(count > 0, scalar.rsqrt(padded), 0), c < channels)
-    tl.store(merged[2] + c, share, c < channels)
+    # Each rank's variance came with `eps` in it, and so does their mean.
+    tl.store(merged[1] + c, tl.where(count > 0, scalar.div(1.0, deviation), 0), c < channels)
+    tl.store(merged[2] + c, scalar.div(1.0, tl.maximum(count, 1.0)), c < channels)
     if len(running) > 0:
-        variance = scalar.maximum(padded - eps, 0.0)
+        variance = scalar.maximum(deviation * deviation - eps, 0.0)
         unbiased = variance * scalar.div(count, tl.maximum(count - 1, 1.0))
         blend(running[0] + c * running_strides[0], mean, new_weight, count > 0)
         blend(running[1] + c * running_strides[1], unbiased, new_weight, count > 0)

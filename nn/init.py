@@ -1,14 +1,15 @@
 """Initialisers. Each overwrites a tensor and keeps its shape and dtype."""
 
 import math
+from typing import Any
 
 from ..engine.autocast import autocast
 from ..engine.dispatch import apply
 from ..engine.ops.creation import full_like
-from ..engine.ops.elementary import erf_inverse
+from ..engine.ops.elementary import erf_inverse, log1p
 from ..engine.ops.matmul import Matmul
-from ..engine.ops.pointwise import clip
-from ..engine.ops.random import global_rng
+from ..engine.ops.pointwise import clip, log
+from ..engine.ops.random import global_rng, held_within
 from ..engine.tensor import Tensor
 
 __all__ = [
@@ -53,13 +54,39 @@ def ones_(tensor: Tensor) -> None:
 
 
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> None:
-    """Draws evenly from a to b."""
-    tensor.set_value(global_rng.uniform(a, b, tensor.shape))
+    """Draws evenly from a up to but not including b, whatever the dtype rounds to."""
+    if not a <= b:
+        raise ValueError(f"uniform_: a must not be above b, got {a} and {b}")
+    tensor.set_value(global_rng._uniform(a, b, tensor.shape, tensor.dtype))
 
 
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> None:
     """Draws from a normal distribution."""
     tensor.set_value(global_rng.normal(mean, std, tensor.shape))
+
+
+def _hazard(x: Any) -> Any:
+    """The normal density over the tail beyond x, by Laplace's continued fraction, for x from 3."""
+    fraction = x
+    for depth in range(8, 0, -1):
+        fraction = x + depth / fraction
+    return fraction
+
+
+def _normal_tail(start: float, width: float, shape: tuple[int, ...]) -> Tensor:
+    """How far draws from a stretch of the tail lie past its start. There erf has rounded to 1."""
+
+    def drop(t: Any, hazard: Any, log: Any) -> Any:
+        """-log of the share of the tail that lies beyond start + t."""
+        return t * (t * 0.5 + start) + log(hazard / _hazard(start))
+
+    mass = -math.expm1(-drop(width, _hazard(start + width), math.log))
+    wanted = -log1p(-global_rng.uniform(0, mass, shape))
+    t = wanted / start
+    for _ in range(4):  # Newton's method
+        hazard = _hazard(t + start)
+        t = t - (drop(t, hazard, log) - wanted) / hazard
+    return t
 
 
 def trunc_normal_(
@@ -68,10 +95,14 @@ def trunc_normal_(
     """Draws from the part of a normal distribution that lies from the value a to the value b."""
     if not (std > 0 and a <= b):
         raise ValueError(f"trunc_normal_: needs std > 0 and a <= b, got {std}, {a} and {b}")
-    scale = std * math.sqrt(2)
-    low, high = (math.erf((end - mean) / scale) for end in (a, b))
-    values = erf_inverse(global_rng.uniform(low, high, tensor.shape)) * scale + mean
-    tensor.set_value(clip(values, float(a), float(b)))
+    if (start := max(a - mean, mean - b) / std) >= 3:
+        past = _normal_tail(start, (b - a) / std, tensor.shape) * float(std)
+        values = past + float(a) if a > mean else float(b) - past
+    else:
+        scale = std * math.sqrt(2)
+        low, high = (math.erf((end - mean) / scale) for end in (a, b))
+        values = erf_inverse(global_rng.uniform(low, high, tensor.shape)) * scale + mean
+    tensor.set_value(clip(values, *held_within(a, b, tensor.dtype)))
 
 
 @autocast(False)

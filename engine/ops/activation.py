@@ -10,8 +10,12 @@ from ..tensor import Tensor
 from .arguments import as_choice, tensor_argument
 from .copies import astype
 from .elementary import erf
-from .pointwise import Pointwise, Value, exp, sigmoid, where
+from .pointwise import Pointwise, Value, clip, exp, sigmoid, where
 from .views import reshape
+
+
+def _held(x: Tensor) -> Tensor:
+    return clip(astype(x, float32), -activation.SATURATED.value, activation.SATURATED.value)
 
 
 def _with_fused_backward(forward: Any, backward: Any, slope: Callable[..., Tensor]) -> Pointwise:
@@ -19,7 +23,7 @@ def _with_fused_backward(forward: Any, backward: Any, slope: Callable[..., Tenso
     fused = Pointwise(backward, "float")
 
     def rule(grad: Tensor, x: Tensor) -> Tensor:
-        return grad * slope(astype(x, float32)) if is_recorded(grad, x) else fused(x, grad)
+        return grad * slope(_held(x)) if is_recorded(grad, x) else fused(x, grad)
 
     return Pointwise(forward, "float", x=rule)
 

@@ -10,8 +10,8 @@ from ..tensor import Tensor
 from .arguments import check_floats, tensor_argument
 from .conv import per_channel
 from .copies import astype
-from .pointwise import normalize, rsqrt, square
-from .reduce import mean, sum
+from .pointwise import normalize, rsqrt
+from .reduce import inverse_deviation, mean, sum
 from .views import reshape
 
 
@@ -69,7 +69,7 @@ def _composed_backward(dy: Tensor, x: Tensor, weight: Any, eps: float) -> Gradie
     axes = (0, *range(2, x.ndim))
     dy, x = astype(dy, float32), astype(x, float32)
     centered = x - mean(x, axes, True)
-    rstd = rsqrt(mean(square(centered), axes, True) + eps)
+    rstd = inverse_deviation(centered, axes, eps)
     unit = centered * rstd
     dx = (dy - mean(dy, axes, True) - unit * mean(dy * unit, axes, True)) * rstd
     return dx * along_channels(weight, x), sum(dy * unit, axes), sum(dy, axes)
@@ -118,7 +118,8 @@ def batch_norm(
 
     In training the statistics are the batch's, and the running ones become
     `momentum * running + (1 - momentum) * batch`, with the unbiased variance. With `inplace=False`
-    they are left alone, and the result is (output, new mean, new variance).
+    they are left alone, and the result is (output, new mean, new variance). An empty batch moves
+    nothing.
 
     The statistics, `weight` and `bias` have C elements each, and the output has the input's shape.
 
@@ -132,12 +133,14 @@ def batch_norm(
         scale = scale * rsqrt(astype(vectors["running_var"], float32) + eps)
         y = normalize(x, *(along_channels(v, x) for v in (vectors["running_mean"], scale, shift)))
         return astype(y, x.dtype)
-    if x.size <= x.shape[1]:
+    if 0 < x.size <= x.shape[1]:
         raise ValueError(f"batch_norm: training needs more than one value a channel, got {x.shape}")
     del vectors  # a view of a running statistic would make the write below copy it
     running = [tensor_argument(v, x) for v in (running_mean, running_var) if v is not None]
     running = running if inplace else [v.detach() for v in running]
-    y = apply(
-        _TRACKING if running else _FORWARD, x, scale, shift, float(eps), 1.0 - momentum, *running
-    )[0]
+    if x.size:
+        op = _TRACKING if running else _FORWARD
+        y = apply(op, x, scale, shift, float(eps), 1.0 - momentum, *running)[0]
+    else:  # there are no statistics, but the weight and the bias get their gradients of 0
+        y = astype(normalize(x, 0.0, along_channels(scale, x), along_channels(shift, x)), x.dtype)
     return (y, *running) if running and not inplace else y

@@ -120,7 +120,8 @@ def linspace(
 ) -> Tensor:
     """A vector of `num` evenly spaced values from `start` to `stop`, both included."""
     count, start, stop = as_count("linspace", "num", num), float(start), float(stop)
-    index, step = arange(count, device=device), (stop - start) / max(count - 1, 1)
+    index = arange(count, device=device)
+    step = (stop - start) / (count - 1) if count > 2 else 0.0  # that of two ends may not fit
     # Each half is measured from its own end, so that both ends are exact.
     values = where(
         index < (count + 1) // 2, index * step + start, stop - (count - 1 - index) * step

@@ -5,13 +5,24 @@ import math
 from ...kernels import elementary
 from ..tensor import Tensor
 from .arguments import check_integers, tensor_argument
-from .pointwise import Pointwise, Rule, Value, abs, equal, exp, rsqrt, sigmoid, sub, where
+from .pointwise import (
+    Pointwise,
+    Rule,
+    Value,
+    abs,
+    exp,
+    hypot,
+    rsqrt,
+    safe_div,
+    safe_sub,
+    sigmoid,
+)
 
 
-def _share(grad: Tensor, x: Value, other: Value) -> Tensor:
-    """The gradient of `logaddexp` for one operand."""
-    gap = sub(x, other)
-    return grad * sigmoid(where(isnan(gap) & equal(x, other), 0.0, gap))
+def _turn(grad: Tensor, x: Value, y: Value) -> Tensor:
+    """grad × x / (x² + y²), whose squares would leave the range long before it does."""
+    radius = hypot(x, y)
+    return safe_div(grad * safe_div(x, radius), radius)
 
 
 def _float(function: object, **rules: Rule) -> Pointwise:
@@ -19,10 +30,10 @@ def _float(function: object, **rules: Rule) -> Pointwise:
 
 
 _acos = _float(elementary.acos, x=lambda grad, x: -grad * rsqrt((1.0 - x) * (1.0 + x)))
-_acosh = _float(elementary.acosh, x=lambda grad, x: grad * rsqrt((x - 1.0) * (x + 1.0)))
+_acosh = _float(elementary.acosh, x=lambda grad, x: grad * rsqrt(x - 1.0) * rsqrt(x + 1.0))
 _asin = _float(elementary.asin, x=lambda grad, x: grad * rsqrt((1.0 - x) * (1.0 + x)))
-_asinh = _float(elementary.asinh, x=lambda grad, out: grad / cosh(out))
-_atan = _float(elementary.atan, x=lambda grad, x: grad / (x * x + 1.0))
+_asinh = _float(elementary.asinh, x=lambda grad, x: grad / hypot(x, 1.0))
+_atan = _float(elementary.atan, x=lambda grad, x: _turn(grad, 1.0, x))
 _atanh = _float(elementary.atanh, x=lambda grad, x: grad / ((1.0 - x) * (1.0 + x)))
 _cosh = _float(elementary.cosh, x=lambda grad, x: grad * sinh(x))
 _erf = _float(elementary.erf, x=lambda grad, x: grad * exp(-x * x) * (2 / math.sqrt(math.pi)))
@@ -32,13 +43,13 @@ _sinh = _float(elementary.sinh, x=lambda grad, x: grad * cosh(x))
 _tan = _float(elementary.tan, x=lambda grad, out: grad * (out * out + 1.0))
 _atan2 = _float(
     elementary.atan2,
-    y=lambda grad, y, x: grad * x / (x * x + y * y),
-    x=lambda grad, y, x: -grad * y / (x * x + y * y),
+    y=lambda grad, y, x: _turn(grad, x, y),
+    x=lambda grad, y, x: _turn(-grad, y, x),
 )
 _logaddexp = _float(
     elementary.logaddexp,
-    x=lambda grad, x, y: _share(grad, x, y),
-    y=lambda grad, x, y: _share(grad, y, x),
+    x=lambda grad, x, y: grad * sigmoid(safe_sub(x, y)),
+    y=lambda grad, x, y: grad * sigmoid(safe_sub(y, x)),
 )
 _left_shift = Pointwise(elementary.left_shift)
 _right_shift = Pointwise(elementary.right_shift)

@@ -3,26 +3,32 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
+from ...kernels import scalar
 from ...kernels.dtypes import float32
-from ...kernels.gradients import plan_map, plan_measure
+from ...kernels.gradients import plan_map, plan_norm
 from ...kernels.plan import Buffer, Plan
 from ..device.base import Device
 from ..dispatch import Op, apply
 from ..tensor import Tensor
 from .copies import as_tensor
 from .creation import zeros
-from .pointwise import add, maximum, minimum, sqrt
+from .join import stack
 
 
 @dataclass(frozen=True)
 class MeasureGradients(Op):
+    """Their norm as one vector. Graphs that were saved without `root` take its power."""
+
     order: float
+    root: bool = False
 
     def plan(self, plan: Plan, *grads: Buffer) -> Buffer:
-        return plan_measure(plan, grads, self.order)
+        norm = plan_norm(plan, grads, self.order)
+        if self.root or self.order == 0 or math.isinf(self.order):
+            return norm
+        return plan_map(plan, scalar.pow, [self.order], [norm])[0]
 
 
 @dataclass(frozen=True)
@@ -57,12 +63,11 @@ def gradient_norm(tensors: Sequence[Tensor], order: float) -> Tensor:
     groups = _by_device(x for x in tensors if x.size)
     if not groups:
         return zeros(())
-    parts = [apply(MeasureGradients(order), *(x.grad for x in xs)) for xs in groups.values()]
-    combine = {math.inf: maximum, -math.inf: minimum}.get(order, add)
-    total = reduce(combine, [as_tensor(part, float32, parts[0].device) for part in parts])
-    if math.isinf(order) or order in (0, 1):
-        return total
-    return sqrt(total) if order == 2 else total ** (1 / order)
+    parts = [apply(MeasureGradients(order, True), *(x.grad for x in xs)) for xs in groups.values()]
+    if len(parts) == 1:
+        return parts[0]
+    together = stack([as_tensor(part, float32, parts[0].device) for part in parts])
+    return apply(MeasureGradients(order or 1.0, True), together)
 
 
 def map_gradients(tensors: Sequence[Tensor], function: Any, *numbers: Tensor | float) -> None:

@@ -12,8 +12,8 @@ from ..dispatch import Call, Gradients, Op, apply, is_recorded
 from ..tensor import Tensor
 from .arguments import as_count, as_shape, check_floats, tensor_argument
 from .copies import astype
-from .pointwise import normalize, rsqrt, square
-from .reduce import mean, sum_to
+from .pointwise import normalize
+from .reduce import inverse_deviation, mean, sum_to
 from .views import reshape
 
 
@@ -37,11 +37,11 @@ class LayerNorm(Op):
         if not is_recorded(dy, x, weight):
             op = LayerNormBackward(self.axes, self.center, any(call.wanted[1:]))
             return apply(op, dy, x, weight, call.outputs[1])
-        axes, shape = tuple(range(-self.axes, 0)), x.shape[x.ndim - self.axes :]
+        axes, shape = tuple(range(x.ndim - self.axes, x.ndim)), x.shape[x.ndim - self.axes :]
         dy, x = astype(dy, float32), astype(x, float32)
         for _pass in range(2 * self.center):  # the second takes off the first's rounding error
             x = x - mean(x, axes, True)
-        rstd = rsqrt(mean(square(x), axes, True) + eps)
+        rstd = inverse_deviation(x, axes, eps)
         unit, gradient = x * rstd, dy if weight is None else dy * weight
         dx = gradient - unit * mean(gradient * unit, axes, True)
         dx = dx - mean(gradient, axes, True) if self.center else dx

@@ -1,5 +1,6 @@
 """Losses."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,8 @@ from .copies import astype
 from .creation import arange
 from .elementary import log1p
 from .gather import indexing_one_hot
-from .pointwise import abs, clip, exp, log, relu, square, where
-from .reduce import mean, sum
+from .pointwise import abs, clip, exp, log, relu, safe_mul, square, where
+from .reduce import Mean, MeanSquare, mean, sum
 from .softmax import logsoftmax, softmax
 from .summaries import like_input
 from .take import RowNumbers, take
@@ -124,11 +125,12 @@ def cross_entropy(
     losses = apply(CrossEntropy("none"), astype(pred, float32), label, None, int(ignore_index))[0]
     counted = label != ignore_index
     factors = take(weight, _class_numbers(label, counted, len(weight)))
-    losses = losses * factors
+    unit = _unit(factors, reduction)
+    losses = safe_mul(losses, factors / unit)
     if smoothing:
-        spread = -mean(logsoftmax(astype(pred, float32), -1) * weight, -1)
+        spread = -mean(safe_mul(logsoftmax(astype(pred, float32), -1), weight / unit), -1)
         losses = losses * (1 - smoothing) + where(counted, spread, 0.0) * smoothing
-    return like_input(_reduced_by(losses, factors, reduction), pred)
+    return like_input(losses if reduction == "none" else sum(losses), pred)
 
 
 def _class_weights(op: str, weight: Any, pred: Tensor) -> Tensor | None:
@@ -149,12 +151,12 @@ def _class_numbers(label: Tensor, counted: Tensor, classes: int) -> Tensor:
     return where(counted, apply(RowNumbers((classes,), "cross_entropy"), known), -1)
 
 
-def _reduced_by(losses: Tensor, factors: Tensor, reduction: str) -> Tensor:
-    """The mean is over the factors' sum, and is 0 if that is."""
+def _unit(factors: Tensor, reduction: str) -> Tensor | float:
+    """A weighted mean divides its factors by their sum first, so that no term of it overflows."""
     if reduction != "mean":
-        return _reduced(losses, reduction)
+        return 1.0
     total = sum(factors)
-    return sum(losses) / where(total == 0, 1.0, total)
+    return where(total == 0, 1.0, total)
 
 
 def nll_loss(
@@ -181,8 +183,9 @@ def nll_loss(
     weight, counted = _class_weights("nll_loss", weight, rows), label != ignore_index
     classes = _class_numbers(label, counted, rows.shape[-1])
     factors = astype(counted, float32) if weight is None else take(weight, classes)
-    losses = where(counted, -indexing_one_hot(rows, classes, -1) * factors, 0.0)
-    return like_input(_reduced_by(losses, factors, reduction), pred)
+    shares = factors / _unit(factors, reduction)
+    losses = where(counted, safe_mul(-indexing_one_hot(rows, classes, -1), shares), 0.0)
+    return like_input(losses if reduction == "none" else sum(losses), pred)
 
 
 def kl_div(
@@ -199,28 +202,35 @@ def kl_div(
     p, log_p = (exp(y), y) if log_target else (y, log(where(y == 0, 1.0, y)))
     losses = p * where(p == 0, 0.0, log_p - x)
     if by_batch:
-        return like_input(sum(losses) / (len(pred) if pred.ndim else 1), pred)
+        over = Mean(tuple(range(pred.ndim)), False)
+        return like_input(apply(over, losses, float(len(pred) if pred.ndim else 1)), pred)
     return like_input(_reduced(losses, reduction), pred)
 
 
-def _difference(op: str, pred: Tensor, label: Tensor, reduction: str) -> Tensor:
+def _distance(
+    op: str, pred: Tensor, label: Tensor, reduction: str, loss: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`loss` of pred - label in float32. Integers would wrap round, and float16 overflow."""
     _check_reduction(op, reduction)
     pred, label = tensor_argument(pred, label), tensor_argument(label, pred)
-    # Integers would wrap round: of two uint8 images, 1 - 2 is 255.
-    has_float = pred.dtype in FLOATS or label.dtype in FLOATS
-    difference = (pred if has_float else astype(pred, float32)) - label
+    difference = astype(pred, float32) - label
     if difference.shape != pred.shape:
         raise ValueError(
             f"{op}: labels of shape {label.shape} do not fit predictions of {pred.shape}"
         )
-    return difference
+    return like_input(loss(difference), pred, label)
 
 
 def square_loss(pred: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
     """(pred - label) ** 2, with shapes and `reduction` as in `l1_loss`."""
-    difference = _difference("square_loss", pred, label, reduction)
-    squares = square(astype(difference, float32))  # one may overflow float16 where the mean fits
-    return like_input(_reduced(squares, reduction), difference)
+
+    def loss(d: Tensor) -> Tensor:
+        if reduction == "none":
+            return square(d)
+        over = MeanSquare(tuple(range(d.ndim)), False, root=False)
+        return apply(over, d, float(d.size if reduction == "mean" else 1))
+
+    return _distance("square_loss", pred, label, reduction, loss)
 
 
 def l1_loss(pred: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
@@ -228,7 +238,20 @@ def l1_loss(pred: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
 
     `reduction` is "mean" or "sum", which give the shape (), or "none", which keeps that.
     """
-    return _reduced(abs(_difference("l1_loss", pred, label, reduction)), reduction)
+    return _distance("l1_loss", pred, label, reduction, lambda d: _reduced(abs(d), reduction))
+
+
+def _huber(
+    op: str, pred: Tensor, label: Tensor, reduction: str, delta: float, unit: float
+) -> Tensor:
+    if not delta > 0:
+        raise ValueError(f"{op}: delta must be above 0, got {delta}")
+
+    def loss(d: Tensor) -> Tensor:
+        near = clip(d, -float(delta), float(delta))
+        return _reduced((near if unit == 1 else near / unit) * (d - near * 0.5), reduction)
+
+    return _distance(op, pred, label, reduction, loss)
 
 
 def huber_loss(pred: Tensor, label: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
@@ -236,12 +259,7 @@ def huber_loss(pred: Tensor, label: Tensor, reduction: str = "mean", delta: floa
 
     Shapes and `reduction` are as in `l1_loss`.
     """
-    if not delta > 0:
-        raise ValueError(f"huber_loss: delta must be above 0, got {delta}")
-    difference = _difference("huber_loss", pred, label, reduction)
-    wide = astype(difference, float32)
-    near = clip(wide, -float(delta), float(delta))
-    return like_input(_reduced(near * (wide - near * 0.5), reduction), difference)
+    return _huber("huber_loss", pred, label, reduction, delta, 1)
 
 
 def smooth_l1_loss(
@@ -250,7 +268,7 @@ def smooth_l1_loss(
     """`huber_loss` over its delta, which tends to `l1_loss`."""
     if not beta:
         return l1_loss(input, target, reduction)
-    return huber_loss(input, target, reduction, beta) / beta
+    return _huber("smooth_l1_loss", input, target, reduction, beta, beta)
 
 
 def _pair(op: str, pred: Tensor, label: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
@@ -283,9 +301,10 @@ def binary_cross_entropy(
     else:
         if_set = where(x == 0, 100.0, -log(where(x == 0, 1.0, x)))
         if_clear = where(x == 1, 100.0, -log1p(-where(x == 1, 0.0, x)))
-    losses = label * (if_set if pos_weight is None else if_set * pos_weight)
-    losses = losses + (1.0 - label) * if_clear
-    return like_input(_reduced(losses if weight is None else losses * weight, reduction), pred)
+    losses = safe_mul(label if pos_weight is None else label * pos_weight, if_set)
+    losses = losses + safe_mul(1.0 - label, if_clear)
+    losses = losses if weight is None else safe_mul(losses, weight)
+    return like_input(_reduced(losses, reduction), pred)
 
 
 def hinge_loss(pred: Tensor, label: Tensor, norm: str = "L1", reduction: str = "mean") -> Tensor:
@@ -296,6 +315,7 @@ def hinge_loss(pred: Tensor, label: Tensor, norm: str = "L1", reduction: str = "
     pred, label = _pair("hinge_loss", pred, label, reduction)
     if pred.ndim < 2:
         raise ValueError(f"hinge_loss: the predictions must be (N, C), got {pred.shape}")
-    margins = relu(1.0 - pred * label)
+    margins = relu(1.0 - safe_mul(pred, label))
     squared = as_choice("hinge_loss", "the norm", norm, ("l1", "l2")) == "l2"
-    return _reduced(sum(square(margins) if squared else margins, 1), reduction)
+    wide = astype(margins, float32)  # a row's sum may overflow float16 where the mean fits
+    return like_input(_reduced(sum(square(wide) if squared else wide, 1), reduction), margins)

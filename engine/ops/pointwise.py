@@ -122,12 +122,12 @@ def _if_winner(grad: Tensor, x: Value, other: Value, out: Tensor) -> Tensor:
 def _pow_base(grad: Tensor, x: Tensor, y: Value) -> Tensor:
     # With y = 0 the exponent is kept at 1, so that 0 ** -1 never meets the factor 0.
     lowered = where(y == 0, 1.0, y - 1.0) if isinstance(y, Tensor) else y - 1.0 if y else 1.0
-    return grad * y * pow(x, lowered)
+    return grad * safe_mul(y, pow(x, lowered))
 
 
 def _pow_exponent(grad: Tensor, x: Value, out: Tensor) -> Tensor:
     base = x if isinstance(x, Tensor) else ops.full((), x, float32, out.device)
-    return grad * out * log(where(base == 0, 1.0, base))
+    return grad * safe_mul(out, log(where(base == 0, 1.0, base)))
 
 
 _add = Pointwise(scalar.add, x=_unchanged, y=_unchanged)
@@ -138,6 +138,7 @@ _div = Pointwise(
 )
 _floor_div = Pointwise(scalar.floor_div, x=_flat, y=_flat)
 _mod = Pointwise(scalar.mod, x=_unchanged, y=lambda grad, x, y, out: grad * round((out - x) / y))
+_remainder = Pointwise(scalar.remainder, x=_unchanged, y=lambda grad, x, y: -grad * floor_div(x, y))
 _pow = Pointwise(scalar.pow, x=_pow_base, y=_pow_exponent)
 _maximum, _minimum = (
     Pointwise(
@@ -178,6 +179,26 @@ _and = Pointwise(scalar.logical_and, "logic")
 _or = Pointwise(scalar.logical_or, "logic")
 _xor = Pointwise(scalar.logical_xor, "logic")
 
+# For formulas that have a limit where the plain op gives NaN.
+safe_sub = Pointwise(scalar.safe_sub, "float", x=_unchanged, y=lambda grad: -grad)
+safe_mul: Pointwise = Pointwise(
+    scalar.safe_mul,
+    "float",
+    x=lambda grad, y: safe_mul(grad, y),
+    y=lambda grad, x: safe_mul(grad, x),
+)
+safe_div: Pointwise = Pointwise(
+    scalar.safe_div,
+    "float",
+    x=lambda grad, norm: safe_div(grad, norm),
+    norm=lambda grad, norm, out: safe_div(-grad * out, norm),
+)
+hypot = Pointwise(
+    scalar.hypot,
+    "float",
+    x=lambda grad, x, out: grad * safe_div(x, out),
+    y=lambda grad, y, out: grad * safe_div(y, out),
+)
 same = Pointwise(scalar.same, "compare")
 normalize = Pointwise(
     scalar.normalize,
@@ -224,6 +245,15 @@ def floor_div(x: Value, y: Value) -> Tensor:
 def mod(x: Value, y: Value) -> Tensor:
     """x % y: Python's remainder for integers, and C's `fmod` for floats. The shapes broadcast."""
     return _mod(x, y)
+
+
+def remainder(x: Value, y: Value) -> Tensor:
+    """x - (x // y) * y, broadcast. It has the sign of y, where `%` of floats has that of x.
+
+    >>> F.remainder(Tensor([-7.5, 7.5]), 2).tolist()
+    [0.5, 1.5]
+    """
+    return _remainder(x, y)
 
 
 def maximum(x: Value, y: Value) -> Tensor:

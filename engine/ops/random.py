@@ -7,11 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from ...kernels.dtypes import float32, int32, int64
+from ...kernels import scalar
+from ...kernels.dtypes import FLOATS, DType, float32, int32, int64
 from ...kernels.layout import Ints
+from ...kernels.multinomial import plan_race, plan_with_replacement
 from ...kernels.plan import Buffer, Plan
+from ...kernels.pointwise import Step, plan_chain
 from ...kernels.random import plan_draw, plan_integers, plan_permute
 from ..conversion import as_dtype, check_fits
 from ..device import DeviceLike, get_device
@@ -22,13 +26,9 @@ from ..state import check_keys
 from ..tensor import Tensor
 from .arguments import as_count, as_shape, tensor_argument
 from .copies import astype
-from .creation import zeros_like
-from .gather import gather
-from .pointwise import log, minimum, where
-from .reduce import argmax
-from .scan import cumsum
 from .sort import argsort
-from .take import RowNumbers
+
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,15 @@ class Draw(Op):
     normal: bool
 
     def plan(
-        self, plan: Plan, seed: Buffer, counter: Buffer, shift: Buffer, scale: Buffer
+        self,
+        plan: Plan,
+        seed: Buffer,
+        counter: Buffer,
+        shift: Buffer,
+        scale: Buffer,
+        *bounds: Buffer,
     ) -> Buffer:
-        return plan_draw(plan, seed, counter, shift, scale, self.shape, self.normal)
+        return plan_draw(plan, seed, counter, shift, scale, bounds, self.shape, self.normal)
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,33 @@ class Permute(Op):
         return plan_permute(plan, seed, counter, start, length, self.size)
 
 
+@dataclass(frozen=True)
+class Multinomial(Op):
+    count: int
+    replacement: bool
+
+    outputs = "drawn", "keys"
+
+    def plan(
+        self, plan: Plan, seed: Buffer, counter: Buffer, weights: Buffer
+    ) -> tuple[Buffer, Buffer]:
+        planner = plan_with_replacement if self.replacement else plan_race
+        return planner(plan, seed, counter, weights, self.count)
+
+
+class Advance(Op):
+    """`counter += step` in one launch."""
+
+    writes = (0,)
+
+    def plan(self, plan: Plan, counter: Buffer, step: Buffer) -> tuple[()]:
+        plan_chain(plan, [Step(scalar.add, (0, 1), int64, int64)], [counter, step], counter)
+        return ()
+
+
+_ADVANCE = Advance()
+
+
 def _integer(op: str, what: str, value: Any) -> int:
     try:
         return operator.index(value)
@@ -73,13 +106,15 @@ def _shape(op: str, size: Any) -> Ints:
     return () if size is None else as_shape(op, size)
 
 
-def _first_above(sums: Tensor, keys: Tensor) -> Tensor:
-    """For each key, the first place in its row of rising `sums` that holds more, bit by bit."""
-    length, place = sums.shape[-1], zeros_like(keys)
-    for bit in reversed(range(length.bit_length())):
-        further = minimum(place + (1 << bit), length)
-        place = where(gather(sums, -1, further - 1) <= keys, further, place)
-    return place
+def held_within(low: float, high: float, dtype: DType) -> tuple[float, float]:
+    """The least and the greatest value of a float dtype from low to high, or else the nearest."""
+    if dtype not in FLOATS:
+        dtype = float32
+    with np.errstate(over="ignore"):
+        least, greatest, up, down = np.array([low, high, math.inf, -math.inf]).astype(dtype)
+        first = float(np.nextafter(least, up) if float(least) < low else least)
+        last = float(np.nextafter(greatest, down) if float(greatest) > high else greatest)
+    return (first, last) if first <= last else (float(least), float(least))
 
 
 def as_seed(seed: int) -> int:
@@ -118,7 +153,7 @@ class RNG:
         count = self._draws["host"] = self._draws.get("host", 0) + 1
         return int(np.random.default_rng([self._seed % 2**64, count]).integers(2**63))
 
-    def _draw(self, op: Op, *inputs: Operand, device: DeviceLike = None) -> Tensor:
+    def _draw(self, op: Op, *inputs: Operand, device: DeviceLike = None) -> Any:
         """Applies an op to the seed, the counter and these inputs, and moves the stream on."""
         device = get_device(device or self._device)
         if device not in self._states:
@@ -128,14 +163,29 @@ class RNG:
                 make_state(state)
         key, counter = self._states[device]
         values = apply(op, key, counter, *inputs)
-        counter += 1
+        apply(_ADVANCE, counter, 1)
         return values
 
     def uniform(self, low: float = 0, high: float = 1, size: Any = None) -> Tensor:
-        """float32 values spread evenly from `low` to `high`, in the shape `size`."""
+        """float32 values spread evenly over [low, high), in the shape `size`."""
         if not low <= high:
             raise ValueError(f"uniform: low must not be above high, got {low} and {high}")
-        return self._draw(Draw(_shape("uniform", size), False), float(low), float(high - low))
+        return self._uniform(low, high, _shape("uniform", size))
+
+    def _uniform(
+        self,
+        low: float,
+        high: float,
+        shape: Ints,
+        dtype: DType = float32,
+        device: DeviceLike = None,
+    ) -> Tensor:
+        """In float32, but within what `dtype` holds of the range, so that no cast leaves it."""
+        low, high = float(low), float(high)
+        if _LARGEST < high - low <= 2 * _LARGEST:
+            return self._uniform(low / 2, high / 2, shape, dtype, device) * 2.0
+        bounds = held_within(low, math.nextafter(high, low), dtype)
+        return self._draw(Draw(shape, False), low, high - low, *bounds, device=device)
 
     def normal(self, mean: float = 0, std: float = 1, size: Any = None) -> Tensor:
         """float32 values from a normal distribution, in the shape `size`."""
@@ -171,6 +221,8 @@ class RNG:
             raise ValueError(f"permutation: n must be from 0 to 2**31 - 1, got {length}")
         dtype = as_dtype(dtype)
         check_fits("permutation", max(length - 1, 0), dtype)
+        if dtype in FLOATS and length - 1 > 2 ** (ml_dtypes.finfo(dtype).nmant + 1):
+            raise OverflowError(f"permutation: {dtype} does not hold every number below {length}")
         return astype(self._draw(Permute(length), 0, length), dtype)
 
     def multinomial(self, inp: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
@@ -179,7 +231,7 @@ class RNG:
         A row with a negative or non-finite weight, or with too few positive ones, raises
         `IndexError` at the next read of a value.
         """
-        weights = astype(tensor_argument(inp).detach(), float32)
+        weights = tensor_argument(inp).detach()
         count = as_count("multinomial", "num_samples", num_samples, least=1)
         needed = 1 if replacement else count
         if weights.ndim not in (1, 2) or weights.shape[-1] < needed:
@@ -187,19 +239,9 @@ class RNG:
                 f"multinomial: needs weights as (C,) or (N, C) with C >= {needed}, "
                 f"got {weights.shape}"
             )
-        total = where(weights < 0, math.nan, weights).sum(-1, True)
-        shares, device = weights / total, weights.device
-        if needed == count:  # each index waits an exponential time, and the first to come are drawn
-            waits = -log(self._draw(Draw(weights.shape, False), 1.0, -1.0, device=device))
-            speeds = where(weights > 0, shares / waits, -1.0)
-            drawn = argmax(speeds, -1, True) if count == 1 else argsort(speeds, True)[..., :count]
-        else:  # sums of integers are exact, so a weight of zero is never drawn
-            sums = cumsum(astype(shares * 2.0**31, int64), -1)
-            bits = self._draw(DrawIntegers((*weights.shape[:-1], count)), 0, 2**31, device=device)
-            drawn = _first_above(sums, bits * sums[..., -1:] // 2**31)
-        valid = (total < math.inf) & ((weights > 0).sum(-1, True) >= needed)
-        drawn = where(valid, drawn, weights.shape[-1])
-        return apply(RowNumbers(weights.shape[-1:], "multinomial"), drawn)
+        op = Multinomial(count, replacement=needed < count)
+        drawn, keys = self._draw(op, weights, device=weights.device)
+        return drawn if drawn.shape[-1] == count else argsort(keys, True)[..., :count]
 
     def shuffle(self, inp: Tensor) -> None:
         """Puts the rows of a tensor in a random order, in place."""

@@ -1,5 +1,6 @@
 """Reductions. `axis` is one axis, several, or None for all."""
 
+import builtins
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,15 +9,15 @@ from ...kernels import scalar
 from ...kernels.dtypes import FLOATS, DType, float32, int32, int64, working_dtype
 from ...kernels.layout import Ints
 from ...kernels.plan import Buffer, Plan
-from ...kernels.pointwise import NO_EPILOGUE, Epilogue, Step, plan_reshape
-from ...kernels.reduce import plan_reduce
+from ...kernels.pointwise import NO_EPILOGUE, Epilogue, plan_reshape
+from ...kernels.reduce import Total, plan_reduce
 from ..dispatch import Call, Gradients, Op, apply
 from ..tensor import Axes, Tensor
 from .arguments import as_axes, as_axis, tensor_argument
 from .converting import Rounding
 from .copies import astype
 from .creation import arange
-from .pointwise import same, sqrt, square, where
+from .pointwise import abs, hypot, normalize, safe_div, safe_mul, same, where
 from .views import broadcast_to, flatten, reshape
 
 
@@ -29,10 +30,17 @@ class Reduction(Op):
         return tuple(1 if axis in self.axes else n for axis, n in enumerate(shape))
 
     def reduce(
-        self, plan: Plan, combine: Any, x: Buffer, dtype: DType, epilogue: Epilogue = NO_EPILOGUE
+        self,
+        plan: Plan,
+        combine: Any,
+        x: Buffer,
+        dtype: DType,
+        epilogue: Epilogue = NO_EPILOGUE,
+        total: Total | None = None,
     ) -> Buffer:
         out = plan.empty(self.kept(x.shape), epilogue.dtype(dtype), x.layout.order)
-        plan_reduce(plan, combine, x, self.axes, out, dtype, epilogue)
+        total = total if x.dtype in FLOATS else None
+        plan_reduce(plan, combine, x, self.axes, out, dtype, epilogue, total=total)
         shape = tuple(n for axis, n in enumerate(x.shape) if axis not in self.axes)
         return out if self.keepdims else plan_reshape(plan, out, shape)
 
@@ -48,7 +56,7 @@ def _total_dtype(dtype: DType) -> DType:
 class Sum(Reduction):
     def plan(self, plan: Plan, x: Buffer, rounding: Rounding | None = None) -> Buffer:
         rounding = rounding or Rounding(_total_dtype(x.dtype))
-        return self.reduce(plan, scalar.add, x, rounding.dtype, rounding.epilogue())
+        return self.reduce(plan, scalar.add, x, rounding.dtype, rounding.epilogue(), Total())
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         return (self.spread(dy, call.inputs[0]),)
@@ -56,30 +64,53 @@ class Sum(Reduction):
 
 class Mean(Reduction):
     def plan(self, plan: Plan, x: Buffer, count: Buffer) -> Buffer:
-        divide = Step(scalar.div, (0, 1), float32, x.dtype)
-        return self.reduce(plan, scalar.add, x, float32, Epilogue((divide,), (count,)))
+        return self.reduce(plan, scalar.add, x, x.dtype, total=Total(count))
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         x, count = call.inputs
         return (self.spread(dy / count, x),)
 
 
-class Prod(Reduction):
-    saved = ("x",)
+@dataclass(frozen=True)
+class MeanSquare(Reduction):
+    """Σ x² / count, or the root of that, whose gradient at 0 is 0."""
 
-    def plan(self, plan: Plan, x: Buffer) -> Buffer:
-        return self.reduce(plan, scalar.mul, x, _total_dtype(x.dtype))
+    root: bool
+
+    saved = "x", "out"
+
+    def plan(self, plan: Plan, x: Buffer, count: Buffer) -> Buffer:
+        return self.reduce(plan, scalar.add, x, x.dtype, total=Total(count, True, self.root))
+
+    def backward(self, call: Call, dy: Tensor) -> Gradients:
+        (x, count), (y,) = call.inputs, call.outputs
+        if not self.root:
+            return (x * self.spread(dy / (count / 2), x),)
+        return (safe_div(x, self.spread(y, x)) * self.spread(dy if count == 1 else dy / count, x),)
+
+
+class Prod(Reduction):
+    """In units of a power of two for each result, if those are given."""
+
+    saved = "x", "unit"
+
+    def plan(self, plan: Plan, x: Buffer, unit: Buffer | None = None) -> Buffer:
+        return self.reduce(plan, scalar.mul, x, _total_dtype(x.dtype), total=Total(unit))
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         """The product of the others. Zeros are set apart, since they cannot be divided out."""
-        (x,) = call.inputs
+        x, *given = call.inputs
+        x, dy = astype(x, float32), astype(dy, float32) / given[0] if given else dy
         zero = x == 0
         nonzero, zeros = where(zero, 1.0, x), where(zero, x, 0.0)
         other_zeros = sum(zero, self.axes, True) - zero
         # One other zero enters as itself, not as 0, which keeps the second derivative right.
         lone_zero = where(other_zeros == 1, sum(zeros, self.axes, True) - zeros, 0.0)
-        others = prod(nonzero, self.axes, True) / nonzero * where(other_zeros == 0, 1.0, lone_zero)
-        return (self.spread(dy, x) * others,)
+        # The product of all may be out of range where that of the others is not.
+        size = abs(prod(nonzero.detach(), self.axes, True))
+        unit = where(size < 2.0**-126, 2.0**-126, where(size == math.inf, 2.0**126, 1.0))
+        others = apply(Prod(self.axes, True), nonzero, unit) / nonzero * unit
+        return (self.spread(dy, x) * safe_mul(others, where(other_zeros == 0, 1.0, lone_zero)),)
 
 
 @dataclass(frozen=True)
@@ -139,19 +170,38 @@ def mean(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return apply(Mean(axes, keepdims), _as_float(inp), float(math.prod(inp.shape[a] for a in axes)))
 
 
+def root_mean_square(x: Tensor, axes: Ints, keepdims: bool, count: float) -> Tensor:
+    """sqrt(Σ x² / count)."""
+    return apply(MeanSquare(axes, keepdims, root=True), x, float(count))
+
+
+def inverse_deviation(centered: Tensor, axes: Ints, eps: float) -> Tensor:
+    """1 / sqrt(mean(x²) + eps), which keeps its axes."""
+    count = math.prod(centered.shape[a] for a in axes)
+    deviation = root_mean_square(centered, axes, True, count)
+    return 1.0 / hypot(deviation, math.sqrt(builtins.max(eps, 0)))
+
+
+def dispersion(op: str, inp: Tensor, axis: Axes, keepdims: bool, correction: float = 0) -> Tensor:
+    """`op` is "var" or "std". The divisor is the count of values, less `correction`."""
+    inp, axes = _operand(op, inp, axis)
+    x, count = astype(inp, float32), math.prod(inp.shape[a] for a in axes) - correction
+    # About its first value, a flat row has an exact mean. Halved, no distance overflows.
+    first = x.detach()[tuple(slice(1 if a in axes else None) for a in range(x.ndim))]
+    halves = normalize(x, 0.0, 0.5, first * -0.5)
+    square = MeanSquare(axes, keepdims, root=op == "std")
+    result = apply(square, halves - mean(halves, axes, True), builtins.max(count, 0) / 4)
+    return astype(result, inp.dtype) if inp.dtype in FLOATS else result
+
+
 def var(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The biased variance, Σ (x - mean) ** 2 / n, with axes and shapes as in `sum`."""
-    inp, axes = _operand("var", inp, axis)
-    wide = astype(inp, float32)  # squares overflow float16 long before their mean does
-    result = mean(square(wide - mean(wide, axes, True)), axes, keepdims)
-    return astype(result, inp.dtype) if inp.dtype in FLOATS else result
+    return dispersion("var", inp, axis, keepdims)
 
 
 def std(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """sqrt(var(x)), with axes and shapes as in `sum`."""
-    inp = tensor_argument(inp)
-    result = sqrt(var(astype(inp, float32), axis, keepdims))
-    return astype(result, inp.dtype) if inp.dtype in FLOATS else result
+    """sqrt(var(x)), with axes and shapes as in `sum`. Of equal values, its gradient is 0."""
+    return dispersion("std", inp, axis, keepdims)
 
 
 def max(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:

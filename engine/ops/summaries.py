@@ -3,14 +3,17 @@
 import math
 
 from ...kernels.dtypes import FLOATS, bool_, float32
+from ...kernels.layout import Ints
+from ..conversion import promote
 from ..dispatch import observers
 from ..tensor import Axes, Tensor
 from .arguments import as_axes, tensor_argument
 from .copies import astype
-from .elementary import isinf
-from .pointwise import abs, clip, exp, log, sqrt, square, where
-from .reduce import max, min, sum
+from .pointwise import abs, clip, exp, log, safe_div, safe_sub, where
+from .reduce import max, min, root_mean_square, sum
 from .views import squeeze
+
+_HEADROOM = 2.0**-12
 
 
 def _truth(x: Tensor) -> Tensor:
@@ -31,10 +34,10 @@ def all(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return min(_truth(inp), axes, keepdims) if inp.size else sum(inp, axes, keepdims) == 0
 
 
-def like_input(result: Tensor, inp: Tensor) -> Tensor:
-    """A float32 result in the dtype of a float input. Autocast keeps such results in float32."""
-    narrow = inp.dtype in FLOATS and observers.autocast is None
-    return astype(result, inp.dtype) if narrow else result
+def like_input(result: Tensor, *inputs: Tensor) -> Tensor:
+    """A float32 result in the dtype of float inputs. Autocast keeps such results in float32."""
+    dtype = promote(*(x.dtype for x in inputs))
+    return astype(result, dtype) if dtype in FLOATS and observers.autocast is None else result
 
 
 def logsumexp(inp: Tensor, axis: Axes, keepdims: bool = False) -> Tensor:
@@ -42,24 +45,33 @@ def logsumexp(inp: Tensor, axis: Axes, keepdims: bool = False) -> Tensor:
     inp = tensor_argument(inp)
     x, axes = astype(inp, float32), as_axes("logsumexp", axis, inp.ndim)
     peak = (max if x.size else sum)(x.detach(), axes, True)
-    peak = where(isinf(peak), 0.0, peak)
-    result = log(sum(exp(x - peak), axes, True)) + peak
+    result = log(sum(exp(safe_sub(x, peak)), axes, True)) + peak
     return like_input(result if keepdims else squeeze(result, axes), inp)
 
 
-def _norm(x: Tensor, ord: float | None, axes: Axes, keepdims: bool) -> Tensor:
+def _norm(x: Tensor, ord: float | None, axes: Ints, keepdims: bool) -> Tensor:
     ord = 2.0 if ord is None else float(ord)
     if ord == 0:
         return sum(astype(x != 0, float32), axes, keepdims)
     if ord == 1 or math.isinf(ord):
         return (sum if ord == 1 or not x.size else max if ord > 0 else min)(abs(x), axes, keepdims)
+    if ord == 2:
+        return root_mean_square(x, axes, keepdims, 1)
+    # In units of the value that counts most, no power leaves the range.
+    sizes = abs(x)
+    unit = (sum if not x.size else max if ord > 0 else min)(sizes.detach(), axes, True)
+    unit = where((unit == 0) | (unit == math.inf), 1.0, unit)
+    sizes = sizes / unit
     if ord < 1:  # such a power has no finite slope at 0
-        powers = where(x == 0, 0.0 if ord > 0 else math.inf, abs(where(x == 0, 1.0, x)) ** ord)
+        powers = where(
+            sizes == 0, 0.0 if ord > 0 else math.inf, where(sizes == 0, 1.0, sizes) ** ord
+        )
     else:
-        powers = square(x) if ord == 2 else abs(x) ** ord
-    total = sum(powers, axes, keepdims)
-    safe = where(total == 0, 1.0, total)  # a root has no finite slope at 0
-    return where(total == 0, 0.0, sqrt(safe) if ord == 2 else safe ** (1 / ord))
+        powers = sizes**ord
+    total = sum(powers, axes, True)
+    safe = where(total == 0, 1.0, total)  # nor has a root
+    result = where(total == 0, 0.0, safe ** (1 / ord) * unit)
+    return result if keepdims else squeeze(result, axes)
 
 
 def norm(
@@ -85,4 +97,6 @@ def normalize(
     """x / max(norm(x, ord, axis), eps), in the shape of x."""
     inp = tensor_argument(inp)
     x, axes = astype(inp, float32), as_axes("normalize", axis, inp.ndim)
-    return like_input(x / clip(_norm(x, ord, axes, True), float(eps)), inp)
+    if ord != 0:  # the norm of the largest numbers would not fit
+        x, eps = x * _HEADROOM, eps * _HEADROOM
+    return like_input(safe_div(x, clip(_norm(x, ord, axes, True), float(eps))), inp)

@@ -15,7 +15,7 @@ from .tools import Function, add_names, by_keyword, sizes, with_keywords, wrap_f
 _FROM_ATEN = """
     addcdiv addcmul addmm amax amin baddbmm bmm chunk clamp clamp_max clamp_min diagonal eq ge gt
     index_select isfinite le lerp log10 log2 log_softmax lt masked_fill masked_select mm movedim
-    nan_to_num narrow ne outer reciprocal remainder repeat_interleave select trunc unbind unflatten
+    nan_to_num narrow ne outer reciprocal repeat_interleave select trunc unbind unflatten
     unsqueeze
 """
 SHARED: dict[str, Function] = {name: TABLE[name] for name in _FROM_ATEN.split()}

@@ -19,7 +19,7 @@ _FROM_F = """
 """
 _FROM_ATEN = """
     argsort clip clone contiguous expand_as index_add logical_and logical_not logical_or new_full
-    reshape_as round scatter scatter_add split squeeze t type_as unfold view_as
+    remainder reshape_as round scatter scatter_add split squeeze t type_as unfold view_as
 """
 _DTYPES = {
     "bfloat16": "bfloat16",

@@ -96,8 +96,10 @@ _CLASSES = {
     "Matmul tf32": Matmul,
     "MaxPool window": pool.MaxPool,
     "Mean axes keepdims": reduce.Mean,
-    "MeasureGradients order": gradients.MeasureGradients,
+    "MeanSquare axes keepdims root": reduce.MeanSquare,
+    "MeasureGradients order root": gradients.MeasureGradients,
     "MixChannels matrix shifts": color.MixChannels,
+    "Multinomial count replacement": random.Multinomial,
     "Nonzero count": take.Nonzero,
     "Paste picks shape dtype": indexing.Paste,
     "Permute size": random.Permute,
@@ -137,6 +139,7 @@ _POINTWISE = """
     replicate/same right_shift/same round/same rsqrt/float same/compare same/float sigmoid/float
     sign/same silu/float silu_backward/float sin/float sinh/float softplus/float sqrt/float sub/same
     tan/float tanh/float where/same wrap/same
+    hypot/float remainder/same safe_div/float safe_mul/float safe_sub/float
 """
 
 

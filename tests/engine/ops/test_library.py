@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tilegrad
 import tilegrad.functional as F
 from tilegrad import Tensor, nn, random
 from tilegrad.amp import autocast
@@ -27,11 +28,7 @@ def test_dropout_keeps_its_share_and_backward_uses_its_mask(each_device):
 
 
 @pytest.mark.parametrize(
-    ("rows", "count", "replacement"),
-    [
-        (9001, 1, False),
-        *(pytest.param(*x, marks=pytest.mark.full) for x in [(9001, 3, False), (3, 3001, True)]),
-    ],
+    ("rows", "count", "replacement"), [(9001, 1, False), (9001, 3, False), (3, 3001, True)]
 )
 def test_multinomial_follows_the_weights(rows, count, replacement):
     weights = np.array([2, 0, 5, 1, 0], np.float32)
@@ -44,11 +41,26 @@ def test_multinomial_follows_the_weights(rows, count, replacement):
     assert replacement or (np.diff(np.sort(drawn)) > 0).all()
 
 
-@pytest.mark.full
+@pytest.mark.parametrize("replacement", [False, True])
+def test_multinomial_is_one_launch_and_the_counters(replacement):
+    weights = Tensor(np.where(np.arange(2 * 2053) % 1000 < 2, 3e38, 0).reshape(2, -1))
+    with checked(), tilegrad.profile() as profile:
+        drawn = random.multinomial(weights, 4, replacement).numpy()
+    assert len(profile.launches) == 2
+    assert np.take_along_axis(weights.numpy(), drawn, 1).all()
+
+
+def test_multinomial_sorts_when_it_draws_very_many():
+    drawn = random.multinomial(F.arange(4001.0), 4000).numpy()
+    assert sorted(drawn) == [*range(1, 4001)]
+    assert drawn[:1000].mean() > 2400 > 1200 > drawn[-1000:].mean()
+
+
+@pytest.mark.parametrize("replacement", [False, True])
 @pytest.mark.parametrize("weights", [[0, 0, 0], [2, -1, 1], [1, np.nan, 1], [1, np.inf, 1]])
-def test_multinomial_reports_weights_that_it_cannot_draw_from(weights):
-    with pytest.raises(IndexError, match=r"^multinomial: "):
-        random.multinomial(Tensor(weights, "float32"), 1).numpy()
+def test_multinomial_reports_weights_that_it_cannot_draw_from(weights, replacement):
+    with checked(), pytest.raises(IndexError, match=r"^multinomial: "):
+        random.multinomial(Tensor([weights], "float32"), 2, replacement).numpy()
 
 
 @pytest.mark.parametrize(

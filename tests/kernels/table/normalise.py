@@ -8,6 +8,16 @@ import tilegrad.functional as F
 from ..row import MIXED, PLAIN, TWICE, Class, Row
 
 
+def limited(x, axis):
+    """PyTorch gives NaN for a row with +inf in it. Ours is the limit as that logit grows."""
+    beaten = (x == torch.inf).any(axis, keepdim=True) & x.isfinite()
+    return torch.where(beaten, -torch.inf, torch.where(x == torch.inf, 0, x))
+
+
+def softmax(x, axis):
+    return limited(x, axis).softmax(axis)
+
+
 def along_an_axis(d):
     shape = d.shape(1, 3)
     return d.tensor(*shape), d.integer(-1, len(shape) - 1)
@@ -36,7 +46,7 @@ def many_labels(d):
 
 
 def cross_entropy(x, labels, label_smooth=0, reduction="mean", ignore_index=-100):
-    log_p, counted = x.log_softmax(1), labels != ignore_index
+    log_p, counted = limited(x, 1).log_softmax(1), labels != ignore_index
     losses = -log_p.gather(1, labels[:, None])[:, 0]
     losses = (1 - label_smooth) * losses - label_smooth * log_p.mean(1) if label_smooth else losses
     losses = torch.where(counted, losses, 0)
@@ -76,7 +86,7 @@ def far_from_zero(d):
 SHAPED = (TWICE, Class("float16", "transposed", "sm_90"))
 
 ROWS = [
-    Row("softmax", F.softmax, torch.softmax, along_an_axis, "mixing", MIXED, examples=4),
+    Row("softmax", F.softmax, softmax, along_an_axis, "mixing", MIXED, examples=4),
     Row("logsoftmax", F.logsoftmax, torch.log_softmax, along_an_axis, "mixing", SHAPED, examples=4),
     Row("softmax-long", F.softmax, torch.softmax, long_rows, "mixing", (PLAIN,), examples=2),
     Row(

@@ -62,8 +62,8 @@ def logic(name, reference, operands=two):
 
 
 def floor_div(x, y):
-    if x.is_floating_point():  # the quotient is rounded before it is floored
-        return (x.float() / y.float()).double().floor()
+    if x.is_floating_point():  # an infinite quotient stays so, where PyTorch gives NaN
+        return torch.where(x.isinf(), (x / y).floor(), torch.div(x, y, rounding_mode="floor"))
     return torch.where(
         y == 0, 0, x // torch.where((y == 0) | (y == -1), 1, y) * (1 - 2 * (y == -1))
     )
@@ -73,6 +73,13 @@ def mod(x, y):
     if x.is_floating_point():
         return torch.fmod(x, y)
     return x % torch.where((y == 0) | (y == -1), 1, y)
+
+
+def remainder(x, y):
+    if x.is_floating_point():  # PyTorch's own overflows in x / y
+        left = torch.fmod(x, y)
+        return torch.where(left.sign() * y.sign() < 0, left + y, left)
+    return mod(x, y)
 
 
 def round_away(x):
@@ -141,6 +148,7 @@ ROWS = [
     function("div", torch.div, by_positive),
     function("floor_div", floor_div, by_positive, integers=True),
     function("mod", mod, by_positive, integers=True),
+    function("remainder", remainder, by_positive, integers=True),
     function("pow", torch.pow, two_positive, integers=True),
     function("maximum", torch.maximum, two_with_ties, integers=True),
     function("minimum", torch.minimum, two_with_ties),

@@ -59,6 +59,12 @@ def _reduced(w: Writer, kind: str, x: Value) -> Value:
     return w(kind, x, w.op.axes, keepdims=int(w.op.keepdims)) if w.op.axes else x
 
 
+@_rule("MeanSquare")
+def _mean_square(w: Writer, x: Value, count: Value) -> Value:
+    mean = w("Div", _reduced(w, "ReduceSum", w("Mul", x, x)), w.cast(count, w.dtype))
+    return w("Sqrt", mean) if w.op.root else mean
+
+
 # Indexing
 
 

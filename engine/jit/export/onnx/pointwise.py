@@ -50,10 +50,25 @@ def _mod(w: Writer, x: Value, y: Any) -> Value:
     return w("Mod", x, y, fmod=int(w.dtype in FLOATS))
 
 
+def _opposed(w: Writer, x: Value, y: Value) -> Value:
+    return w("Less", w("Mul", w("Sign", x), w("Sign", y)), 0)
+
+
+def _remainder(w: Writer, x: Value, y: Value) -> Value:
+    left = _mod(w, x, y)
+    return w("Where", _opposed(w, left, y), w("Add", left, y), left) if w.dtype in FLOATS else left
+
+
 def _floor_div(w: Writer, x: Value, y: Value) -> Value:
-    if w.dtype in FLOATS:
-        return w("Floor", w("Div", x, y))
-    return w("Div", w("Sub", x, _mod(w, x, y)), y)
+    left = _mod(w, x, y)
+    whole = w("Div", w("Sub", x, left), y)
+    if w.dtype not in FLOATS:
+        return whole
+    return w("Sub", w("Round", whole), w.cast(_opposed(w, left, y), w.dtype))
+
+
+def _safe_mul(w: Writer, x: Value, y: Value) -> Value:
+    return w("Where", w("Or", w("Equal", x, 0), w("Equal", y, 0)), 0, w("Mul", x, y))
 
 
 def _round(w: Writer, x: Value) -> Value:
@@ -100,6 +115,7 @@ _BY_FUNCTION: dict[str, Rule] = {
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "hsigmoid": lambda w, x: w("HardSigmoid", x, alpha=1 / 6),
+    "hypot": lambda w, x, y: w("Sqrt", w("Add", w("Mul", x, x), w("Mul", y, y))),
     "log1p": lambda w, x: w("Log", w("Add", x, 1)),
     "log_of_sum_of_exps": _logaddexp,
     "logaddexp": _logaddexp,
@@ -112,9 +128,13 @@ _BY_FUNCTION: dict[str, Rule] = {
     "reflect_101": lambda w, i, n: _mirrored(w, i, n, 2, 0),
     "relu": lambda w, x: w("Relu", x) if w.dtype == float32 else w("Max", x, 0),
     "relu6": lambda w, x: w("Clip", x, 0, 6),
+    "remainder": _remainder,
     "replicate": lambda w, i, n: w("Min", w("Max", i, 0), w("Sub", n, 1)),
     "round": _rounding(_round),
     "rsqrt": lambda w, x: w("Reciprocal", w("Sqrt", x)),
+    "safe_div": lambda w, x, norm: w("Where", w("Equal", norm, 0), 0, w("Div", x, norm)),
+    "safe_mul": _safe_mul,
+    "safe_sub": lambda w, x, y: w("Where", w("Equal", x, y), 0, w("Sub", x, y)),
     "same": _same,
     "silu": lambda w, x: w("Mul", x, w("Sigmoid", x)),
     "where": where,

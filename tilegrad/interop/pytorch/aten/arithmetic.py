@@ -8,15 +8,15 @@ import ml_dtypes
 from .... import functional as F
 from ....engine.ops.creation import as_number
 from ....engine.ops.elementary import bitwise_and, bitwise_or, bitwise_xor
-from ....engine.ops.pointwise import round_half_even
+from ....engine.ops.pointwise import hypot, round_half_even
 from ....engine.tensor import Tensor
 from ....kernels.dtypes import FLOATS, DType, bool_
 from .table import TABLE, maps
 
 _SAME_NAME = """
     abs acos acosh asin asinh atan atan2 atanh cos cosh dot erf exp expm1 isinf isnan leaky_relu
-    linear log log1p logaddexp matmul maximum minimum mul neg prelu relu relu6 rsqrt sigmoid sign
-    silu sin sinh sqrt square tan tanh
+    linear log log1p logaddexp matmul maximum minimum mul neg prelu relu relu6 remainder rsqrt
+    sigmoid sign silu sin sinh sqrt square tan tanh
 """
 TABLE |= {name: getattr(F, name) for name in _SAME_NAME.split()}
 TABLE |= {
@@ -72,15 +72,6 @@ def div(x: Tensor, other: Any, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "trunc":
         x = x - fmod(x, other)
     return F.floor_div(x, other) if rounding_mode else F.div(x, other)
-
-
-@maps("remainder")
-def remainder(x: Any, other: Any) -> Tensor:
-    """With the sign of the divisor."""
-    left = F.mod(x, other)
-    if left.dtype not in FLOATS:
-        return left
-    return F.where((left != 0) & ((left < 0) ^ (other < 0)), left + other, left)
 
 
 @maps("fmod")
@@ -194,6 +185,12 @@ def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return y if threshold >= 20 else F.where(x * beta > threshold, x, y)  # from 20 on, y is x
 
 
+@maps("mish")
+def mish(x: Tensor) -> Tensor:
+    near = F.clip(x, -200.0, 20.0)  # beyond, the gate is 0 or 1, and must meet no infinity
+    return F.where(x > 20, x, near * F.tanh(F.softplus(near)))
+
+
 @maps("glu")
 def glu(x: Tensor, dim: int = -1) -> Tensor:
     value, gate = F.split(x, 2, dim)
@@ -232,7 +229,7 @@ TABLE |= {
     "erfc": lambda x: 1.0 - F.erf(x),
     "exp2": lambda x: F.pow(2.0, x),
     "floor": lambda x: F.floor(x) if x.dtype in FLOATS else +x,
-    "hypot": lambda x, other: F.sqrt(x * x + other * other),
+    "hypot": hypot,
     "isfinite": lambda x: F.abs(x) < math.inf,
     "lerp": lambda x, end, weight: x + (end - x) * weight,
     "log10": lambda x: F.log(x) / math.log(10),
@@ -241,7 +238,6 @@ TABLE |= {
     "logical_not": lambda x: ~_truth(x),
     "logical_or": lambda x, other: _truth(x) | _truth(other),
     "logical_xor": lambda x, other: _truth(x) ^ _truth(other),
-    "mish": lambda x: x * F.tanh(F.softplus(x)),
     "outer": lambda x, vec2: x[:, None] * vec2,
     "reciprocal": lambda x: 1.0 / x,
     "selu": lambda x: elu(x, 1.6732632423543772, 1.0507009873554805),

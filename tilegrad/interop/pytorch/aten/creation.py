@@ -13,8 +13,8 @@ from .arithmetic import saturated
 from .table import TABLE, maps
 
 
-def _uniform(shape: Ints, device: Device, low: float = 0, high: float = 1) -> Tensor:
-    return global_rng._draw(Draw(tuple(shape), False), float(low), float(high - low), device=device)
+def _uniform(shape: Ints, dtype: Any, device: Device, low: float = 0, high: float = 1) -> Tensor:
+    return global_rng._uniform(low, high, tuple(shape), as_dtype(dtype), device).astype(dtype)
 
 
 def _normal(shape: Ints, device: Device, mean: float = 0, std: float = 1) -> Tensor:
@@ -31,7 +31,7 @@ def _family(name: str, make: Callable[[Ints, Any, Device], Tensor]) -> None:
 _family("empty", F.zeros)
 _family("zeros", F.zeros)
 _family("ones", F.ones)
-_family("rand", lambda shape, dtype, device: _uniform(shape, device).astype(dtype))
+_family("rand", _uniform)
 _family("randn", lambda shape, dtype, device: _normal(shape, device).astype(dtype))
 TABLE |= {
     "eye": lambda n, m=None, *, device, dtype=None: F.eye(n, m, dtype or "float32", device),
@@ -39,7 +39,7 @@ TABLE |= {
     "multinomial": global_rng.multinomial,
     "normal_functional": lambda x, mean=0, std=1: _normal(x.shape, x.device, mean, std),
     "randperm": lambda n, *, device, dtype=None: global_rng._draw(Permute(n), 0, n, device=device),
-    "uniform": lambda x, low=0, high=1: _uniform(x.shape, x.device, low, high),
+    "uniform": lambda x, low=0, high=1: _uniform(x.shape, x.dtype, x.device, low, high),
     "zero": F.zeros_like,
 }
 
@@ -81,7 +81,7 @@ def copy(x: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
 
 @maps("bernoulli")
 def bernoulli(x: Tensor, p: Any = None) -> Tensor:
-    return (_uniform(x.shape, x.device) < (x if p is None else p)).astype(x.dtype)
+    return (_uniform(x.shape, "float32", x.device) < (x if p is None else p)).astype(x.dtype)
 
 
 @maps("randint")

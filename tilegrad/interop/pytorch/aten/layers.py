@@ -50,7 +50,7 @@ def group_norm(
 def batch_norm(x: Tensor, *settings: Any, count: Tensor | None = None) -> Tensor:
     """`count` is the layer's number of batches, if this launch is to add 1 to it."""
     weight, bias, mean, variance, training, momentum, eps, _cudnn = settings
-    if count is None:
+    if count is None or not x.size:
         return F.batch_norm(x, mean, variance, weight, bias, training, 1 - momentum, eps)
     scale, shift = 1.0 if weight is None else weight, 0.0 if bias is None else bias
     return apply(_COUNTING, x, scale, shift, float(eps), float(momentum), mean, variance, count)[0]
@@ -61,7 +61,7 @@ def instance_norm(x: Tensor, *settings: Any) -> Tensor:
     weight, bias, mean, variance, own_statistics, momentum, eps, _cudnn = settings
     if not own_statistics:
         return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
-    if mean is not None:
+    if mean is not None and x.size:
         samples = x.detach().flatten(2)
         unbiased = samples.var(2).mean(0) * (samples.shape[2] / (samples.shape[2] - 1))
         mean += (samples.mean((0, 2)) - mean) * momentum

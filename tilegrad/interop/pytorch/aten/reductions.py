@@ -1,10 +1,10 @@
 """Reductions, scans and sorting."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from .... import functional as F
+from ....engine.ops.reduce import dispersion
 from ....engine.tensor import Tensor
 from .shapes import convert, narrow
 from .table import TABLE, maps
@@ -36,8 +36,8 @@ _SAME_NAME = ("all", "any", "argmax", "argmin", "logsumexp", "mean", "prod", "su
 TABLE |= {name: _reduction(getattr(F, name)) for name in _SAME_NAME}
 
 
-@maps("var")
-def var(
+def _dispersion(
+    op: str,
     x: Tensor,
     dim: Any = None,
     unbiased: bool = True,
@@ -45,18 +45,17 @@ def var(
     *,
     correction: float | None = None,
 ) -> Tensor:
-    biased = F.var(x, _axes(x, dim), keepdim)
-    count = x.size // max(biased.size, 1)
-    left = count - (unbiased if correction is None else correction)
-    return biased if left == count else biased * (count / left if left > 0 else math.inf)
+    return dispersion(op, x, _axes(x, dim), keepdim, unbiased if correction is None else correction)
+
+
+@maps("var")
+def var(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return _dispersion("var", x, *args, **kwargs)
 
 
 @maps("std")
 def std(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Its gradient is 0 where the values are all equal."""
-    variance = var(x.astype("float32"), *args, **kwargs)
-    flat = variance == 0
-    return F.where(flat, 0.0, F.sqrt(F.where(flat, 1.0, variance))).astype(x.dtype)
+    return _dispersion("std", x, *args, **kwargs)
 
 
 @maps("var_mean.correction", "var_mean.dim")
