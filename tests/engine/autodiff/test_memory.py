@@ -125,6 +125,23 @@ def test_only_what_a_rule_needs_is_kept(f, kept):
         gm.backward(y)
 
 
+def test_a_function_keeps_only_what_it_saves():
+    class Sines(Function):
+        def forward(self, x):
+            self.save_for_backward(x := F.sin(x))
+            for _ in range(20):
+                x = F.sin(x)
+            return x
+
+    x = Tensor(np.ones(1001, np.float32))
+    with GradManager().attach(x):
+        before = tilegrad.get_allocated_memory()
+        tilegrad.reset_max_memory_stats()
+        Sines()(x)
+        assert tilegrad.get_allocated_memory() - before == 4 * x.size
+        assert tilegrad.get_max_allocated_memory() - before == 3 * 4 * x.size
+
+
 def test_relu_keeps_its_output_and_not_its_input():
     x = vector()
     with GradManager().attach(x) as gm:
