@@ -1,3 +1,4 @@
+import gc
 import warnings
 from contextlib import nullcontext
 from random import Random
@@ -73,6 +74,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if Random(f"{seed} {item.nodeid}").random() < share]
     number, count = config.getoption("--part") or (1, 1)
     items[:] = items[len(items) * (number - 1) // count : len(items) * number // count]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and transformers
 
 
 @pytest.fixture(autouse=True)

@@ -22,16 +22,17 @@ MODES = ("checked", "checked", "unchecked")  # the last takes longer to compile
 def own_cases(row):
     """What `make test` runs, as a class, a mode and the numbers of the examples."""
     for within in row.classes:
-        count = row.examples
+        once = within._replace(order=min(within.order, 1))
         # A fused op's second derivative is many small ops, each compiled for the example's layouts.
-        if within.order == 2 and row.kind != "pointwise":
-            count = min(count, 3)
-        # These have so many strides and vector widths that nearly every example compiles.
-        if within.layout != "dense":
-            count = min(count, 3)
-        yield within, "checked", range(count)
+        if within.order == 2 and row.kind != "pointwise" and row.examples > 2:
+            yield within, "checked", range(2)
+            yield once, "checked", [2]
+        elif within.layout != "dense":  # nearly every example has new strides, and compiles
+            yield within, "checked", range(min(row.examples, 2))
+        else:
+            yield within, "checked", range(row.examples)
         if within == row.classes[0] and row.name in UNCHECKED:
-            yield within._replace(order=min(within.order, 1)), "unchecked", range(count)
+            yield once, "unchecked", range(2)
 
 
 def further_cases(row, seed):
