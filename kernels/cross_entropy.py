@@ -64,10 +64,8 @@ def cross_entropy(
     top = peak * (1 / _UNIT)
     gap = -from_peak(load_block(logits, strides[0], label, counted & known, 0) * (1 / _UNIT), top)
     if smoothing is not None:
-        gap, share = (
-            scalar.safe_mul(gap, 1 - smoothing),
-            scalar.div(smoothing, width.to(tl.float32)),
-        )
+        gap = tl.where(smoothing == 1, 0, gap * (1 - smoothing))
+        share = scalar.div(smoothing, width.to(tl.float32))
         for first in range(0, width, BLOCK):
             column = first + tl.arange(0, BLOCK)[None, :]
             x = load_block(logits, strides[0], column, (row < rows) & (column < width), 0)
