@@ -15,13 +15,15 @@ from ..ops.copies import Cast
 from ..ops.launch import UserKernel
 from ..tensor import Tensor
 from .arena import Arena
+from .graph import Graph
 from .interrupts import held, uninterrupted
 from .passes import optimized
-from .program import Program, Window
+from .program import Interface, Program, Window, lowered
 from .segment import Segment, Structure, graph_of
 from .tuning.tuner import Tuner
 
 _MOST_PROGRAMS = 32
+_SHARE_OF_TILES = 2 / 3  # of the time for tuning, where there are joins to time as well
 
 
 class TraceError(RuntimeError):
@@ -65,20 +67,32 @@ class Programs:
     def _build(self, structure: Structure, device: Device) -> Program:
         if device not in self.arenas:
             self.arenas[device] = Arena(device)
+        graph, interface = self._graph(structure, device)
+        return Program(graph, interface, device, self.arenas[device], self._frozen(device))
+
+    def _graph(self, structure: Structure, device: Device) -> tuple[Graph, Interface]:
         graph, interface = graph_of(structure, device)
-        graph = optimized(graph, self.opt_level)
-        # The CPU's build would be the same, so it would pay for more compiles with no gain.
-        frozen = self.freezes and device.target.is_gpu
-        return Program(graph, interface, device, self.arenas[device], frozen)
+        return optimized(graph, self.opt_level), interface
+
+    def _frozen(self, device: Device) -> bool:
+        """The CPU's build would be the same, so it would pay for more compiles with no gain."""
+        return self.freezes and device.target.is_gpu
 
     def tune(self, structure: Structure, device: Device) -> None:
-        """Drops a new program if other candidates beat its own."""
+        """Tunes a new program's tiles, and then the joins that those tiles allow."""
+        if not self.tuner or (self._latest and self._latest[0] == structure):
+            return
+        key, frozen = tuple(map(tuple, structure)), self._frozen(device)
+        if key in self._known:
+            return
+        launches, _ = lowered(*self._graph(structure, device))
+        share = _SHARE_OF_TILES if frozen or self.opt_level else 1
+        self.tuner.tune(device, [c for x in launches for c in x.choices], frozen, share)
         program = self.get(structure, device)
-        if self.tuner and not program.has_run and program.plan.choices:
-            self.tuner.tune(device, program.plan.choices, program.plan.launches[0].frozen)
-            if program.is_outdated():
-                del self._known[tuple(map(tuple, structure))]
-                self._latest = None
+        self.tuner.tune(device, program.plan.choices, frozen)
+        if program.is_outdated():
+            del self._known[key]
+            self._latest = None
 
     def trim(self, just_used: int) -> None:
         """A call that is cut into many segments keeps them all, or it would compile every time."""

@@ -37,8 +37,13 @@ class Tuner:
         self.budget = self._left = budget
         self.stopped = False  # a signal's handler may set it: what is not finished is left open
 
-    def tune(self, device: Device, choices: Sequence[Choice], frozen: bool) -> None:
-        """Gives the device's target a candidate for each choice. What it has already stays."""
+    def tune(
+        self, device: Device, choices: Sequence[Choice], frozen: bool, share: float = 1
+    ) -> None:
+        """Gives the device's target a candidate for each choice, in a share of the time left.
+
+        What the target has already stays.
+        """
         wanted = [x for x in choices if not x.pick(device.target.tuned.get(x.name))]
         if not wanted:
             return
@@ -48,7 +53,9 @@ class Tuner:
             if self._unsettled(wanted, entries):
                 with file.editing() as entries:
                     start, unsettled = time.monotonic(), self._unsettled(wanted, entries)
-                    if timed := self._search(device, unsettled, frozen, entries):
+                    timed = self._search(device, unsettled, frozen, entries, share * self._left)
+                    self._left -= time.monotonic() - start
+                    if timed:
                         won = sum(_RATIO in entries[name] for name in timed)
                         tqdm.write(
                             f"tuned {len(timed)} problem(s) in {time.monotonic() - start:.0f} s on "
@@ -72,10 +79,10 @@ class Tuner:
         return problems
 
     def _search(
-        self, device: Device, problems: Problems, frozen: bool, entries: Entries
+        self, device: Device, problems: Problems, frozen: bool, entries: Entries, seconds: float
     ) -> list[str]:
         """Takes the longest first, each with its share of the time. Lists those that got some."""
-        deadline, timed = time.monotonic() + self._left, []
+        deadline, timed = time.monotonic() + seconds, []
 
         def default(uses: list[Choice]) -> Trial:
             return Trial(Scratch(device, uses[0]), uses[0].candidates[0], frozen)
@@ -84,7 +91,7 @@ class Tuner:
         quiet: dict[str, Any] = {} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}
         with tqdm(desc="tuning", total=len(problems), unit="problem", leave=False, **quiet) as bar:
             weights = dict.fromkeys(problems, 0.0)
-            if self._left > 0:
+            if seconds > 0:
                 in_parallel(Trial.fits, [*map(default, problems.values())])
                 weights = {name: len(x) * default(x).seconds() for name, x in problems.items()}
             for name in sorted(problems, key=lambda name: -weights[name]):
@@ -96,7 +103,6 @@ class Tuner:
                 entries[name] = entry
                 timed += [name] if weights.pop(name) else []
                 bar.update()
-        self._left = deadline - time.monotonic()
         return timed
 
     def _race(

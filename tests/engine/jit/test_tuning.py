@@ -150,6 +150,26 @@ def test_a_search_that_goes_on_keeps_the_winner_so_far(device, timed):
     assert entries(device) == {name: entry | {"cut short by a budget of": 1e-9}}
 
 
+@pytest.mark.parametrize("pays", [True, False])
+def test_a_join_is_kept_only_if_it_pays(device, monkeypatch, pays):
+    def launches():
+        with tilegrad.profile() as profile:
+            y = f(*operands())
+        return [x.kernel for x in profile.launches], y.numpy()
+
+    def seconds(trial):
+        return 2.0 if getattr(trial.candidate, "joined", None) == (not pays) else 1.0
+
+    monkeypatch.setattr(Trial, "seconds", seconds)
+    f = trace(lambda a, b: F.softmax(product(a, b)), opt_level=1, tune=True)
+    kernels, y = launches()
+    assert kernels == (["joined"] if pays else ["matmul", "softmax"])
+    assert [x["choice"] for name, x in entries(device).items() if "join" in name] == [
+        {"joined": pays}
+    ]
+    np.testing.assert_allclose(y, F.softmax(product(*operands())).numpy(), 1e-5)
+
+
 def test_a_default_that_stays_costs_no_second_program(monkeypatch, capsys):
     monkeypatch.setattr(Trial, "seconds", lambda trial: 1.0)
     f = trace(product, tune=True)
