@@ -5,9 +5,12 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from .devices import ROOT
 
 
+@pytest.mark.full
 def test_the_new_op_passes_its_row_and_its_example(tmp_path, monkeypatch):
     caches = shutil.ignore_patterns("__pycache__")
     for folder in ("kernels", "engine", "nn", "optim", "tilegrad", "bench", "tests"):
@@ -18,6 +21,7 @@ def test_the_new_op_passes_its_row_and_its_example(tmp_path, monkeypatch):
             file.write(code)
     monkeypatch.chdir(tmp_path)
     tests = "tests/kernels/test_table.py", "tests/test_docstrings.py"
-    command = sys.executable, "-m", "pytest", *tests, "-k", "diff"
+    command = sys.executable, "-m", "pytest", *tests, "-v", "-k", "diff"
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0 and " 2 passed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "test_row[diff-" in done.stdout and "ops.diff] PASSED" in done.stdout

@@ -55,9 +55,11 @@ def test_the_page_that_installs_other_names_runs_in_a_process_of_its_own():
 
 
 ABOVE = ("README.md", "training.md", "export.md", "compatibility.md")
+MARKS = {"kernels.md": pytest.mark.full}  # it times a sweep, and draws examples
+OTHERS = [name for name, page in PAGES.items() if code(page) and name not in APART + ABOVE]
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES if code(PAGES[x]) and x not in APART + ABOVE])
+@pytest.mark.parametrize("page", [pytest.param(x, marks=MARKS.get(x, ())) for x in OTHERS])
 def test_the_code_on_the_page_runs(page):
     run(page)
 
