@@ -16,7 +16,7 @@ from .runs import Runs
 from .tiles import REARRANGING, Array, Borrowed, Index, Writer, with_axis
 from .ttir import Op, Value
 
-_SHORTEST_BORROWED = 16  # rows.c fills this many elements at a time
+_SHORTEST_BORROWED = 16  # a shorter row is copied as fast as it is pointed at
 _PIECE = 128
 
 # For a < b, a <= b, a > b and a >= b where a counts up: the bound, and what to add to b - a.
@@ -158,10 +158,8 @@ class Memory:
             with w.loop(n, independent=True) as j:
                 element = w.element(value, with_axis(index, axis, f"({index[axis]} + {j})"))
                 w.line(f"{out}[{j}] = {element};")
-            if is_direct:
-                w.line(f"if (!({whole})) tg_store_part({start}, {row}, {first}, {end});")
-            else:
-                w.line(f"store_{kind}({start}, {row}, {n}, {first}, {end});")
+            copy = f"store_{kind}({start}, {row}, {n}, {first}, {end});"
+            w.line(f"if (!({whole})) {copy}" if is_direct else copy)
 
         def by_elements() -> None:
             for x in borrowed:

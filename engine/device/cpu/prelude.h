@@ -55,7 +55,6 @@ struct span {
 struct span tg_borrow(pointer *rows, float *own, int count, int n, const int32_t *first,
                       const int32_t *end, float other);
 struct span tg_own(pointer *rows, float *own, int count, int n);
-void tg_store_part(pointer address, const float *in, int32_t first, int32_t end);
 void tg_exp_in_place(float *tile, int count);
 
 INLINE int32_t least(int32_t a, int32_t b) { return a < b ? a : b; }
@@ -137,8 +136,8 @@ INLINE float from_f8E4M3FN(uint32_t b) {
   return from_f32(to_f32(magnitude) | b >> 7 << 31);
 }
 
-/* Runs `statement` for each j in [first, end). Masked vector moves are slow on many processors, so
- * the last vector overlaps the one before it instead. */
+/* Runs `statement` for each j in [first, end). Before AVX-512 masked moves are slow, so the last
+ * vector overlaps the one before it instead. */
 #define EACH(first, end, statement)                                          \
   if (end - first >= 8) {                                                    \
     for (int32_t at = first; at < end; at += 8) {                            \
@@ -179,8 +178,39 @@ RUNS(f8E4M3FN, float)
 RUNS(f8E5M2, float)
 RUNS(f16, float)
 RUNS(bf16, float)
-RUNS(f32, float)
 RUNS(f64, double)
+
+#ifdef __AVX512F__
+typedef float sixteen __attribute__((vector_size(64), aligned(4), may_alias));
+
+/* Of the 16 lanes from `at` on, those within [first, end). */
+INLINE uint16_t lanes(int32_t at, int32_t first, int32_t end) {
+  return 0xffff << least(greatest(first - at, 0), 16) & ~(0xffff << least(greatest(end - at, 0), 16));
+}
+
+INLINE void load_f32(float *restrict out, pointer address, int n, int32_t first, int32_t end,
+                     float other) {
+  if (first <= 0 && end >= n) {
+    VECTOR for (int64_t j = 0; j < n; j++) out[j] = from_f32(((const bits_f32 *)address)[j]);
+    return;
+  }
+  for (int32_t at = 0; at < n; at += 16) {
+    uint16_t inside = lanes(at, first, end);
+    sixteen x = __builtin_ia32_loadups512_mask((float *)address + at, other - (sixteen){}, inside);
+    __builtin_memcpy(out + at, &x, 4 * least(n, 16));
+  }
+}
+
+INLINE void store_f32(pointer address, const float *restrict in, int n, int32_t first, int32_t end) {
+  for (int32_t at = 0; at < end; at += 16) {
+    uint16_t inside = lanes(at, first, end);
+    sixteen x = __builtin_ia32_loadups512_mask(in + at, (sixteen){}, inside);
+    __builtin_ia32_storeups512_mask((float *)address + at, x, inside);
+  }
+}
+#else
+RUNS(f32, float)
+#endif
 
 /* `new` is an expression of `old`. */
 #define ATOMIC(T, address, new, result)                                                      \

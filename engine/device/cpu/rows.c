@@ -12,9 +12,7 @@ struct span tg_borrow(pointer *rows, float *own, int count, int n, const int32_t
       if (rows[i] + 4 * n > span.high) span.high = rows[i] + 4 * n;
       continue;
     }
-    for (float *piece = own + (first[i] > 0 ? 0 : end[i] & -16); piece < own + n; piece += 16)
-      for (int j = 0; j < 16; j++) piece[j] = other;
-    if (first[i] < end[i]) tg_store_part((pointer)own, (float *)rows[i], first[i], end[i]);
+    load_f32(own, rows[i], n, first[i], end[i], other);
     rows[i] = (pointer)own;
   }
   return span;
@@ -27,8 +25,4 @@ struct span tg_own(pointer *rows, float *own, int count, int n) {
     rows[i] = (pointer)own;
   }
   return (struct span){0, 0};
-}
-
-void tg_store_part(pointer address, const float *in, int32_t first, int32_t end) {
-  __builtin_memcpy((float *)address + first, in + first, 4 * (end - first));
 }

@@ -235,6 +235,8 @@ class Writer:
     def element(self, value: Value, index: Index) -> str:
         """C for one element of a value."""
         kept = self.kept.get(value)
+        if isinstance(kept, Borrowed):  # read within one arm of a select, it would not vectorise
+            return self.variable("float", kept.at(index))
         if isinstance(kept, Array):
             return kept.at(index)
         if isinstance(kept, Shifted):
