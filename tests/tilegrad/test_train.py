@@ -1,25 +1,28 @@
 """`tilegrad train`. What it says of bad data files is tested in data/test_files.py."""
 
 import json
+import math
 import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from tilegrad import Tensor, get_default_device, load, models, save
+from tilegrad import Tensor, get_default_device, load, models, optim, save
 from tilegrad.cli import main
 from tilegrad.cli.train import loop
 from tilegrad.cli.train.folder import RunFolder
+from tilegrad.cli.train.trainer import Trainer
 from tilegrad.data.files import read_digits
 from tilegrad.engine.jit.tuning import table, tuner
 from tilegrad.engine.jit.tuning.trial import Trial
-from tilegrad.optim import LambdaLR
 
-from ..devices import default_device
+from ..devices import default_device, simulated
+from ..engine.device.test_graphs import driver_calls  # noqa: F401
 from .data.samples import images, write_cifar10, write_idx
 from .test_checkpoint import described
 
@@ -62,16 +65,16 @@ def contents(folder):
 
 
 def at_step(monkeypatch, number, action):
-    """Makes `action` happen in the middle of a step: after the update, before the schedule."""
-    step = LambdaLR.step
+    """Makes `action` happen in the middle of a step: its batch is taken, and not yet learnt."""
+    step = Trainer.step
 
-    def interrupted(schedule, *args):
-        if schedule.current_epoch + 1 == number:
-            monkeypatch.setattr(LambdaLR, "step", step)
+    def interrupted(trainer, batch):
+        if trainer.steps + 1 == number:
+            monkeypatch.setattr(Trainer, "step", step)
             action()
-        step(schedule, *args)
+        step(trainer, batch)
 
-    monkeypatch.setattr(LambdaLR, "step", interrupted)
+    monkeypatch.setattr(Trainer, "step", interrupted)
 
 
 def test_the_plain_command_learns_the_digits_and_says_little(capsys):
@@ -103,18 +106,60 @@ def test_a_traced_run_has_the_bits_of_an_eager_one(train):
     assert traced["loss"] == eager["loss"]
 
 
+@pytest.mark.parametrize("amp", [[], pytest.param(["--amp"], marks=pytest.mark.full)])
+def test_a_steady_step_is_one_driver_call(train, driver_calls, monkeypatch, amp):  # noqa: F811
+    step, calls = Trainer.step, []
+    monkeypatch.setattr(Trainer, "step", lambda *x: calls.append(driver_calls(lambda: step(*x))))
+    options = "--model", "xor", "--epochs", 3, "--batch-size", 128, *amp
+    loss = train(*options, "--device", simulated("sim:sm_90"))["loss"]
+    assert calls[20:] == [["graph"]] * 13  # which takes in the start of an epoch
+    assert loss == pytest.approx(train(*options, "--device", "cpu")["loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "pauses"), [(0.001, [1, 5]), (0.04, [1, 3, 5]), (9, [1, 2, 3, 4, 5])]
+)
+def test_the_device_is_waited_for_after_each_run_of_steps(train, monkeypatch, seconds, pauses):
+    """Steps that are queued on a GPU cannot be called back, so slow ones must not pile up."""
+    step, mean_loss, made, read = Trainer.step, Trainer.mean_loss, [], set()
+    clock = SimpleNamespace(monotonic=lambda: seconds * len(made))
+    monkeypatch.setattr(loop, "time", clock)
+    monkeypatch.setattr(Trainer, "step", lambda *x: made.append(step(*x)))
+    monkeypatch.setattr(Trainer, "mean_loss", lambda x: read.add(x.steps) or mean_loss(x))
+    train("--epochs", 1)
+    assert sorted(read) == pauses
+
+
+def test_the_saved_schedule_is_a_lambda_lr(tmp_path, monkeypatch):
+    at_step(monkeypatch, 7, lambda: signal.raise_signal(signal.SIGINT))
+    assert status(*SHORT, "--out", tmp_path) == 130
+    saved, optimizer = load(tmp_path), optim.AdamW(models.mlp((64,)).parameters(), 0.003)
+    schedule = optim.LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * step / 15)) / 2)
+    schedule.step(7)
+    assert saved["schedule"] == schedule.state_dict()
+    assert saved["optimizer"]["param_groups"] == optimizer.state_dict()["param_groups"]
+
+
 def test_a_tuned_run_repeats_and_carries_its_table_along(train, tmp_path, monkeypatch):
+    def parts(trial):
+        return getattr(trial.candidate, "parts", 1)  # a join has none
+
+    def weights(name, *flags):
+        train(*options, *flags, "--out", tmp_path / name)
+        return [x for array in load(tmp_path / name)["model"].values() for x in array.flat]
+
     timed = []
-    monkeypatch.setattr(Trial, "seconds", lambda x: timed.append(x) or 1 / x.candidate.parts)
-    monkeypatch.setattr(Trial, "fits", lambda trial: trial.candidate.parts == 2)  # few compiles
+    monkeypatch.setattr(Trial, "seconds", lambda trial: timed.append(trial) or 1 / parts(trial))
+    monkeypatch.setattr(Trial, "fits", lambda trial: parts(trial) == 2)  # few compiles
     monkeypatch.setattr(table, "cache_folder", lambda: tmp_path)
     options = "--model", "xor", "--epochs", 2, "--batch-size", 128
-    untuned, tuned = train(*options)["loss"], train(*options, "--tune", "--out", tmp_path / "whole")
+    untuned, tuned = weights("plain"), weights("whole", "--tune")
     assert timed
     timed.clear()
-    for flags in ([], ["--eager"]):
-        assert train(*options, "--tune", *flags)["loss"] == tuned["loss"] != untuned
-    assert train(*options)["loss"] == untuned
+    assert weights("again", "--tune") == tuned != untuned == weights("plain again")
+    assert weights("eager", "--tune", "--eager") == pytest.approx(tuned, abs=1e-5)
+    choices = load(tmp_path / "whole")["tuning"]["table"]
+    assert {name.split()[0] for name in choices} == {"matmul", "join"}
 
     at_step(monkeypatch, 3, lambda: signal.raise_signal(signal.SIGINT))
     assert status(*options, "--tune", "--out", tmp_path / "parts") == 130
@@ -219,6 +264,7 @@ status(*{options})"""
 
 def test_a_second_ctrl_c_leaves_the_last_timed_save(tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(loop, "_SECONDS_BETWEEN_PAUSES", 0)
     at_step(monkeypatch, 4, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
     assert status(*SHORT, "--out", tmp_path) == 130
     assert load(tmp_path / "checkpoint.safetensors")["step"] == 3

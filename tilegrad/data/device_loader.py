@@ -45,17 +45,25 @@ class DeviceLoader:
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
         this_pass, first = self._position.begin()
-        key = [Tensor(number, int64, self._device) for number in (self._position.seed, this_pass)]
+        key = self._key(this_pass)
         batches = (
             self._batch(key, number * self._batch_size) for number in range(first, len(self))
         )
         return self._position.follow(this_pass, batches)
 
+    def _key(self, this_pass: int) -> list[Tensor]:
+        return [Tensor(number, int64, self._device) for number in (self._position.seed, this_pass)]
+
+    def _shuffled(self, key: list[Tensor], start: int, size: int) -> Tensor:
+        """The numbers of `size` rows, from the place `start` on in a pass's order."""
+        rows: Tensor = apply(Permute(size), *key, start, self._length)
+        return rows
+
     def _batch(self, key: list[Tensor], start: int) -> tuple[Tensor, ...]:
         # `start` reaches the kernels as data. As a slice, it would need a plan for each batch.
         size = min(self._batch_size, self._length - start)
         if self._shuffle:
-            rows = apply(Permute(size), *key, start, self._length)
+            rows = self._shuffled(key, start, size)
         else:
             rows = arange(size, device=self._device) + start
         return tuple(x[rows] for x in self._tensors)

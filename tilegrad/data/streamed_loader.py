@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..engine.device import get_device
-from ..engine.dispatch import apply
-from ..engine.ops.random import Permute
 from ..engine.tensor import Tensor
-from ..kernels.dtypes import int64
 from .device_loader import DeviceLoader
 from .loader import seeded
 from .position import Position
@@ -32,8 +29,10 @@ class StreamedLoader(DeviceLoader):
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
         this_pass, first = self._position.begin()
-        key = [Tensor(number, int64, self._device) for number in (self._position.seed, this_pass)]
-        order, size = apply(Permute(self._length), *key, 0, self._length).numpy(), self._batch_size
+        order, size = (
+            self._shuffled(self._key(this_pass), 0, self._length).numpy(),
+            self._batch_size,
+        )
         seed = [*divmod(self._position.seed % 2**64, 2**32), this_pass]
         tasks = (([*seed, i], order[i * size : (i + 1) * size]) for i in range(first, len(self)))
         gathered: Iterator[list[np.ndarray]] = (

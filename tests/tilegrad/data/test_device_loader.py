@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import tilegrad
 from tilegrad.data import DeviceLoader
+from tilegrad.data.resident_loader import ResidentLoader
 
 
 def listed(batches):
@@ -49,6 +50,15 @@ def test_a_loaded_loader_goes_on(taken):
     second.load_state_dict(first.state_dict())
     rest = [] if taken is None else listed(second)
     assert (rest, listed(second)) == (listed(batches), listed(first))
+
+
+def test_a_resident_loader_gathers_the_same_batches():
+    plain = DeviceLoader(np.arange(20), batch_size=8, drop_last=True)
+    resident = ResidentLoader(np.arange(20), batch_size=8)
+    resident.load_state_dict(plain.state_dict())
+    for _ in range(2):
+        gathered = (resident.gather(tilegrad.Tensor(i)) for i, _ in enumerate(resident))
+        assert listed(gathered) == listed(plain)
 
 
 def test_a_batch_needs_no_transfer_and_no_new_plan():

@@ -10,12 +10,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ... import functional as F
 from ...data import DeviceLoader
 from ...data.limits import read_fitting
+from ...data.resident_loader import ResidentLoader
 from ...engine.tensor import Tensor
 from ...models import WORKLOADS
 from ...nn import Module
 from ...random import RNG
 from .networks import build_network, output_of
 from .settings import TABLE_OPTIONS, Settings
+from .task import Batches
 
 _LEAST_BYTES = 20  # the tenth that is held out needs a byte and the one after it
 SAMPLE_BYTES = 300
@@ -75,7 +77,7 @@ class Language:
         parts = np.split(np.frombuffer(data, np.uint8), [cut])
         train, test = (_windows(part, CONTEXT) for part in parts)
         self.batch_size = size = min(settings.batch_size, len(train[0]))
-        self.batches = DeviceLoader(*train, batch_size=size, drop_last=True)
+        self.batches: Batches = ResidentLoader(*train, batch_size=size)
         self._test, self._tests = DeviceLoader(*test, batch_size=size, shuffle=False), len(test[0])
         self._prompt, self._settings = train[0][0], settings
 

@@ -20,6 +20,8 @@ from .trainer import Trainer
 
 # The most work that a crash can lose, within a long epoch.
 _SECONDS_BETWEEN_SAVES = 60
+# How much work a GPU is given ahead, and so how long a Ctrl-C may have to wait for it.
+_SECONDS_BETWEEN_PAUSES = 0.1
 
 
 class Stopped(Exception):
@@ -68,24 +70,43 @@ def _bar(trainer: Trainer) -> tqdm:
         total=trainer.total_steps,
         bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
         dynamic_ncols=True,
+        miniters=1,
         leave=False,
         disable=get_rank() > 0,
         **quiet,
     )
 
 
-def _epoch(trainer: Trainer, bar: tqdm) -> Generator[None, None, None]:
-    """Trains to the end of the present epoch, and pauses after each step."""
+def _runs(trainer: Trainer, signals: list[int]) -> Generator[float, None, None]:
+    """Trains to the end of the present epoch, in runs of steps. Gives the mean loss after each.
+
+    Only that read waits for the device, so a run's length follows from the time of the one before.
+    """
+    last = trainer.steps - trainer.steps_in_epoch + len(trainer.task.batches)
+    first, end, began = trainer.steps, trainer.steps + 1, time.monotonic()
+    with blaming_the_input(), blaming_the_model(trainer.settings.model):
+        for batch in trainer.begin_epoch():
+            trainer.step(batch)
+            if trainer.steps >= end or signals:
+                loss = trainer.mean_loss()
+                pace = (trainer.steps - first) / (time.monotonic() - began)
+                yield loss
+                first, began = trainer.steps, time.monotonic()
+                end = min(first + int(pace * _SECONDS_BETWEEN_PAUSES), last)
+
+
+def _epoch(trainer: Trainer, bar: tqdm, signals: list[int], pause: Callable[[bool], None]) -> None:
     bar.set_description_str(f"epoch {len(trainer.history) + 1}/{trainer.settings.epochs}", False)
     last = trainer.history[-1] if trainer.history else {}
     tests = {name: value for name, value in last.items() if name.startswith("test")}
-    for batch in trainer.task.batches:
-        with blaming_the_input(), blaming_the_model(trainer.settings.model):
-            trainer.step(batch)
-        if trainer.steps % 16 == 1:  # reading a value waits for the device
-            bar.set_postfix_str(shown_measures({"loss": trainer.mean_loss()} | tests), False)
-        bar.update()
-        yield
+    with closing(_runs(trainer, signals)) as losses:
+        for loss in losses:
+            bar.set_postfix_str(shown_measures({"loss": loss} | tests), False)
+            bar.update(trainer.steps - bar.n)
+            # The first test compiles kernels, which is where a Ctrl-C cannot wait.
+            pause(trainer.steps == len(trainer.task.batches))
+    with blaming_the_input(), blaming_the_model(trainer.settings.model):
+        trainer.end_epoch()
 
 
 def fit(trainer: Trainer, folder: RunFolder | None) -> None:
@@ -111,12 +132,7 @@ def fit(trainer: Trainer, folder: RunFolder | None) -> None:
 
         pause(must_save=True)  # a folder that cannot be written should fail now
         while len(trainer.history) < trainer.settings.epochs:
-            with closing(_epoch(trainer, bar)) as steps:
-                for _ in steps:
-                    # The first test compiles kernels, which is where a Ctrl-C cannot wait.
-                    pause(must_save=trainer.steps == len(trainer.task.batches))
-            with blaming_the_input(), blaming_the_model(trainer.settings.model):
-                trainer.end_epoch()
+            _epoch(trainer, bar, signals, pause)
             pause(must_save=True)
         if folder:
             folder.draw(trainer.history)

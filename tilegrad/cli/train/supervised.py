@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ... import functional as F
-from ...data import DeviceLoader
 from ...data import transform as T
 from ...data.labels import some
+from ...data.resident_loader import ResidentLoader
 from ...data.streamed_loader import StreamedLoader
 from ...engine.device import get_default_device
 from ...engine.tensor import Tensor
@@ -21,6 +21,7 @@ from .networks import build_network, output_of
 from .preparation import Features, Preparation
 from .reports import report_classes, report_values
 from .settings import Settings
+from .task import Batches
 
 # Small data sets are soon learnt by heart. On the digits, this is worth a point of accuracy.
 _LABEL_SMOOTH = 0.1
@@ -37,11 +38,11 @@ def _augmentation(x: np.ndarray) -> T.Transform:
     return T.Compose(moves + [T.ColorJitter(0.2, 0.2, 0.2)] * (x.dtype == np.uint8))
 
 
-def _batches(x: np.ndarray, y: np.ndarray, size: int, augment: bool) -> DeviceLoader:
+def _batches(x: np.ndarray, y: np.ndarray, size: int, augment: bool) -> Batches:
     """A last, smaller batch would unsettle batch norm, and so is dropped."""
     if not augment and x.nbytes <= _MOST_RESIDENT:
         with suppress(MemoryError):
-            return DeviceLoader(np.ascontiguousarray(x), y, batch_size=size, drop_last=True)
+            return ResidentLoader(np.ascontiguousarray(x), y, batch_size=size)
     # On the CPU device, the kernels have the cores.
     workers = 0 if get_default_device() == "cpu" else min(os.cpu_count() or 1, 4)
     change = _augmentation(x) if augment else None

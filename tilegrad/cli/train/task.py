@@ -2,9 +2,12 @@
 
 from typing import Any, Protocol
 
-from ...data import DeviceLoader
+from ...data.resident_loader import ResidentLoader
+from ...data.streamed_loader import StreamedLoader
 from ...engine.tensor import Tensor
 from ...nn import Module
+
+Batches = ResidentLoader | StreamedLoader
 
 
 class Task(Protocol):
@@ -12,7 +15,7 @@ class Task(Protocol):
 
     summary: list[str]  # the data in a line for people, and then what was made of it
     fingerprint: str  # differs if the data does
-    batches: DeviceLoader  # one pass is an epoch
+    batches: Batches  # one pass is an epoch
     batch_size: int
 
     def network(self) -> Module:

@@ -1,6 +1,7 @@
 """A run's whole state, and the step that moves it on."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -9,10 +10,10 @@ from ... import functional as F
 from ... import nn, random
 from ...amp import GradScaler, autocast
 from ...autodiff import GradManager
+from ...data.resident_loader import ResidentLoader
 from ...engine.mutation import make_state
 from ...engine.tensor import Tensor
 from ...jit import trace
-from ...optim import LambdaLR
 from ..errors import UserError
 from .networks import recipe, restore, source_digest
 from .settings import Settings
@@ -28,7 +29,7 @@ class Trainer:
     ) -> None:
         """`tune` is the seconds that tuning may take."""
         self.task, self.settings, self._eager, self._tune = task, settings, eager, tune
-        self.total_steps = settings.epochs * len(task.batches)
+        self.steps, self.total_steps = 0, settings.epochs * len(task.batches)
         self.history: list[dict[str, float]] = []  # the metrics of each finished epoch
         self.model = task.network()
         self._source = source_digest(settings.model)
@@ -37,13 +38,14 @@ class Trainer:
         parameters = self.model.parameters()
         self._gm = GradManager().attach(parameters)
         self._share = self._join_ranks() if dist.get_world_size() > 1 else None
-        self._optimizer = recipe(settings.model).optimizer(parameters, lr=settings.lr)
-        self._schedule = LambdaLR(self._optimizer, self._share_of_peak_rate)
+        # The device has the epoch's rates and its own place among them, so a step uploads nothing.
+        self._place, self._rates = make_state(Tensor(0)), make_state(F.zeros(len(task.batches)))
+        self._lr = make_state(F.zeros(()))
+        self._optimizer = recipe(settings.model).optimizer(parameters, lr=self._lr)
         self._precision = autocast(bool(settings.amp), settings.amp or "float16")
         # bfloat16 has float32's range, and so needs no scaling.
         self._scaler = GradScaler(2.0**12) if settings.amp == "float16" else None
-        self._loss_sum = F.zeros(())  # over this epoch
-        make_state(self._loss_sum)
+        self._loss_sum = make_state(F.zeros(()))  # over this epoch
         level = 1 if tune and not eager else 0
         self._run_update = trace(self._update, static=True, opt_level=level, tune=tune)
         self._run_update.enabled = bool(tune) or not eager  # only a trace sees a step's products
@@ -68,30 +70,37 @@ class Trainer:
         return self.task.loss(self.model, local) * (len(local[0]) / len(batch[0]))
 
     @property
-    def steps(self) -> int:
-        return self._schedule.current_epoch
-
-    @property
     def steps_in_epoch(self) -> int:
         return self.steps - len(self.history) * len(self.task.batches)
 
-    def _share_of_peak_rate(self, step: int) -> float:
+    def _rate(self, step: int) -> float:
         """A short linear rise, then half a cosine down to zero."""
         rise = min(1, (step + 1) / (0.03 * self.total_steps))
-        return rise * (1 + math.cos(math.pi * step / self.total_steps)) / 2
+        return self.settings.lr * (rise * (1 + math.cos(math.pi * step / self.total_steps)) / 2)
+
+    def begin_epoch(self) -> Iterator[tuple[Tensor, ...]]:
+        """What to give to each `step` that is left of the present epoch."""
+        first = self.steps - self.steps_in_epoch
+        self._rates.set_value([self._rate(first + i) for i in range(len(self._rates))])
+        self._place.set_value(self.steps_in_epoch)
+        return iter(self.task.batches)
 
     def step(self, batch: tuple[Tensor, ...]) -> None:
-        self._run_update(batch)
+        self._run_update(*batch)
         self._run_update.enabled = not self._eager
-        self._schedule.step()
+        self.steps += 1
 
     def stop_tuning(self) -> None:
         """Lets a first step end soon."""
         if tuner := self._run_update._programs.tuner:
             tuner.stopped = True
 
-    def _update(self, batch: tuple[Tensor, ...]) -> None:
+    def _update(self, *batch: Tensor) -> None:
         """The device's part of a step. It reads nothing back."""
+        if isinstance(self.task.batches, ResidentLoader):
+            batch = self.task.batches.gather(self._place)
+        self._lr[...] = self._rates[self._place]
+        self._place += 1
         with self._gm, self._precision:
             loss = self._loss(batch)
             if self._scaler:
@@ -124,15 +133,15 @@ class Trainer:
             return self.task.report(self.model.eval())
 
     def _parts(self) -> dict[str, Any]:
-        parts = {"optimizer": self._optimizer, "schedule": self._schedule}
-        return (
-            parts
-            | {"batches": self.task.batches}
-            | ({"scaler": self._scaler} if self._scaler else {})
-        )
+        parts = {"optimizer": self._optimizer, "batches": self.task.batches}
+        return parts | ({"scaler": self._scaler} if self._scaler else {})
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: part.state_dict() for name, part in self._parts().items()}
+        # The schedule is saved as a `LambdaLR` and its optimizer would save it.
+        (group,), peak = state["optimizer"]["param_groups"], self.settings.lr
+        group.update(lr=self._rate(self.steps), initial_lr=peak)
+        state["schedule"] = {"current_epoch": self.steps, "base_lrs": [peak]}
         if self._tune:
             state["tuning"] = tuning_state(self._tune)
         return state | {
@@ -157,6 +166,6 @@ class Trainer:
         restore(self.model, state, self.settings.model)
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
-        self.history = state["history"]
+        self.steps, self.history = state["step"], state["history"]
         self._loss_sum.set_value(state["loss_sum"])
         random.set_state(state["random"])
