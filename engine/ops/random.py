@@ -21,7 +21,7 @@ from ..conversion import as_dtype, check_fits
 from ..device import DeviceLike, get_device
 from ..device.base import Device
 from ..dispatch import Op, Operand, apply
-from ..mutation import make_state
+from ..mutation import is_state, make_state
 from ..state import check_keys
 from ..tensor import Tensor
 from .arguments import as_count, as_shape, tensor_argument
@@ -163,7 +163,10 @@ class RNG:
                 make_state(state)
         key, counter = self._states[device]
         values = apply(op, key, counter, *inputs)
-        apply(_ADVANCE, counter, 1)
+        if is_state(counter):
+            apply(_ADVANCE, counter, 1)
+        else:  # a checkpoint has rewound it, and a write in place would make new state
+            counter += 1
         return values
 
     def uniform(self, low: float = 0, high: float = 1, size: Any = None) -> Tensor:

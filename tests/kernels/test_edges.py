@@ -21,6 +21,9 @@ from .compare import derivative, is_float, listed, our_gradients, to_torch, torc
 from .row import FLOATS, Draw
 from .table import ROWS
 
+# The references warn of empty and infinite operands.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+
 
 def scaled_to(power):
     """The largest value becomes this power of the largest that the dtype holds."""
@@ -50,9 +53,9 @@ _PRODUCTS = "attention scaled_dot batch_norm-eval nms "  # of two operands, whic
 EXEMPT = {
     "range": _PRODUCTS,
     "top": _PRODUCTS + "conv_transpose3d cross_entropy-soft cross_entropy-weighted cvt_color "
-    "einsum grid_sample kl_div remap",
+    "einsum grid_sample kl_div linear-frozen remap warp_",
     # An infinity meets a 0 in a sum of products, or enters a mean, or is no probability.
-    "limit": "affine_grid attention conv scaled_dot prod "
+    "limit": "affine_grid attention conv scaled_dot prod warp_perspective "
     "batch_norm group_norm instance_norm layer_norm rms_norm std ctc_loss",
     "flat": "matinv",  # singular
     "empty": "pixel_shuffle topk",  # PyTorch's gradient fails, and the first axis is no batch

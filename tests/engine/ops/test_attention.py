@@ -1,5 +1,7 @@
 """What the table's rows cannot say of attention: memory, dropout, launches and real chips."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -28,6 +30,7 @@ def gradients(qkv, dout, **options):
 
 def peak_bytes(length):
     *qkv, dout = (random.normal(size=(length, 32)) for _ in range(4))
+    gc.collect()  # or earlier tests' tensors may go while this measures
     tilegrad.reset_max_memory_stats()
     before = tilegrad.get_allocated_memory()
     gradients(qkv, dout, is_causal=True)

@@ -183,7 +183,7 @@ ROWS = [
     row(
         "binary_cross_entropy-probabilities",
         lambda p, label: F.binary_cross_entropy(p, label, with_logits=False),
-        lambda p, label: -(label * p.log() + (1 - label) * (1 - p).log()).mean(),
+        lambda p, label: -(label * p.log() + (1 - label) * (-p).log1p()).mean(),
         lambda d: (d.positive(37) * 0.4, d.positive(37) / 2),
         kind="mixing",
         examples=1,
