@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 import tilegrad.functional as F
 from tilegrad import Parameter, Tensor, nn, optim, random
 from tilegrad.autodiff import GradManager, grad
+from tilegrad.engine.dispatch import apply
+from tilegrad.engine.ops.gradients import MeasureGradients
 
 INF = math.inf
 HALVES = ("float16", "bfloat16")
@@ -186,3 +188,7 @@ def test_a_truncated_normal_far_from_its_bulk(std, a, b):
     low, high, *drawn = (math.erfc(side * v / std / 2**0.5) for v in (a, b, *x.tolist()))
     shares = np.sort((np.array(drawn) - low) / (high - low))
     assert np.abs(shares - np.linspace(0, 1, len(shares))).max() < 0.02  # Kolmogorov's, at 0.1%
+
+
+def test_a_graph_saved_before_gradients_were_measured_by_their_norm_gets_its_square():
+    assert apply(MeasureGradients(2.0), Tensor([3.0, 4.0])).item() == pytest.approx(25)
