@@ -258,7 +258,7 @@ def test_options_limits_and_a_missing_library_are_named(tmp_path, command, monke
     command.refuses("--target does not apply to the digits", "train", "--target", "y")
     command.refuses("no column size", *train, "--target", "band", "--ignore", "size")
     monkeypatch.setattr(limits, "memory", lambda: 8000)
-    command.refuses("the limit is 1,000, 1/8 of this machine's memory", *train)
+    command.refuses("the limit is 1,000, 1/8 of the memory", *train)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     for name in ("tilegrad.data.table", "tilegrad.cli.train.tables"):
         monkeypatch.delitem(sys.modules, name)
