@@ -110,6 +110,14 @@ def finish(
 
 
 @triton.jit
+def has_zero(walk: tl.tuple, chunk: tl.tuple, AXIS: tl.constexpr) -> tl.tensor:
+    least = tl.full((walk[1] + walk[2]).shape, 1, tl.float32)
+    for start in range(chunk[0], chunk[1], walk[2].numel):
+        least = tl.where(load_terms(walk, start, 1).to(tl.float32) == 0, 0, least)
+    return combine_lanes(least, AXIS, scalar.mul) == 0
+
+
+@triton.jit
 def multiply_apart(
     walk: tl.tuple, chunk: tl.tuple, divisor: tl.tensor | None, AXIS: tl.constexpr
 ) -> tl.tensor:
@@ -169,6 +177,8 @@ def reduce(
     result = finish(total, divisor, None, SQUARE, ROOT)
     if RESCALE and COMBINE == scalar.mul:
         lost = scale_for(total, tl.abs(total) < 2.0**-126) != 1
+        if any_of(exists & lost):  # most often by a factor of 0, which is far cheaper to find
+            lost &= (total != 0) | ~has_zero(walk, ends, AXIS)
         if any_of(exists & lost):
             result = tl.where(lost, multiply_apart(walk, ends, divisor, AXIS), result)
     elif RESCALE:

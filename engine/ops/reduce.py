@@ -17,7 +17,7 @@ from .arguments import as_axes, as_axis, tensor_argument
 from .converting import Rounding
 from .copies import astype
 from .creation import arange
-from .pointwise import abs, hypot, normalize, safe_div, safe_mul, same, where
+from .pointwise import abs, hypot, normalize, safe_div, safe_mul, same, sign, where
 from .views import broadcast_to, flatten, reshape
 
 
@@ -98,11 +98,11 @@ class Prod(Reduction):
         return self.reduce(plan, scalar.mul, x, _total_dtype(x.dtype), total=Total(unit))
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
-        """The product of the others. Zeros are set apart, since they cannot be divided out."""
+        """The product of the others. Zeros and infinities cannot be divided out, so stand apart."""
         x, *given = call.inputs
         x, dy = astype(x, float32), astype(dy, float32) / given[0] if given else dy
-        zero = x == 0
-        nonzero, zeros = where(zero, 1.0, x), where(zero, x, 0.0)
+        zero, infinite = x == 0, abs(x) == math.inf
+        nonzero, zeros = where(zero, 1.0, where(infinite, sign(x), x)), where(zero, x, 0.0)
         other_zeros = sum(zero, self.axes, True) - zero
         # One other zero enters as itself, not as 0, which keeps the second derivative right.
         lone_zero = where(other_zeros == 1, sum(zeros, self.axes, True) - zeros, 0.0)
@@ -110,6 +110,7 @@ class Prod(Reduction):
         size = abs(prod(nonzero.detach(), self.axes, True))
         unit = where(size < 2.0**-126, 2.0**-126, where(size == math.inf, 2.0**126, 1.0))
         others = apply(Prod(self.axes, True), nonzero, unit) / nonzero * unit
+        others = safe_mul(others, where(sum(infinite, self.axes, True) > infinite, math.inf, 1.0))
         return (self.spread(dy, x) * safe_mul(others, where(other_zeros == 0, 1.0, lone_zero)),)
 
 

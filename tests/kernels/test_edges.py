@@ -55,7 +55,7 @@ EXEMPT = {
     "top": _PRODUCTS + "conv_transpose3d cross_entropy-soft cross_entropy-weighted cvt_color "
     "einsum grid_sample kl_div linear-frozen remap warp_",
     # An infinity meets a 0 in a sum of products, or enters a mean, or is no probability.
-    "limit": "affine_grid attention conv scaled_dot prod warp_perspective "
+    "limit": "affine_grid attention conv scaled_dot warp_perspective "
     "batch_norm group_norm instance_norm layer_norm rms_norm std ctc_loss",
     "flat": "matinv",  # singular
     "empty": "pixel_shuffle topk",  # PyTorch's gradient fails, and the first axis is no batch

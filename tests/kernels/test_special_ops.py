@@ -137,3 +137,9 @@ def test_a_cameras_planes_give_saturated_bytes(mode, chroma):
 def test_a_wrong_shape_or_mode_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(F.ones((2, 3, 9, 11)))
+
+
+def test_a_product_is_zero_by_a_factor_but_not_by_an_underflow_on_the_way():
+    rows = np.ones((5, 7), np.float32)
+    rows[:2], rows[0, 3] = [1e-30] * 4 + [1e38] * 3, 0
+    np.testing.assert_allclose(F.prod(Tensor(rows), 1).numpy(), [0, 1e-6, 1, 1, 1], rtol=1e-5)
