@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import pickle
 
 import numpy as np
 import pytest
@@ -185,3 +186,100 @@ def test_setting_amp_enabled_switches_autocast(mge):
         finally:
             amp.enabled = False
         assert not mge.amp.enabled and (x @ x).dtype == np.float32
+
+
+def test_amp_enabled_takes_the_precision_that_is_set(mge):
+    x = Tensor([[1.0]])
+    try:
+        mge.amp.low_prec_dtype = "bfloat16"
+        assert not mge.amp.enabled and mge.amp.high_prec_dtype == "float32"
+        mge.amp.enabled = True
+        assert (x @ x).dtype.name == mge.amp.low_prec_dtype == "bfloat16"
+    finally:
+        mge.amp.enabled, mge.amp.low_prec_dtype = False, "float16"
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("Linear", (3, 3)),
+        ("Conv2d", (4, 4, 3)),
+        ("LocalConv2d", (1, 1, 3, 3, 3)),
+        ("Embedding", (3, 3, 0)),
+        ("LayerNorm", (3,)),
+        ("RNNCell", (3, 3)),
+    ],
+)
+def test_reset_parameters_starts_a_layer_as_it_first_did(mge, name, args):
+    class Threes(getattr(mge.module, name)):
+        def reset_parameters(self):
+            for x in self.parameters():
+                x.set_value(np.full(x.shape, 3, np.float32))
+
+    layer, fresh = Threes(*args), getattr(mge.module, name)(*args)
+    assert all((x == 3).all() for x in layer.state_dict().values())
+    type(fresh).reset_parameters(layer)
+    for x, first in zip(layer.state_dict().values(), fresh.state_dict().values(), strict=True):
+        fixed = np.isin(first, (0, 1))
+        assert (x != 3).all() and (x[fixed] == first[fixed]).all()
+
+
+def test_a_subclass_replaces_the_product_of_its_layer(mge):
+    M = mge.module
+    for layer, method in [
+        (M.Linear, "calc_linear"),
+        (M.Linear, "_calc_linear"),
+        (M.ConvTranspose2d, "calc_conv_transpose2d"),
+    ]:
+        assert type("Own", (layer,), {method: lambda *_: "own"})(3, 3, 1)(None) == "own"
+    assert isinstance(M.Conv2d(4, 4, 3), importlib.import_module("megengine.module.conv")._ConvNd)
+
+
+def test_a_transforms_hook_that_would_never_run_is_refused(mge):
+    class Flip(mge.data.transform.RandomHorizontalFlip):
+        def _apply_keypoints(self, keypoints):
+            return keypoints[::-1]
+
+    with pytest.raises(NotImplementedError, match=r"Flip\._apply_keypoints .* VisionTransform"):
+        Flip()
+    assert pickle.loads(pickle.dumps(mge.data.transform.RandomHorizontalFlip(1.0))).prob == 1
+
+
+def test_the_state_of_modules_and_optimizers(mge):
+    layer = mge.module.BatchNorm1d(3)
+    assert [f"a.{key}" for key, _ in layer.named_tensors()] == [*layer.state_dict(prefix="a.")]
+    assert len(layer.tensors()) == 4
+    optimizer = mge.optimizer.SGD(layer.parameters(), 0.1, momentum=0.9)
+    for x in layer.parameters():
+        x.grad = mge.functional.ones_like(x)
+    state = optimizer.step().state_dict(keep_var=True)
+    assert isinstance(state["state"][0]["momentum_buffer"], Tensor)
+    optimizer.load_state_dict(state)
+
+
+def test_dump_takes_the_options_that_change_no_result(mge, tmp_path):
+    @mge.jit.trace(symbolic=True, record_only=True)
+    def double(x):
+        return x + x
+
+    double(vector())
+    double.dump(tmp_path / "graph", keep_var_name=2, enable_fuse_conv_bias_nonlinearity=True)
+    assert (mge.cgtools.load_and_inference(tmp_path / "graph", [X])[0] == X + X).all()
+    with pytest.raises(NotImplementedError, match="append"):
+        double.dump(tmp_path / "graph", append=True)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "amp.autocast.autocast",
+        "amp.grad_scaler.GradScaler",
+        "data.dataset.meta_dataset.Dataset",
+        "data.dataset.vision.mnist.MNIST",
+        "functional.nn.topk_accuracy",
+        "random.rng.RNG",
+    ],
+)
+def test_names_are_also_where_megengine_defines_them(path):
+    module, _, name = path.rpartition(".")
+    assert getattr(importlib.import_module(f"megengine.{module}"), name)  # or it raises

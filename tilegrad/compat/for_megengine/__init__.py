@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from ... import Parameter, Tensor, synchronize
+from ... import Parameter, Tensor, amp, synchronize
+from ... import functional as F
 from ..mirror import Names
 from . import graphs, ranks, tools
 from .extra_layers import EXTRA_LAYERS
 from .functions import FUNCTIONS, broadcast_to, cross_entropy_with_softmax, function
 from .layers import LAYERS, layer
-from .loading import TRANSFORMS, DataLoader, Infinite
+from .loading import TRANSFORMS, DataLoader, Infinite, transform
 from .logger import LOGGING
 from .module import Module
 from .training import GENERATION, Grad, GradManager, Optimizer, generation, optimizer
@@ -43,13 +44,19 @@ _FILES = _by_name(tools.save, tools.load)
 _TENSORS = {"Tensor": Tensor, "tensor": Tensor, "Parameter": Parameter, "Buffer": Tensor}
 _AUTODIFF = Names("tilegrad.autodiff", {"GradManager": GradManager, "Grad": Grad})
 _FUNCTIONAL = Names("tilegrad.functional", FUNCTIONS, function)
+_IN_NN = {  # which MegEngine's `functional.nn` has by importing them
+    name: getattr(F, name)
+    for name in """exp expand_dims log log1p max maximum minimum ones repeat reshape squeeze sum
+    topk_accuracy transpose zeros zeros_like""".split()  # noqa: SIM905
+}
+_GRAPH_TOOLS = Names(own=_by_name(*graphs.TOOLS))
 _TOP = {"__version__": "1.13.0", "_full_sync": synchronize} | _by_name(*LOGGING[1:])
 _DTR = {"eviction_threshold": 0, "evictee_minimum_size": 2**20, "enable_sqrt_sampling": False}
 
 MODULES = {
     "megengine": Names("tilegrad", _TENSORS | _TOP | _FILES, advice=_ADVICE),
     **_each("megengine.functional", "elemwise math tensor utils", _FUNCTIONAL),
-    "megengine.functional.nn": Names("tilegrad.functional.nn", FUNCTIONS, function),
+    "megengine.functional.nn": Names("tilegrad.functional.nn", FUNCTIONS | _IN_NN, function),
     "megengine.functional.loss": Names(
         "tilegrad.functional.loss", {"cross_entropy_with_softmax": cross_entropy_with_softmax}
     ),
@@ -72,16 +79,23 @@ MODULES = {
         Names("tilegrad.data", _by_name(DataLoader, Infinite)),
     ),
     **_each(
+        "megengine.data.dataset",
+        "meta_dataset vision vision.cifar vision.folder vision.mnist",
+        Names("tilegrad.data.dataset"),
+    ),
+    **_each(
         "megengine.data.transform",
         "meta_transform vision vision.transform",
-        Names("tilegrad.data.transform", _by_name(*TRANSFORMS)),
+        Names("tilegrad.data.transform", _by_name(*TRANSFORMS), transform),
     ),
     **_each(
         "megengine.dtr",
         "dtr",
         Names(own=_DTR | {"enable": tools.switch_dtr, "disable": tools.switch_dtr}),
     ),
-    **_each("megengine.jit", "tracing", Names("tilegrad.jit")),
+    **_each("megengine.jit", "tracing", Names("tilegrad.jit", _by_name(graphs.trace))),
+    **_each("megengine.amp", "autocast grad_scaler", Names("tilegrad.amp", _by_name(amp.autocast))),
+    **_each("megengine.random", "rng", Names("tilegrad.random")),
     **ranks.MODULES,
     "megengine.device": Names("tilegrad"),
     "megengine.serialization": Names(own=_FILES),
@@ -90,7 +104,8 @@ MODULES = {
     "megengine.hub": Names(own=_by_name(tools.pretrained)),
     "megengine.test": Names(own=_by_name(tools.assertTensorClose)),
     "megengine.utils": Names(),
-    "megengine.utils.comp_graph_tools": Names(own=_by_name(*graphs.TOOLS)),
+    "megengine.utils.comp_graph_tools": _GRAPH_TOOLS,
+    "megengine.cgtools": _GRAPH_TOOLS,
     "megengine.core": Names(own={"Tensor": Tensor, "Parameter": Parameter, "Buffer": Tensor}),
     "megengine.core.tensor": Names(own={"Tensor": Tensor, "__call__": Tensor}),
     "megengine.core.tensor.tensor": Names(own=_TENSORS),

@@ -1,14 +1,14 @@
 """The layers that only MegEngine has. Most are there to be quantized as one."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ... import Parameter, Tensor, nn, random
+from ... import Parameter, Tensor, nn
 from ... import functional as F
 from ...engine.ops.arguments import as_choice, as_pair
 from ...kernels.window import Window
+from . import resets
 from .functions import concat
 from .layers import layer
 from .module import Module
@@ -61,6 +61,9 @@ class ConvTransposeBn2d(Module):
 class LocalConv2d(Module):
     """`local_conv2d` as a layer with no bias, for images of one size."""
 
+    bias = None
+    reset_parameters = resets.convolution
+
     def __init__(
         self,
         in_channels: int,
@@ -92,8 +95,10 @@ class LocalConv2d(Module):
         if min(positions := window.positions(input_height, input_width)) < 1:
             raise ValueError(f"{op}: {window} does not fit an image of {input_height, input_width}")
         shape = groups, *positions, in_channels // groups, *window.size, out_channels // groups
-        std = max(math.prod(shape[3:6]), 1) ** -0.5
-        self.weight = Parameter(random.normal(0, std, shape))
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.input_height, self.input_width = input_height, input_width
+        self.weight = Parameter(F.zeros(shape))
+        self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
         window = self.stride, self.padding, self.dilation

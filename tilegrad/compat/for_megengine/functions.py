@@ -140,6 +140,11 @@ def cvt_color(inp: Tensor, mode: str = "") -> Tensor:
     return F.cvt_color(inp, others.get(str(mode).upper(), mode))
 
 
+@functools.wraps(F.roi_align)
+def roi_align(inp: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return F.roi_align(tensor_argument(inp).astype("float32"), *args, **kwargs)
+
+
 def _warp(warp: Callable[..., Tensor], format: str, inp: Tensor, *settings: Any) -> Tensor:
     if as_choice(warp.__name__, "the format", format, ("nhwc", "nchw")) == "nchw":
         return warp(inp, *settings)
@@ -195,6 +200,7 @@ FUNCTIONS = PRODUCTS | {
         topk,
         *map(_axis_by_axis, (F.argmax, F.argmin)),
         cvt_color,
+        roi_align,
         warp_affine,
         warp_perspective,
         cross_entropy_with_softmax,

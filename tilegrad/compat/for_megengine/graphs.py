@@ -1,4 +1,4 @@
-"""MegEngine's ways of loading and walking a saved graph."""
+"""MegEngine's ways of saving, loading and walking a saved graph."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,6 +8,24 @@ import numpy as np
 from ... import jit
 
 _TYPES = {"Input": "Host2DeviceCopy", "Constant": "ImmutableTensor", "Cast": "TypeCvt"}
+
+
+# They name or tune the parts of MegEngine's own format, and change no result.
+_IDLE = """keep_var_name keep_opr_name keep_param_name keep_opr_priority no_change_graph
+enable_metadata enable_fuse_conv_bias_nonlinearity enable_fuse_conv_bias_with_z
+enable_fuse_preprocess enable_fuse_grain"""
+
+
+class trace(jit.trace):
+    """tilegrad's, which also takes `record_only`, and the options of `dump` that only tune."""
+
+    def __init__(self, *args: Any, record_only: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | ({"capture_as_const": True} if record_only else {}))
+
+    def dump(self, *args: Any, append: bool = False, **kwargs: Any) -> Any:
+        if append:
+            raise NotImplementedError("dump: append=True is not supported: a file holds one graph")
+        return super().dump(*args, **{k: v for k, v in kwargs.items() if k not in _IDLE.split()})
 
 
 class LoadResult(NamedTuple):

@@ -1,10 +1,12 @@
 """tilegrad's layers, with MegEngine's shapes, arguments and methods."""
 
 import functools
+import inspect
 from typing import Any, ClassVar
 
 from ... import Tensor, nn
 from ...nn import batch_norm
+from . import resets
 from .functions import adaptive_avg_pool2d, adaptive_max_pool2d, pad, softmax
 from .module import Module
 from .products import BOTH_MODES, PRODUCTS, without_modes
@@ -66,9 +68,7 @@ class _BatchNorm(batch_norm._BatchNorm, Module):
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
-        if self.weight is not None and self.bias is not None:
-            nn.init.ones_(self.weight)
-            nn.init.zeros_(self.bias)
+        resets.norm(self)
 
 
 class _Product:
@@ -78,15 +78,19 @@ class _Product:
     weight: Tensor
     bias: Tensor | None
 
-    def _calc_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def calc_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return PRODUCTS["linear"](x, weight, bias)
+
+    def _calc_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The older name, which `forward` passes through, so that a subclass may replace either."""
+        return self.calc_linear(x, weight, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._calc_linear(x, self.weight, self.bias)
 
 
-class _Convolution:
-    """The same for a convolution."""
+class _ConvNd:
+    """The same for a convolution. Programs also test for it."""
 
     conv_mode, compute_mode = "cross_correlation", "default"
 
@@ -95,6 +99,20 @@ class _Convolution:
 
     def forward(self: Any, x: Tensor) -> Tensor:
         return self.calc_conv(x, self.weight, self.bias)
+
+
+class _Transposed(_ConvNd):
+    calc_conv_transpose2d = _ConvNd.calc_conv
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        return self.calc_conv_transpose2d(x, self.weight, self.bias)
+
+
+_BEFORE: dict[str, type] = {
+    **dict.fromkeys(("Conv1d", "Conv2d", "Conv3d", "ConvTranspose3d"), _ConvNd),
+    "ConvTranspose2d": _Transposed,
+    "Linear": _Product,
+}
 
 
 @functools.cache
@@ -108,10 +126,16 @@ def layer(name: str, base: Any) -> Any:
         args, kwargs = _arguments(name, args, kwargs)
         base.__init__(self, *args, **kwargs)
         _reshape_tensors(name, self)
+        if reset and type(self).reset_parameters is not reset:  # a subclass's way to start
+            given = inspect.signature(base.__init__).bind(self, *args, **kwargs).arguments
+            if given.get("initial_weight") is None:
+                self.reset_parameters()
 
-    first = (_Convolution,) if name.startswith("Conv") else (_Product,) if name == "Linear" else ()
+    reset = resets.reset_of(base)
+    first = (_BEFORE[name],) if name in _BEFORE else ()
     last = _BatchNorm if issubclass(base, batch_norm._BatchNorm) else Module
     members = {"__module__": "megengine.module", "__doc__": base.__doc__, "__init__": __init__}
+    members |= {"reset_parameters": reset} if reset else {}
     return type(name, (*first, base, last), members | {"_saves_flat": "Norm" in name})
 
 
@@ -152,4 +176,4 @@ class AdaptiveMaxPool2d(_AdaptivePool):
         return adaptive_max_pool2d(x, self.oshp)
 
 
-LAYERS = Softmax, Pad, AdaptiveAvgPool2d, AdaptiveMaxPool2d, _BatchNorm
+LAYERS = Softmax, Pad, AdaptiveAvgPool2d, AdaptiveMaxPool2d, _BatchNorm, _ConvNd

@@ -9,7 +9,7 @@ import numpy as np
 
 from ... import Tensor, data
 from ...data.transform import ColorJitter, Transform
-from ...data.transform.base import Fields, Order, Ordered, in_dtype, moved
+from ...data.transform.base import Fields, ImageTransform, Order, Ordered, in_dtype, moved
 from ...data.transform.geometry import Resizing
 from ...engine.nested import map_leaves
 from ...engine.ops.arguments import as_choice
@@ -166,6 +166,24 @@ class Lighting(_Noise):
         return np.dot(self._VECTORS, np.random.normal(0, self.scale, 3) * self._VALUES)
 
 
+@functools.cache
+def transform(name: str, base: Any) -> Any:
+    """tilegrad's transforms have no `_apply_image` and its kin, so a subclass's would never run."""
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if hooks := [x for x in dir(self) if x.startswith("_apply_")]:
+            raise NotImplementedError(
+                f"{type(self).__name__}.{hooks[0]} is not supported by tilegrad in a subclass of "
+                f"{name}: subclass VisionTransform, or define apply"
+            )
+        base.__init__(self, *args, **kwargs)
+
+    if not issubclass(base, ImageTransform):
+        return base
+    members = {"__module__": "megengine.data.transform", "__doc__": base.__doc__}
+    return type(name, (base,), members | {"__init__": functools.wraps(base.__init__)(__init__)})
+
+
 def _jitter(what: str) -> type:
     def __init__(self: Any, value: float, order: Order = None) -> None:
         ColorJitter.__init__(self, order=order, **{what: value})
@@ -174,7 +192,7 @@ def _jitter(what: str) -> type:
     return type(f"{what.title()}Transform", (ColorJitter,), members | {"__init__": __init__})
 
 
-TRANSFORMS = (
+_OWN = (
     PseudoTransform,
     VisionTransform,
     ShortestEdgeResize,
@@ -183,3 +201,4 @@ TRANSFORMS = (
     Lighting,
     *map(_jitter, ("brightness", "contrast", "saturation", "hue")),
 )
+TRANSFORMS = [transform(x.__name__, x) for x in _OWN]

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from ... import nn
+from ... import Tensor, nn
 from .flat_weights import unflattened
 
 
@@ -34,6 +34,16 @@ class Module(nn.Module):
     def named_parameters(self, prefix: str | None = None, recursive: bool = True) -> list[Any]:
         return _Members(super().named_parameters(prefix, recursive))
 
+    def named_tensors(self, prefix: str | None = None, recursive: bool = True) -> list[Any]:
+        """The parameters and the buffers."""
+        return _Members(self._named(prefix, recursive, lambda x: isinstance(x, Tensor)))
+
+    def tensors(self, recursive: bool = True) -> list[Any]:
+        return _Members(x for _, x in self.named_tensors(None, recursive))
+
+    def disable_quantize(self, value: bool = True) -> None:
+        """Has no effect, since nothing is quantized."""
+
     def train(self, mode: bool = True, recursive: bool = True) -> Self:
         self.training = mode
         return super().train(mode) if recursive else self
@@ -49,9 +59,9 @@ class Module(nn.Module):
             state_dict = unflattened(self, state_dict)
         return super().load_state_dict(state_dict, strict)
 
-    def state_dict(self, keep_var: bool = False) -> dict[str, Any]:
+    def state_dict(self, keep_var: bool = False, *, prefix: str = "") -> dict[str, Any]:
         state = super().state_dict(keep_var)
         for key, _, owner in () if keep_var else self._walk():
             if key in state and getattr(owner, "_saves_flat", False):
                 state[key] = state[key].reshape(-1)
-        return state
+        return {prefix + key: x for key, x in state.items()}

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from ... import Tensor, autodiff, optim
 from ... import functional as F
+from ...engine.nested import map_leaves
 
 GENERATION = "TILEGRAD_MEGENGINE"  # kept in the environment, where child processes find it
 
@@ -72,6 +73,11 @@ class Optimizer(optim.Optimizer):
             if self._always_records:
                 self._keep_recording()
         return [p.grad for p in self._parameters()]
+
+    def state_dict(self, keep_var: bool = False) -> dict[str, Any]:
+        """With `keep_var` the state is tensors, which are copies."""
+        saved = super().state_dict()
+        return saved | {"state": map_leaves(Tensor, saved["state"])} if keep_var else saved
 
     def zero_grad(self) -> None:
         """Sets the gradients that there are to zero."""
