@@ -278,7 +278,9 @@ def warn_if_lost(x: Tensor, whole: bool) -> None:
         names -= caller.f_code.co_code[caller.f_lasti] == dis.opmap["STORE_SUBSCR"]
     is_temporary = not names and sys.version_info < (3, 14)  # which counts no local's reference
     is_part = whole and not x._pinned and x._storage.is_state
-    if x._is_data or is_temporary or (is_part and x._layout.nbytes < x._storage.nbytes):
+    is_lost = x._is_data or is_temporary or (is_part and x._layout.nbytes < x._storage.nbytes)
+    if is_lost and not x._has_warned:
+        x._has_warned = True
         warn_user(
             "this write is lost: x.data, x.detach() and x[i] are values of their own, and x stays "
             "as it is. Write to x itself: x[i] = value, x[i, j] = value, x += y or x.set_value(y)"

@@ -76,6 +76,7 @@ class Tensor:
     _pinned = False  # whether it is state, which keeps its address and strides for life
     _loose = False  # whether it is state only until it gets another shape or dtype
     _is_data = False  # whether `.data` gave it
+    _has_warned = False  # that a write to it is lost
     _hooks: tuple[Handle, ...] = ()
     _attached = False  # whether anything has been set up to give it a gradient
     _requires_grad: Any = None
@@ -161,7 +162,8 @@ class Tensor:
 
     @requires_grad.setter
     def requires_grad(self, value: Any) -> None:
-        if value is True and self._requires_grad is None and not self._attached:
+        is_plain = type(self)._requires_grad is None and not self._attached
+        if value is True and is_plain and self._requires_grad is not True:
             warn_user(f"requires_grad = True does nothing on a plain Tensor: {TRACKING}")
         self._requires_grad = value
         version.bump()
@@ -263,7 +265,7 @@ class Tensor:
 
     def _attributes(self) -> dict[str, Any]:
         """What a copy takes along. Hooks and managers stay with the original."""
-        left = "_hooks", "_attached", "_is_data"
+        left = "_hooks", "_attached", "_is_data", "_has_warned"
         return {name: value for name, value in vars(self).items() if name not in left}
 
     def __copy__(self) -> Self:

@@ -1,10 +1,13 @@
 """Initialisers. Each overwrites a tensor and keeps its shape and dtype."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, cast
 
 from ..engine.autocast import autocast
 from ..engine.dispatch import apply
+from ..engine.mutation import warn_if_lost
 from ..engine.ops.creation import full_like
 from ..engine.ops.elementary import erf_inverse, log1p
 from ..engine.ops.matmul import Matmul
@@ -29,10 +32,24 @@ __all__ = [
     "zeros_",
 ]
 
+_P = ParamSpec("_P")
 _LINEAR = ("linear", "sigmoid", *(f"conv{t}{n}d" for t in ("", "_transpose") for n in (1, 2, 3)))
 _GAINS = {**dict.fromkeys(_LINEAR, 1.0), "tanh": 5 / 3, "relu": math.sqrt(2)}
 
 
+def _in_place(fill: Callable[_P, None]) -> Callable[_P, None]:
+    """`zeros_(x[0])` would fill a value of its own, which `set_value` cannot tell from here."""
+
+    @wraps(fill)
+    def checked(tensor: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(tensor, Tensor):
+            warn_if_lost(tensor, whole=False)
+        fill(tensor, *args, **kwargs)  # type: ignore[arg-type]
+
+    return cast(Callable[_P, None], checked)
+
+
+@_in_place
 def fill_(tensor: Tensor, val: float) -> None:
     """Sets every element to `val`.
 
@@ -43,16 +60,19 @@ def fill_(tensor: Tensor, val: float) -> None:
     tensor.set_value(full_like(tensor, val))
 
 
+@_in_place
 def zeros_(tensor: Tensor) -> None:
     """Sets every element to 0."""
     fill_(tensor, 0)
 
 
+@_in_place
 def ones_(tensor: Tensor) -> None:
     """Sets every element to 1."""
     fill_(tensor, 1)
 
 
+@_in_place
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> None:
     """Draws evenly from a up to but not including b, whatever the dtype rounds to."""
     if not a <= b:
@@ -60,6 +80,7 @@ def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> None:
     tensor.set_value(global_rng._uniform(a, b, tensor.shape, tensor.dtype))
 
 
+@_in_place
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> None:
     """Draws from a normal distribution."""
     tensor.set_value(global_rng.normal(mean, std, tensor.shape))
@@ -89,6 +110,7 @@ def _normal_tail(start: float, width: float, shape: tuple[int, ...]) -> Tensor:
     return t
 
 
+@_in_place
 def trunc_normal_(
     tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
 ) -> None:
@@ -106,6 +128,7 @@ def trunc_normal_(
 
 
 @autocast(False)
+@_in_place
 def orthogonal_(tensor: Tensor, gain: float = 1.0) -> None:
     """Draws orthonormal rows, or columns if those are fewer, times `gain`.
 
@@ -164,16 +187,19 @@ def _uniform_with_std(tensor: Tensor, std: float) -> None:
     uniform_(tensor, -math.sqrt(3) * std, math.sqrt(3) * std)
 
 
+@_in_place
 def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> None:
     """Uniform, with the deviation gain * sqrt(2 / (fan_in + fan_out))."""
     _uniform_with_std(tensor, _xavier_std(tensor, gain))
 
 
+@_in_place
 def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> None:
     """Normal, with the deviation gain * sqrt(2 / (fan_in + fan_out))."""
     normal_(tensor, 0.0, _xavier_std(tensor, gain))
 
 
+@_in_place
 def msra_uniform_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> None:
@@ -181,6 +207,7 @@ def msra_uniform_(
     _uniform_with_std(tensor, _msra_std(tensor, a, mode, nonlinearity))
 
 
+@_in_place
 def msra_normal_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> None:

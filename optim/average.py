@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from ..engine.autodiff.manager import tensor_list
 from ..engine.device.base import Device
+from ..engine.mutation import warn_if_lost
 from ..engine.ops.arguments import check_floats, check_probability
 from ..engine.ops.copies import as_tensor
 from ..engine.ops.optimizer import update
@@ -37,6 +38,7 @@ def update_ema(
     pairs: dict[Device, list[tuple[Tensor, Tensor]]] = {}
     for average, x in zip(averages, tensors, strict=True):
         check_floats("update_ema", average=average)
+        warn_if_lost(average, whole=True)
         if (average.shape, average.device) != (x.shape, x.device):
             raise ValueError(
                 f"update_ema: a tensor of shape {x.shape} on {x.device} has an average of shape "

@@ -23,6 +23,10 @@ LOST = [
     "cache.T[0] = 0",
     "cache.reshape(-1)[0] = 0",
     "cache[0].set_value(0)",
+    "nn.init.zeros_(cache[0])",
+    "nn.init.zeros_(weight.T)",
+    "nn.init.zeros_(weight.data)",
+    "optim.update_ema([weight.data], [cache], 0.5)",
 ]
 KEPT = [
     "weight[0] = 0",
@@ -35,6 +39,8 @@ KEPT = [
     "cache.__setitem__(0, 0)",
     "layer.weight[0] = 0",
     "layer.weight.set_value(0)",
+    "nn.init.zeros_(layer.weight)",
+    "nn.init.zeros_(tensor=cache)",
 ]
 
 
@@ -42,7 +48,8 @@ def changes_something(statement):
     layer = nn.Embedding(2, 4)
     weight, cache = layer.weight, F.ones((2, 4))
     before = weight.tolist(), cache.tolist()
-    exec(f"def write(layer, weight, cache): {statement}", scope := {"__name__": "user"})
+    scope = {"__name__": "user", "nn": nn, "optim": optim}
+    exec(f"def write(layer, weight, cache): {statement}", scope)
     scope["write"](layer, weight, cache)
     return (weight.tolist(), cache.tolist()) != before
 
@@ -63,6 +70,9 @@ def test_a_write_that_takes_effect_is_silent(statement):
 def test_requires_grad_on_a_plain_tensor_warns():
     with pytest.warns(UserWarning, match=r"gm\.attach\(x\)"):
         Tensor(1.0).requires_grad = True
+    (frozen := Tensor(1.0)).requires_grad = False
+    with pytest.warns(UserWarning, match=r"gm\.attach\(x\)"):
+        frozen.requires_grad = True
     GradManager().attach(attached := Tensor(1.0))
     with warnings.catch_warnings(action="error"):
         attached.requires_grad = Parameter(1.0, requires_grad=False).requires_grad = True
