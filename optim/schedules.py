@@ -10,6 +10,7 @@ from typing import Any
 from ..engine.observers import observers
 from ..engine.ops.arguments import as_count
 from ..engine.state import check_keys
+from ..engine.tensor import Tensor
 from .optimizer import Optimizer
 
 PerGroup = float | Sequence[float]
@@ -46,7 +47,8 @@ class LRScheduler:
         groups = self.optimizer.param_groups
         # A group that was added later joins the schedule from its own rate.
         for group in groups[len(self.base_lrs) :]:
-            group.setdefault("initial_lr", group["lr"])
+            lr = group["lr"]  # a tensor gives way to numbers, which a static trace follows
+            group.setdefault("initial_lr", float(lr) if isinstance(lr, Tensor) else lr)
             self.base_lrs.append(group["initial_lr"])
         for group, lr in zip(groups, self.get_lr(), strict=True):
             group["lr"] = lr

@@ -62,10 +62,14 @@ class Function:
         self.saved_tensors = snapshots(tensors)
 
     def _add_guards(self, guards: Any, name: str) -> None:
-        """A static trace depends on its numbers. The tensors that a call leaves are passed over."""
+        """A static trace depends on its settings, and not on the tensors that a call leaves."""
+        own = vars(self)
         guards.attributes(
-            self, [k for k, x in vars(self).items() if isinstance(x, int | float)], name
+            self, [k for k, x in own.items() if isinstance(x, int | float | str)], name
         )
+        for key, x in own.items():
+            if not any(isinstance(y, Tensor) for y in leaves(x)):
+                guards.reach(x, f"{name}.{key}")
 
     def _rule_name(self) -> str:
         return f"{type(self).__name__}.backward"

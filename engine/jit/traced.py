@@ -244,7 +244,7 @@ class Traced:
                 "something that the guards cannot see, so the replays since the last check may "
                 "be wrong: pass that as an argument, or keep it in a Tensor"
             )
-        if recorder.recording.guards.has_drawn() and not recorder.not_replayable:
+        if recorder.recording.guards.has_drawn and not recorder.not_replayable:
             warn_user(
                 f"{self._name} draws random numbers from NumPy or `random`, and every replay will "
                 "use these same ones: draw with tilegrad.random, or pass them as a tensor argument"

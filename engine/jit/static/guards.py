@@ -22,7 +22,7 @@ import numpy as np
 
 from ...tensor import Tensor, hooks_on
 from ..tracer import untraced
-from .numbers import Formulas, Group, Settings
+from .numbers import Formulas, Group, Settings, unwrapped
 from .probes import PLAIN, Change, Probes, Read, is_plain
 
 # Libraries whose own variables decide nothing that a step records. All other code is followed.
@@ -34,7 +34,10 @@ _MISSING = object()
 _CONTENTS = attrgetter("cell_contents")
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 
-# How code uses the value of a name: all of it, its `len`, or the item at a constant key.
+# What a schedule's methods read, since our own code is not followed.
+_READS = dict.fromkeys(("get_lr", "get_last_lr"), ("base_lrs", "current_epoch"))
+
+# How code uses the value of a name: all of it, its `len` or `vars`, or an item at a constant key.
 _ALL = object()
 Uses = dict[str, set[Any]]
 
@@ -56,14 +59,20 @@ def _use(code: list[dis.Instruction], at: int) -> Any:
     names, start = [x.opname for x in after], at
     if names[:2] == ["LOAD_CONST", "BINARY_SUBSCR"]:
         return after[0].argval
-    if after and after[0].argval == "get" and names[1:2] == ["LOAD_CONST"]:
+    if after[0].argval == "get" and names[1:2] == ["LOAD_CONST"]:
         count = 2 if names[2:3] == ["LOAD_CONST"] else 1
         if [(x.opname, x.arg) for x in after[count + 1 : count + 2]] == [("CALL", count)]:
             return after[1].argval
     while code[start].opname == "LOAD_ATTR":
         start -= 1
-    is_len = (code[start - 1].opname, code[start - 1].argval) == ("LOAD_GLOBAL", "len")
-    return len if is_len and names[:1] == ["CALL"] and after[0].arg == 1 else _ALL
+    callee = code[start - 1].argval if code[start - 1].opname != "LOAD_CONST" else None
+    if callee == "len" and names[:1] == ["CALL"] and after[0].arg == 1:
+        return len
+    ends = any((x.opname, x.arg) == ("CALL", count) for count, x in enumerate(after[1:3], 2))
+    is_spelt = names[0] in ("LOAD_ATTR", "LOAD_METHOD") or (names[0] == "LOAD_CONST" and ends)
+    takes_all = callee in ("vars", "asdict", "astuple") and names[0] == "CALL"
+    takes_any = callee == "getattr" and not is_spelt
+    return vars if takes_all or takes_any or after[0].argval == "__dict__" else _ALL
 
 
 def _words(code: CodeType) -> Iterator[tuple[str, str, Any]]:
@@ -74,6 +83,11 @@ def _words(code: CodeType) -> Iterator[tuple[str, str, Any]]:
             yield x.opname, x.argval, _ALL if x.opname == "LOAD_CONST" else _use(instructions, at)
         elif isinstance(x.argval, CodeType):
             yield from _words(x.argval)
+
+
+def _method(member: Any) -> Any:
+    member = member.fget if isinstance(member, property) else member
+    return member.__func__ if isinstance(member, staticmethod | classmethod) else member
 
 
 def _holds_members(nest: Any) -> bool:
@@ -99,29 +113,30 @@ class Guards:
         self.groups: list[Settings] = []
         self.formulas = Formulas(self.direct)
         self._varying = varying  # by a group's id. With None, no call is to follow
-        self._dormant: defaultdict[CodeType, list[FunctionType]] = defaultdict(list)
+        self._dormant: defaultdict[int, list[FunctionType]] = defaultdict(list)  # by their code
         self._at_the_end = Probes()
-        self._set: set[str] = set()  # the attributes that the user's code sets
+        self._set: set[str] = set()  # the attributes that the user's code sets, or may find absent
         self._objects: list[tuple[Any, str]] = []
         self._seen: dict[Any, Any] = {}
         self._pending: deque[Callable[[], None]] = deque()
         self._draws: list[tuple[Callable[[], Any], bytes]] = []
+        self.has_drawn = False
 
     def close(self) -> None:
+        """Is called as the body ends, and so before its last program compiles."""
         if sys.getprofile() == self._wake:
             sys.setprofile(None)
         self.formulas.is_open = False
         for settings in self.groups:
             settings.close()
+        self.has_drawn |= any(pickle.dumps(state()) != before for state, before in self._draws)
+        self._draws.clear()
 
     def changes(self) -> list[Change]:
         return [*self.direct.changes(), *self.versioned.changes(), *self._at_the_end.changes()]
 
     def watch_draws(self, *states: Callable[[], Any]) -> None:
         self._draws += [(state, pickle.dumps(state())) for state in states]
-
-    def has_drawn(self) -> bool:
-        return any(pickle.dumps(state()) != before for state, before in self._draws)
 
     def has_seen(self, thing: Any) -> bool:
         return (id(thing),) in self._seen
@@ -134,7 +149,7 @@ class Guards:
 
     def probe(self, names: Sequence[str], read: Read, versioned: bool = False) -> list[Any]:
         """Watches what `read` gives, and returns it. The last name stands for the whole."""
-        return (self.versioned if versioned else self.direct).add(names, read)
+        return (self.versioned if versioned else self.direct).add(names, read, unwrapped(read()))
 
     def attributes(self, thing: Any, names: Sequence[str], name: str) -> list[Any]:
         read = partial(map, partial(getattr, thing), names, repeat(_MISSING))
@@ -178,6 +193,8 @@ class Guards:
         """Guards what the body uses of a container, and what it names of an object."""
         if isinstance(thing, Tensor):
             self.tensors[id(thing)] = thing
+            if any(key[0] != "_" and key != "name" for key in vars(thing)):  # the user's own
+                self._visit_later(partial(self._visit, thing, name, {_ALL}))
         elif not is_plain(thing) and thing is not _MISSING:
             self._visit_later(partial(self._visit, thing, name, {*uses}))
 
@@ -192,7 +209,10 @@ class Guards:
                 self._pending.popleft()
 
     def _visit(self, thing: Any, name: str, uses: set[Any]) -> None:
-        if _ALL not in uses and type(thing) in (dict, list):
+        is_record = not (callable(thing) or isinstance(thing, ModuleType))
+        if vars in uses and is_record and type(thing).__dictoffset__ and self._is_new(thing, vars):
+            self.everything(thing, name)
+        if uses.isdisjoint((_ALL, vars)) and type(thing) in (dict, list):
             for key in uses:
                 self._item(thing, name, key)
         elif not self._is_new(thing):
@@ -219,6 +239,16 @@ class Guards:
             if type(thing) not in (tuple, list, dict, set):
                 self._objects.append((thing, name))
                 self._object(thing, name, self.named)
+                self._methods(thing if isinstance(thing, type) else type(thing))
+
+    def _methods(self, kind: type) -> None:
+        """No name leads to those that `super()`, an operator, `with` or a constructor calls."""
+        for base in kind.__mro__:
+            if self._is_new(base, "methods") and not _is_trusted(str(base.__module__), ""):
+                for key, member in vars(base).items():
+                    method = _method(member)
+                    if isinstance(method, FunctionType):
+                        self._function(method, is_named=False, is_likely=key in self.named)
 
     def _item(self, nest: Any, name: str, key: Any) -> None:
         def read() -> list[Any]:
@@ -242,30 +272,41 @@ class Guards:
         for inner, (_, item) in zip(names, items, strict=True):
             self.reach(item, inner)
 
-    def _function(self, function: FunctionType) -> None:
-        self.reach(getattr(function, "__wrapped__", None), function.__name__)
+    def _function(
+        self, function: FunctionType, is_named: bool = True, is_likely: bool = True
+    ) -> None:
+        """Installed or unnamed code is followed once it runs, or under a profiler if it may."""
+        wrapped = getattr(function, "__wrapped__", None)
+        if isinstance(wrapped, FunctionType) and not is_named:
+            self._function(wrapped, is_named, is_likely)
+        elif is_named:
+            self.reach(wrapped, function.__name__)
         code, scope = function.__code__, function.__globals__
         if _is_trusted(str(scope.get("__name__")), code.co_filename):
             return
-        is_installed = "-packages" in code.co_filename
-        if is_installed and self._varying is not None and sys.getprofile() in (None, self._wake):
-            self._dormant[code].append(function)
+        may_not_run = "-packages" in code.co_filename or not is_named
+        if may_not_run and self._varying is not None and sys.getprofile() in (None, self._wake):
+            self._dormant[id(code)].append(function)
             sys.setprofile(self._wake)
-        else:
+        elif is_likely:
             self._follow(function)
 
     def _wake(self, frame: FrameType, event: str, _: Any) -> None:
-        """Installed code is followed only once it runs, or a library would guard all it has."""
-        if event == "call" and frame.f_code in self._dormant:
+        if event == "call" and id(frame.f_code) in self._dormant:
             with untraced():
-                for function in self._dormant.pop(frame.f_code):
+                for function in self._dormant.pop(id(frame.f_code)):
                     self._visit_later(partial(self._follow, function))
 
     def _follow(self, function: FunctionType) -> None:
+        if not self._is_new(function, "code"):
+            return
         code, scope = function.__code__, function.__globals__
         words: defaultdict[str, Uses] = defaultdict(lambda: defaultdict(set))
         for instruction, word, use in _words(code):
-            words[instruction][word].add(use)
+            if word != "__init__":  # as `super().__init__()` does not run every object's
+                words[instruction][word].add(use)
+            for implied in _READS.get(word, ()):
+                words["LOAD_ATTR"][implied].add(_ALL)
         cells = {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it has no value yet
@@ -282,7 +323,8 @@ class Guards:
         defaults = function.__defaults__, function.__kwdefaults__
         self.reach(defaults, f"the defaults of {function.__name__}")
 
-        fresh = words["STORE_ATTR"].keys() - self._set
+        asks = words["LOAD_GLOBAL"].keys() & {"getattr", "hasattr"}
+        fresh = {*words["STORE_ATTR"], *(words["LOAD_CONST"] if asks else ())} - self._set
         self._set |= fresh
         self.named |= fresh
         # A string counts too, for `getattr`.
@@ -297,14 +339,13 @@ class Guards:
 
     def _object(self, thing: Any, name: str, keys: Iterable[str]) -> None:
         has_own = hasattr(type(thing), "_add_guards")  # and so has seen to its own attributes
+        is_open = not (has_own or isinstance(thing, type) or hasattr(type(thing), "__getattr__"))
         found = []
         for key in sorted(keys):
             member = inspect.getattr_static(thing, key, _MISSING)
-            may_appear = key in self._set and not has_own and not isinstance(thing, type)
-            if member is _MISSING and not may_appear:
+            if member is _MISSING and not (is_open and key in self._set):
                 continue
-            method = member.fget if isinstance(member, property) else member
-            method = method.__func__ if isinstance(method, staticmethod | classmethod) else method
+            method = _method(member)
             is_own, uses = key in getattr(thing, "__dict__", ()), self._uses.get(key, [_ALL])
             is_descriptor = hasattr(type(member), "__get__") and not is_own
             if is_descriptor and not isinstance(member, MemberDescriptorType):
@@ -315,7 +356,7 @@ class Guards:
                     self.reach(member, f"{name}.{key}", uses)
                     is_users = not _is_trusted(type(thing).__module__, "")
                     found += [key] * (is_users and is_plain(member))  # however it is set
-            elif not (has_own and key.startswith("_")):
+            else:
                 self.reach(getattr(thing, key, _MISSING), f"{name}.{key}", uses)
                 found.append(key)
         self.attributes(thing, [key for key in found if self._is_new(thing, key)], name)

@@ -93,6 +93,14 @@ def _plain(x: Any) -> Any:
     return x._value if type(x) is Symbol else x
 
 
+def unwrapped(values: Iterable[Any]) -> list[Any]:
+    """The values as they will be once their groups are closed."""
+    return [
+        _map(_plain, x) if type(x) is tuple and Symbol in map(type, x) else _plain(x)
+        for x in values
+    ]
+
+
 def as_sent(group: Group) -> Group:
     """The group with numbers for its own symbols, for code that follows them by other means."""
 
@@ -165,25 +173,8 @@ def _evaluated(f: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
     return f(*[x._compute() if type(x) is Symbol else x for x in operands])
 
 
-for _name in [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-    "neg",
-    "pos",
-    "abs",
-    "bool",
-]:
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos", "abs"
+for _name in (*_ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne", "bool"):
     _f = bool if _name == "bool" else getattr(operator, _name)
     setattr(Symbol, f"__{_name}__", lambda x, *y, f=_f: x._apply(f, x, *y))
     setattr(Symbol, f"__r{_name}__", lambda x, y, f=_f: x._apply(f, y, x))

@@ -226,6 +226,8 @@ class Recorder(Tracer):
     def flush(self, is_last: bool = False) -> None:
         if any(x() is not None for x in self._new_state.values()):  # a replay would make it anew
             self.not_replayable = self.not_replayable or "state was made, which happens once"
+        if is_last:
+            self.recording.guards.close()
         super().flush(is_last)
 
     def note_run(self, program: Program, *values: Any) -> None:

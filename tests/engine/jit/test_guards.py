@@ -1,16 +1,19 @@
 """A static trace is right or says so, and its guards cost little."""
 
+import dataclasses
 import importlib.util
 import itertools
 import math
 import random
+import types
 import warnings
 
 import numpy as np
 import pytest
 
 import tilegrad.functional as F
-from tilegrad import Tensor, nn, optim
+from tilegrad import Parameter, Tensor, nn, optim
+from tilegrad.autodiff import Function
 from tilegrad.jit import TraceError, trace
 
 from .modes import compare, each_mode
@@ -73,6 +76,137 @@ def test_data_that_the_step_never_reads_is_not_guarded():
     assert large(Tensor(1.0)).item() == 50_007
     large.__wrapped__.vocabulary["new"] = 0
     assert large(Tensor(1.0)).item() == 50_008
+
+
+@dataclasses.dataclass
+class Gain:
+    k: float = 2.0
+
+    def __float__(self):
+        return self.k
+
+    def __enter__(self):
+        return self.k
+
+    def __exit__(self, *exception): ...
+
+
+class Base(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.gains = [gain]
+
+    def forward(self, x):
+        return x * self.gains[0].k
+
+
+class Derived(Base):
+    def forward(self, x):
+        return super().forward(x)
+
+
+class Scaled(Function):
+    def __init__(self, gain):
+        self.gain = gain
+
+    def forward(self, x):
+        return x * self.gain.k
+
+
+def through_with(gain):
+    def f(x):
+        with gain as k:
+            return x * k
+
+    return f
+
+
+def through_a_constructor(gain):
+    class Made:
+        def __init__(self):
+            self.factor = gain.k
+
+    return lambda x: x * Made().factor
+
+
+def times(x, k):
+    return x * k
+
+
+# Each takes an object whose `k` no code of the body's own names, and gives `x * k`.
+UNNAMED = {
+    "super": Derived,
+    "a Function's setting": Scaled,
+    "with": through_with,
+    "a constructor": through_a_constructor,
+    "an operator": lambda gain: lambda x: x * float(gain),
+    "vars": lambda gain: lambda x: times(x, **vars(gain)),
+    "asdict": lambda gain: lambda x: times(x, **dataclasses.asdict(gain)),
+    "a computed name": lambda gain: lambda x: x * getattr(gain, "K".lower()),
+}
+
+
+@pytest.mark.parametrize("route", UNNAMED)
+def test_what_no_name_leads_to_is_guarded(route):
+    def scenario(traced):
+        f = traced(UNNAMED[route](gain := Gain()))
+        return [f(Tensor(1.0)) for gain.k in (2.0, 2.0, 3.0, 3.0)]
+
+    assert compare(scenario, "static") == 2
+
+
+class Private(nn.Module):
+    _k = 2.0
+
+    def forward(self, x):
+        return x * self._k
+
+
+def test_attributes_of_classes_and_tensors_and_absent_ones_are_guarded(monkeypatch):
+    layer, weight, settings = Private(), Parameter(1.0), types.SimpleNamespace()
+    weight.k = 2.0
+    f = trace(lambda x: layer(x) * weight.k * getattr(settings, "k", 2.0), static=True)
+    assert f(Tensor(1.0)).item() == f(Tensor(1.0)).item() == 8
+    for owner, name, product in [(Private, "_k", 12), (weight, "k", 18), (settings, "k", 27)]:
+        monkeypatch.setattr(owner, name, 3.0, raising=False)
+        assert f(Tensor(1.0)).item() == product
+
+
+def test_a_method_that_does_not_run_is_not_guarded():
+    class Counting(Gain):
+        def log(self):
+            self.logged += 1
+
+    def scenario(traced):
+        (gain := Counting()).logged = 0
+        f = traced(lambda x: x * float(gain))
+        return [(f(Tensor(1.0)), gain.log()) for _ in range(3)]
+
+    assert compare(scenario, "static") == 1
+
+
+@pytest.mark.parametrize("route", ["the schedule", "the groups"])
+def test_a_rate_that_the_body_reads_is_the_present_one(route):
+    def scenario(traced):
+        optimizer = optim.Optimizer([Parameter(1.0)], {"lr": 1.0})
+        schedule, groups = optim.StepLR(optimizer, 1, 0.5), optimizer.param_groups
+        reads = {
+            "the schedule": lambda x: x * schedule.get_last_lr()[0],
+            "the groups": lambda x, _=optimizer: x * groups[0]["lr"] * _.param_groups[0]["lr"],
+        }
+        f = traced(reads[route])
+        return [(f(Tensor(1.0)), schedule.step()) for _ in range(4)]
+
+    compare(scenario, "static")
+
+
+def test_a_schedule_takes_over_from_a_rate_that_is_a_tensor():
+    def scenario(traced):
+        rig = Rig(lambda params: optim.SGD(params, Tensor(0.125)))
+        step, schedule = traced(rig.step), optim.StepLR(rig.optimizer, 1, 0.5)
+        return [(step(batch(i)), schedule.step(), rig.state()) for i in range(3)]
+
+    assert compare(scenario, "static") == 1
 
 
 def test_a_replay_does_no_more_for_a_deeper_model():
