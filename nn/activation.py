@@ -9,21 +9,21 @@ from .module import Module
 
 
 class ReLU(Module):
-    """max(x, 0)."""
+    """max(x, 0), for x of any shape."""
 
     def forward(self, x: Tensor) -> Tensor:
         return relu(x)
 
 
 class Sigmoid(Module):
-    """1 / (1 + exp(-x))."""
+    """1 / (1 + exp(-x)), for x of any shape."""
 
     def forward(self, x: Tensor) -> Tensor:
         return sigmoid(x)
 
 
 class Tanh(Module):
-    """tanh(x)."""
+    """tanh(x), for x of any shape."""
 
     def forward(self, x: Tensor) -> Tensor:
         return tanh(x)
@@ -52,14 +52,14 @@ class GELU(Module):
 
 
 class SiLU(Module):
-    """x sigmoid(x)."""
+    """x * sigmoid(x), for x of any shape."""
 
     def forward(self, x: Tensor) -> Tensor:
         return silu(x)
 
 
 class LeakyReLU(Module):
-    """x where it is positive, and x * negative_slope elsewhere."""
+    """x where it is positive, and x * negative_slope elsewhere, for x of any shape."""
 
     def __init__(self, negative_slope: float = 0.01, *, name: str | None = None) -> None:
         super().__init__(name)
@@ -70,7 +70,7 @@ class LeakyReLU(Module):
 
 
 class PReLU(Module):
-    """A leaky ReLU that learns one slope, or one for each channel of (N, C, ...)."""
+    """max(x, 0) + weight * min(x, 0), with one slope or one for each channel of (N, C, ...)."""
 
     def __init__(
         self, num_parameters: int = 1, init: float = 0.25, *, name: str | None = None

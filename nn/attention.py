@@ -41,6 +41,8 @@ def _additive(name: str, mask: Any, like: Tensor, views: dict[Ints, Ints]) -> Te
 class MultiHeadAttention(Module):
     """Attention with learnt projections. The batch comes first, and the parameters are PyTorch's.
 
+    Each head is softmax(Q @ K.T / sqrt(head_dim)) @ V. For the shapes, see `forward`.
+
         out, _ = layer(x, x, x, is_causal=True)
 
     `attn_dropout` applies to the weights and `out_dropout` to the output. `add_bias_kv` appends a

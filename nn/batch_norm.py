@@ -65,10 +65,11 @@ class BatchNorm1d(_BatchNorm):
 
 
 class BatchNorm2d(_BatchNorm):
-    """Normalises each channel of (N, C, H, W), then scales and shifts it.
+    """(x - mean) / sqrt(var + eps) * weight + bias, for each channel of (N, C, H, W).
 
-    Training uses the batch's statistics and moves the running ones, in which `momentum` weights
-    the old value. Evaluation uses the running ones. With `freeze`, nothing is learnt or moved.
+    Training uses the batch's statistics, and moves the running ones, which are (C,) like the weight
+    and the bias: running = momentum * running + (1 - momentum) * batch. Evaluation uses the running
+    ones. With `freeze`, nothing is learnt or moved.
     """
 
     _shapes: ClassVar = {4: "(N, C, H, W)"}

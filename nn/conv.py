@@ -89,6 +89,7 @@ class Conv1d(_Conv):
 class Conv2d(_Conv):
     """(N, in_channels, H, W) -> (N, out_channels, H', W').
 
+    H' = (H + 2 * padding - dilation * (kh - 1) - 1) // stride + 1, and W' likewise.
     The weight is (out_channels, in_channels / groups, kh, kw) and starts normal with deviation
     1 / sqrt(fan_in). The bias is (out_channels,) and starts at zero. `padding` may be "same" or
     "valid", and `padding_mode` is "zeros", "reflect", "replicate" or "circular".

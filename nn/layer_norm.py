@@ -18,7 +18,10 @@ class _Affine(Module):
 
 
 class LayerNorm(_Affine):
-    """Normalises the last axes, whose sizes are `normalized_shape`, then scales and shifts."""
+    """(x - mean) / sqrt(var + eps) * weight + bias, over the last axes.
+
+    x is (..., *normalized_shape), and the weight and the bias are `normalized_shape`.
+    """
 
     def __init__(
         self,
@@ -39,7 +42,7 @@ class LayerNorm(_Affine):
 
 
 class RMSNorm(Module):
-    """Divides the last axes, of `normalized_shape`, by their root mean square, then scales."""
+    """x / sqrt(mean(x ** 2) + eps) * weight, over the last axes of (..., *normalized_shape)."""
 
     def __init__(
         self,
@@ -61,7 +64,10 @@ class RMSNorm(Module):
 
 
 class GroupNorm(_Affine):
-    """Normalises each group of channels in each sample of (N, C, ...), then scales and shifts."""
+    """(x - mean) / sqrt(var + eps) * weight + bias, over each group of channels in each sample.
+
+    x is (N, C, ...), and the weight and the bias are (C,).
+    """
 
     def __init__(
         self,
@@ -87,7 +93,10 @@ class GroupNorm(_Affine):
 
 
 class InstanceNorm(_Affine):
-    """Normalises each channel in each sample of (N, C, ...), then scales and shifts."""
+    """(x - mean) / sqrt(var + eps) * weight + bias, over each channel in each sample.
+
+    x is (N, C, ...), and the weight and the bias are (C,).
+    """
 
     def __init__(
         self, num_channels: int, eps: float = 1e-5, affine: bool = True, *, name: str | None = None

@@ -18,21 +18,24 @@ class _Loss(Module):
 
 
 class MSELoss(_Loss):
-    """`F.square_loss`."""
+    """(pred - label) ** 2, for two tensors of one shape. See `F.square_loss`."""
 
     def forward(self, pred: Tensor, label: Tensor) -> Tensor:
         return loss.square_loss(pred, label, self.reduction)
 
 
 class L1Loss(_Loss):
-    """`F.l1_loss`."""
+    """|pred - label|, for two tensors of one shape. See `F.l1_loss`."""
 
     def forward(self, pred: Tensor, label: Tensor) -> Tensor:
         return loss.l1_loss(pred, label, self.reduction)
 
 
 class HuberLoss(_Loss):
-    """`F.huber_loss`."""
+    """d ** 2 / 2 where d = |pred - label| is below `delta`, and delta * (d - delta / 2) beyond.
+
+    `pred` and `label` have one shape. See `F.huber_loss`.
+    """
 
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
@@ -43,7 +46,10 @@ class HuberLoss(_Loss):
 
 
 class SmoothL1Loss(_Loss):
-    """`F.huber_loss` with the delta `beta`, divided by `beta`."""
+    """d ** 2 / (2 * beta) where d = |pred - label| is below `beta`, and d - beta / 2 beyond.
+
+    `pred` and `label` have one shape.
+    """
 
     def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
@@ -54,7 +60,10 @@ class SmoothL1Loss(_Loss):
 
 
 class KLDivLoss(_Loss):
-    """`F.kl_div`, whose `reduction` may also be "batchmean"."""
+    """label * (log(label) - pred), for log-probabilities and probabilities of one shape.
+
+    `reduction` may also be "batchmean". See `F.kl_div`.
+    """
 
     def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
         super().__init__(reduction=reduction)
@@ -65,7 +74,10 @@ class KLDivLoss(_Loss):
 
 
 class NLLLoss(_Loss):
-    """`F.nll_loss` of log-probabilities (N, C, ...), with a `weight` for each class."""
+    """-weight[label] * pred[label], for log-probabilities (N, C, ...) and integers (N, ...).
+
+    `weight` is (C,). See `F.nll_loss`.
+    """
 
     def __init__(
         self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean"
@@ -79,7 +91,10 @@ class NLLLoss(_Loss):
 
 
 class CrossEntropyLoss(_Loss):
-    """`F.cross_entropy` of logits (N, C, ...), with a `weight` for each class."""
+    """-weight[label] * log_softmax(pred)[label], for logits (N, C, ...) and integers (N, ...).
+
+    `weight` is (C,). See `F.cross_entropy`.
+    """
 
     def __init__(
         self,
@@ -99,7 +114,10 @@ class CrossEntropyLoss(_Loss):
 
 
 class BCELoss(_Loss):
-    """`F.binary_cross_entropy` of probabilities."""
+    """-weight * (label * log(pred) + (1 - label) * log(1 - pred)), for probabilities of one shape.
+
+    See `F.binary_cross_entropy`.
+    """
 
     def __init__(self, weight: Any = None, *, reduction: str = "mean") -> None:
         super().__init__(reduction=reduction)
@@ -110,7 +128,10 @@ class BCELoss(_Loss):
 
 
 class BCEWithLogitsLoss(_Loss):
-    """`F.binary_cross_entropy` of logits."""
+    """`BCELoss` of sigmoid(pred), for logits in the labels' shape.
+
+    `pos_weight` multiplies the term label * log(sigmoid(pred)).
+    """
 
     def __init__(
         self, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None

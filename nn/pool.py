@@ -21,14 +21,20 @@ class _Pool(Module):
 
 
 class MaxPool2d(_Pool):
-    """The maximum of each window of (N, C, H, W). The stride defaults to the window's size."""
+    """The maximum of each window: (N, C, H, W) -> (N, C, H', W').
+
+    H' = (H + 2 * padding - kernel_size) // stride + 1. The stride defaults to the window's size.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         return max_pool2d(x, self.kernel_size, self.stride, self.padding)
 
 
 class AvgPool2d(_Pool):
-    """The mean of each window of (N, C, H, W). `mode="average"` counts the padding as zeros."""
+    """The mean of each window, in the shapes of `MaxPool2d`: (N, C, H, W) -> (N, C, H', W').
+
+    `mode="average"` counts the padding as zeros.
+    """
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from ..kernels.gradients import clamped, scaled
 def clip_grad_norm(tensors: Tensor | Iterable[Tensor], max_norm: float, ord: float = 2.0) -> Tensor:
     """Scales the tensors' gradients down so that their norm, as one vector, is at most `max_norm`.
 
+    That is g *= min(1, max_norm / (norm + 1e-6)).
     Returns the norm before clipping, as a float32 tensor: nothing here waits for the device.
 
     >>> p = Parameter([0.0, 0.0, 0.0])

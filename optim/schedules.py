@@ -85,7 +85,7 @@ class LRScheduler:
 
 
 class MultiStepLR(LRScheduler):
-    """Multiplies the rate by `gamma` at each of the `milestones`."""
+    """lr = initial * gamma ** k, where k counts the `milestones` that have been reached."""
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class MultiStepLR(LRScheduler):
 
 
 class StepLR(LRScheduler):
-    """Multiplies the rate by `gamma` after every `step_size` steps.
+    """At step t, lr = initial * gamma ** (t // step_size).
 
     >>> optimizer = optim.SGD([Parameter([1.0])], lr=1.0)
     >>> optim.StepLR(optimizer, step_size=1, gamma=0.5).step()
@@ -123,7 +123,7 @@ class StepLR(LRScheduler):
 
 
 class ExponentialLR(StepLR):
-    """Multiplies the rate by `gamma` at every step."""
+    """At step t, lr = initial * gamma ** t."""
 
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
         super().__init__(optimizer, 1, gamma, last_epoch)

@@ -78,7 +78,7 @@ class Pad(ImageTransform):
 
 
 class CenterCrop(ImageTransform):
-    """Cuts out the middle. `output_size` is one size or (height, width)."""
+    """Cuts out the middle: (H, W, C) -> (h, w, C). `output_size` is one size or (h, w)."""
 
     def __init__(self, output_size: Any, order: Order = None) -> None:
         super().__init__(order)
@@ -237,19 +237,19 @@ class _RandomFlip(ImageTransform):
 
 
 class RandomHorizontalFlip(_RandomFlip):
-    """Swaps left and right with probability `prob`."""
+    """Swaps left and right in (H, W, C), with probability `prob`."""
 
     _axis = 1
 
 
 class RandomVerticalFlip(_RandomFlip):
-    """Swaps top and bottom with probability `prob`."""
+    """Swaps top and bottom in (H, W, C), with probability `prob`."""
 
     _axis = 0
 
 
 class ToMode(ImageTransform):
-    """Moves the channels to the front with "CHW", as layers take them, or back with "HWC"."""
+    """(H, W, C) -> (C, H, W) with "CHW", as layers take images, and back again with "HWC"."""
 
     def __init__(self, mode: str = "CHW", order: Order = None) -> None:
         super().__init__(order)
