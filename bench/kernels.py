@@ -43,12 +43,12 @@ def _timed(ours: Callable[[], Any], theirs: Callable[[], Any], seconds: float) -
         )
     else:
         contestants = ours, theirs
-    mine, other = side_by_side(dict(zip("ab", contestants, strict=True)), seconds).values()
+    own, other = side_by_side(dict(zip("ab", contestants, strict=True)), seconds).values()
     return {
-        "seconds": mine / calls,
-        "spread": mine.spread,
+        "seconds": own / calls,
+        "spread": own.spread,
         "torch": other / calls,
-        "ratio": mine / other,
+        "ratio": own / other,
     }
 
 
@@ -108,18 +108,18 @@ class _Ours:
 def _measure(
     case: Case, dtype: str, backward: bool, seconds: float, quick: bool, tune: float
 ) -> Row:
-    mine = _Ours(case, dtype)
-    ours, our_pass, xs, y = mine.forward, mine.both_ways, mine.xs, mine.y
+    own = _Ours(case, dtype)
+    ours, our_pass, xs, y = own.forward, own.both_ways, own.xs, own.y
     if tune:  # which leaves its choices to eager code too
         trace(our_pass if backward else ours, tune=tune)()
     theirs = [*map(_twin, xs)]
-    other = partial(case.theirs, *theirs, *map(rival.tensor, mine.labels))
+    other = partial(case.theirs, *theirs, *map(rival.tensor, own.labels))
     _check([ours()], [other()], dtype)
     nbytes = sum(x.size * x.dtype.itemsize for x in (*xs, y))
     if not backward:
         return _with_rates(_timed(ours, other, seconds), nbytes, case.flops, dtype, quick)
 
-    their_dy = _twin(mine.dy)
+    their_dy = _twin(own.dy)
     for x in theirs:
         x.requires_grad_()
 
@@ -138,11 +138,11 @@ def _measure_adamw(sizes: list[int], seconds: float, quick: bool) -> Row:
         ours.append(Parameter(x))
         theirs.append(torch.nn.Parameter(y.clone()))
         ours[-1].grad, theirs[-1].grad = x, y
-    mine = optim.AdamW(ours, 1e-3)
+    own = optim.AdamW(ours, 1e-3)
     other = torch.optim.AdamW(theirs, 1e-3, fused=True, capturable=rival.ON_GPU)
-    mine.step(), other.step()
+    own.step(), other.step()
     _check(ours, theirs, "float32")
-    return _with_rates(_timed(mine.step, other.step, seconds), 28 * sum(sizes), 0, "float32", quick)
+    return _with_rates(_timed(own.step, other.step, seconds), 28 * sum(sizes), 0, "float32", quick)
 
 
 def _show(row: Row) -> str:

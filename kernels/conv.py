@@ -1,4 +1,4 @@
-"""2-D convolution as an implicit matrix product, on channels-last memory.
+"""2-D convolution as an implicit GEMM, on channels-last memory.
 
 The product has a row for each output pixel, a column for each filter, and a term for each
 (tap, input channel). Patches are gathered as they are needed, so no im2col buffer exists.

@@ -1,4 +1,4 @@
-"""The meeting point of a run: a key-value store, through which the ranks find each other."""
+"""The rendezvous of a run: a key-value store, through which the ranks find each other."""
 
 from __future__ import annotations
 

@@ -159,32 +159,32 @@ int tg_launch(kernel *run, const int64_t *parameters, const int32_t *grid) {
 }
 
 /* A launch of a few programs is timed on one thread at first. If it is quicker than calling the
- * workers would be, it stays there. `verdict` counts the tries, and is then one of these. */
+ * workers would be, it stays there. `mode` counts the tries, and is then one of these. */
 enum { TRIES = 3, SHARED = TRIES, ALONE };
 #define FEW_PROGRAMS 16
 #define QUICK_NS 20000
 
-static void launch(kernel *run, const int64_t *parameters, const int32_t *grid, int64_t *verdict) {
-  int64_t programs = (int64_t)grid[0] * grid[1] * grid[2], tries = *verdict;
+static void launch(kernel *run, const int64_t *parameters, const int32_t *grid, int64_t *mode) {
+  int64_t programs = (int64_t)grid[0] * grid[1] * grid[2], tries = *mode;
   if (tries == ALONE) return run(parameters, grid, 0, programs);
   if (tries == SHARED || programs > FEW_PROGRAMS) return (void)tg_launch(run, parameters, grid);
   int64_t start = now_ns();
   run(parameters, grid, 0, programs);
   int64_t taken = now_ns() - start;
-  *verdict = taken < QUICK_NS ? ALONE : taken > 50 * QUICK_NS ? SHARED : tries + 1;
+  *mode = taken < QUICK_NS ? ALONE : taken > 50 * QUICK_NS ? SHARED : tries + 1;
 }
 
-/* Runs a list of launches that ends with a zero. Each is a kernel, a grid, a verdict, a count, and
+/* Runs a list of launches that ends with a zero. Each is a kernel, a grid, a mode, a count, and
  * that many parameters: a slot, or -1 for none, and a number to add to what the slot holds. */
 int tg_run(int64_t *code, const int64_t *slots) {
   while (*code && !own_stop.stopped) {
     kernel *run = (kernel *)code[0];
     int32_t grid[3] = {code[1], code[2], code[3]};
-    int64_t *verdict = code + 4, count = code[5], parameters[count + 1];
+    int64_t *mode = code + 4, count = code[5], parameters[count + 1];
     code += 6;
     for (int64_t i = 0; i < count; i++, code += 2)
       parameters[i] = (code[0] < 0 ? 0 : slots[code[0]]) + code[1];
-    launch(run, parameters, grid, verdict);
+    launch(run, parameters, grid, mode);
   }
   return own_stop.stopped;
 }

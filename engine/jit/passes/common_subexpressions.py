@@ -1,4 +1,4 @@
-"""Computes once what equal ops compute from equal inputs."""
+"""Common subexpression elimination: equal ops on equal inputs are computed once."""
 
 from collections import Counter
 from dataclasses import replace
