@@ -32,6 +32,7 @@ _MOST_BYTES = 1 << 16  # of an array whose values are compared
 _MOST_UNNAMED = 256  # items in a module's container that no code names
 _MISSING = object()
 _CONTENTS = attrgetter("cell_contents")
+_CONTAINERS = list, dict, set, frozenset, deque
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 
 # What a schedule's methods read, since our own code is not followed.
@@ -175,7 +176,7 @@ class Guards:
         own, self._seen[id(module), "module"] = vars(module), module
         self.probe([*(f"{name}.{key}" for key in own), name], own.values, versioned)
         for key, value in own.items():
-            is_data = isinstance(value, list | dict | set | deque) and not _holds_members(value)
+            is_data = isinstance(value, _CONTAINERS) and not _holds_members(value)
             if not (is_data or isinstance(value, np.ndarray)):
                 self.reach(value, f"{name}.{key}")
 
@@ -279,7 +280,7 @@ class Guards:
         wrapped = getattr(function, "__wrapped__", None)
         if isinstance(wrapped, FunctionType) and not is_named:
             self._function(wrapped, is_named, is_likely)
-        elif is_named:
+        elif is_likely:
             self.reach(wrapped, function.__name__)
         code, scope = function.__code__, function.__globals__
         if _is_trusted(str(scope.get("__name__")), code.co_filename):
@@ -349,7 +350,9 @@ class Guards:
             is_own, uses = key in getattr(thing, "__dict__", ()), self._uses.get(key, [_ALL])
             is_descriptor = hasattr(type(member), "__get__") and not is_own
             if is_descriptor and not isinstance(member, MemberDescriptorType):
-                if isinstance(method, FunctionType) or hasattr(type(method), "_add_guards"):
+                if isinstance(method, FunctionType):
+                    self._visit_later(partial(self._function, method, not key.startswith("__")))
+                elif hasattr(type(method), "_add_guards"):
                     self.reach(method, name)
             elif has_own and is_own:
                 if (id(thing), "module") in self._seen:  # which leaves its data to the names

@@ -127,7 +127,7 @@ class Recorder(Tracer):
         elif x in self._places:
             recording.identities.append((place, self._places[x]))
         else:
-            if x._pinned or id(x) in recording.guards.tensors:  # the body may name it too
+            if x._pinned:
                 recording.identities.append((place, _always(x)))
             self._places[x] = place
             self._roaming.add(x)
@@ -295,6 +295,9 @@ class Recorder(Tracer):
                 return self._place(x)
             return values.setdefault(x, self._value(x, is_needed=True))
 
+        # The body may also name one that it was given, which is known only once all is followed.
+        named = [x for x in self._roaming if id(x) in recording.guards.tensors]
+        recording.identities += [(self._places[x], _always(x)) for x in named]
         reasons = [*self._why_not_replayable(result)]
         self.not_replayable = self.not_replayable or next(iter(reasons), None)
         if absent := self._still_none:

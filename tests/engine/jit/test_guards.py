@@ -172,6 +172,29 @@ def test_attributes_of_classes_and_tensors_and_absent_ones_are_guarded(monkeypat
         assert f(Tensor(1.0)).item() == product
 
 
+def test_an_argument_that_late_code_also_names_is_told_from_it():
+    first = Tensor(2.0)
+
+    class Times:
+        def __call__(self, x):
+            return x * first
+
+    f = trace(Times(), static=True)
+    assert [f(x).item() for x in (first, Tensor(3.0))] == [4, 6]
+
+
+def test_a_tokenizer_that_the_step_never_calls_is_not_guarded():
+    class Tokenizer:
+        table = dict.fromkeys(range(1000))
+
+        def __call__(self, word):
+            return self.table[word]
+
+    (layer := Private()).tokenizer = Tokenizer()
+    assert (f := trace(layer, static=True))(Tensor(1.0)).item() == 2
+    assert values_compared(f) < 10
+
+
 def test_a_method_that_does_not_run_is_not_guarded():
     class Counting(Gain):
         def log(self):
