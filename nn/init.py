@@ -44,7 +44,7 @@ def _in_place(fill: Callable[_P, None]) -> Callable[_P, None]:
     def checked(tensor: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(tensor, Tensor):
             warn_if_lost(tensor, whole=False)
-        fill(tensor, *args, **kwargs)  # type: ignore[arg-type]
+        fill(tensor, *args, **kwargs)
 
     return cast(Callable[_P, None], checked)
 
