@@ -24,6 +24,8 @@ from .hooks import Hooks, call_with_hooks
 # The modules whose `train` is under way, since a child may refer back to its parent.
 _switching: ContextVar[tuple[Module, ...]] = ContextVar("switching", default=())
 
+_DEEPEST = 300  # of modules in modules, or of lists in an attribute, since calls recurse as deep
+
 _FROM_TORCH = {
     "torch.nn.parameter.Parameter": "tilegrad.Parameter(value)",
     "torch.nn.modules.module.Module": "tilegrad.from_torch(module, example_inputs)",
@@ -35,11 +37,17 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
+def _check_depth(key: str, above: tuple[Any, ...]) -> None:
+    if len(above) > _DEEPEST:
+        raise ValueError(f"the member {key:.60} is nested too deeply: the limit is {_DEEPEST}")
+
+
 def _members(name: str, value: Any, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """The tensors and modules in an attribute, looking into lists, tuples and dicts."""
     if isinstance(value, Tensor | Module):
         yield name, value
     elif isinstance(value, list | tuple | dict) and id(value) not in within:
+        _check_depth(name, within)
         items = sorted(value.items(), key=_by_name) if isinstance(value, dict) else enumerate(value)
         for key, item in items:
             yield from _members(f"{name}.{key}", item, (*within, id(value)))
@@ -162,6 +170,7 @@ class Module:
         self, prefix: str = "", above: tuple[Module, ...] = ()
     ) -> Iterator[tuple[str, Any, Module]]:
         """Every member at any depth, with its key and its owner. A shared one is repeated."""
+        _check_depth(prefix, above)
         above = (*above, self)
         for name, member in self._own():
             if not any(member is module for module in above):

@@ -134,6 +134,18 @@ def test_a_file_that_is_nested_too_deeply_is_refused(content, tmp_path):
         raise capped(lambda: tilegrad.load(tmp_path / "deep"))
 
 
+@pytest.mark.parametrize("wrap", [tilegrad.nn.Sequential, lambda x: [x]], ids=["modules", "lists"])
+def test_a_model_that_is_nested_too_deeply_is_refused(wrap):
+    def keys(depth):
+        model = tilegrad.nn.Module()
+        model.inner = reduce(lambda x, _: wrap(x), range(depth), tilegrad.nn.Identity())
+        return len(model.modules()), model.state_dict()
+
+    assert capped(lambda: keys(299))[0] >= 2
+    with pytest.raises(ValueError, match=r"inner\.0.* nested too deeply: the limit is 300"):
+        raise capped(lambda: keys(3000))
+
+
 def test_a_file_or_a_header_that_is_too_large_is_refused(tmp_path):
     with pytest.raises(MemoryError, match=r"cannot load .*big: .* half the memory"):
         raise capped(lambda: tilegrad.load(sparse(tmp_path / "big")))
