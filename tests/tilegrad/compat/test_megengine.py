@@ -283,3 +283,21 @@ def test_dump_takes_the_options_that_change_no_result(mge, tmp_path):
 def test_names_are_also_where_megengine_defines_them(path):
     module, _, name = path.rpartition(".")
     assert getattr(importlib.import_module(f"megengine.{module}"), name)  # or it raises
+
+
+def test_an_embedding_trains_once_it_is_no_longer_frozen(mge):
+    layer = mge.module.Embedding.from_pretrained(np.eye(3, dtype=np.float32))
+    gm = mge.autodiff.GradManager().attach(layer.parameters())
+    assert layer.freeze
+    layer.freeze = False
+    with gm:
+        gm.backward(layer.weight, layer.weight.detach())
+    assert_close(layer.weight.grad, np.eye(3))
+
+
+@pytest.mark.parametrize("name", ["RNN", "LSTM"])
+def test_a_recurrent_layer_takes_a_proj_size_of_zero(mge, name):
+    layer = getattr(mge.module, name)
+    assert layer(3, 3, 1, True, False, 0, True, 0).bidirectional and layer(3, 3, proj_size=0).bias
+    with pytest.raises(NotImplementedError, match="proj_size"):
+        layer(3, 3, proj_size=2)

@@ -140,8 +140,8 @@ def cvt_color(inp: Tensor, mode: str = "") -> Tensor:
     return F.cvt_color(inp, others.get(str(mode).upper(), mode))
 
 
-@functools.wraps(F.roi_align)
 def roi_align(inp: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """As tilegrad's, but in float32 whatever the input's dtype."""
     return F.roi_align(tensor_argument(inp).astype("float32"), *args, **kwargs)
 
 

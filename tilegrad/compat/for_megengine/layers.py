@@ -26,6 +26,10 @@ def _arguments(kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """MegEngine's order of arguments, as tilegrad's, which is taken too."""
     if kind == "RNN" and len(args) > 3 and not isinstance(args[3], str):
         args = *args[:3], kwargs.pop("nonlinearity", "tanh"), *args[3:]
+    if count := {"RNN": 8, "LSTM": 7}.get(kind):
+        if kwargs.pop("proj_size", 0) or any(args[count:]):
+            raise NotImplementedError(f"{kind}: a proj_size above 0 is not supported by tilegrad")
+        args = args[:count]
     place, names = _MODES.get(kind, (0, ()))
     is_ours = len(args) > place and isinstance(args[place], str) and args[place] in _PADDING_MODES
     return without_modes(kind, place, () if is_ours else names, args, kwargs)
@@ -108,9 +112,21 @@ class _Transposed(_ConvNd):
         return self.calc_conv_transpose2d(x, self.weight, self.bias)
 
 
+class _Table:
+    @property
+    def freeze(self: Any) -> bool:
+        """Programs set it, to train an embedding that was frozen at first."""
+        return not self.weight.requires_grad
+
+    @freeze.setter
+    def freeze(self: Any, freeze: bool) -> None:
+        self.weight.requires_grad = not freeze
+
+
 _BEFORE: dict[str, type] = {
     **dict.fromkeys(("Conv1d", "Conv2d", "Conv3d", "ConvTranspose3d"), _ConvNd),
     "ConvTranspose2d": _Transposed,
+    "Embedding": _Table,
     "Linear": _Product,
 }
 
@@ -135,8 +151,8 @@ def layer(name: str, base: Any) -> Any:
     first = (_BEFORE[name],) if name in _BEFORE else ()
     last = _BatchNorm if issubclass(base, batch_norm._BatchNorm) else Module
     members = {"__module__": "megengine.module", "__doc__": base.__doc__, "__init__": __init__}
-    members |= {"reset_parameters": reset} if reset else {}
-    return type(name, (*first, base, last), members | {"_saves_flat": "Norm" in name})
+    added = {"reset_parameters": reset} if reset else {}
+    return type(name, (*first, base, last), members | added | {"_saves_flat": "Norm" in name})
 
 
 class Softmax(nn.Softmax, Module):
