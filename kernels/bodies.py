@@ -118,6 +118,7 @@ def join(branches: Sequence[Branch]) -> Launch:
         for run, before, start in entries:
             steps += [(before.value, start)] + [(BARRIER.value, ())] * (len(run.launches) - 1)
             for x, each in zip(run.launches, run.each, strict=True):
+                assert run.programs * each >= x.grid[0], f"{x.name} has programs beyond its rows"
                 counts.append(() if x.grid[0] == run.programs and each == 1 else (each, x.grid[0]))
         programs += head.programs
     members = tuple(x for branch in branches for x in branch.launches)

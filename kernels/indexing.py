@@ -191,6 +191,7 @@ def list_set(
     counts: tl.tensor,
     mask: tl.tensor,
     size: tl.tensor,
+    count: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """One program lists a block's set elements, after those of the blocks before it."""
@@ -202,8 +203,9 @@ def list_set(
     row = block(number, BLOCK)
     is_set = tl.load(mask + row, row < size, other=0).to(tl.int32)
     place = tl.sum(before) + tl.cumsum(is_set) - 1
-    tl.store(rows + place, row, is_set != 0)
-    tl.store(places + row, tl.where(is_set != 0, place, -1), row < size)
+    listed = (is_set != 0) & (place < count)  # the tuner runs it on a mask that nobody has counted
+    tl.store(rows + place, row, listed)
+    tl.store(places + row, tl.where(listed, place, -1), row < size)
 
 
 def plan_nonzero(plan: Plan, mask: Buffer, count: int) -> tuple[Buffer, Buffer]:
@@ -213,5 +215,5 @@ def plan_nonzero(plan: Plan, mask: Buffer, count: int) -> tuple[Buffer, Buffer]:
     counts, mask = plan.empty((blocks,), int32), plan_dense(plan, mask)
     shared: dict[str, Any] = {"counts": counts, "mask": mask, "size": mask.size, "BLOCK": TILE}
     plan.launch(count_set, blocks, **shared)
-    plan.launch(list_set, blocks, rows=rows, places=places, **shared)
+    plan.launch(list_set, blocks, rows=rows, places=places, count=count, **shared)
     return rows, places

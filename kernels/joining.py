@@ -27,8 +27,8 @@ class Joining(NamedTuple):
 
     rows: Rows | None = None
     turns: int = 1  # of a program's loop, each of which waits for memory
-    # For a second stage: its programs are this many equal runs, and the nth run reads only what
-    # the first stage's programs n, n + groups, n + 2 groups and so on have written.
+    # For a second stage: its programs are this many equal runs. Of its first buffer, the nth run
+    # reads only what the first stage's programs n, n + groups, n + 2 groups and so on have written.
     groups: int = 0
     pieces: tuple[Variant, ...] = ()  # the same work as launches that are easier to join
     strips: Variant | None = None  # the same in tiles of whole rows, which may round otherwise

@@ -298,7 +298,7 @@ def plan_layer_norm_backward(
     plan.launch(
         layer_norm_backward,
         blocks + parts * across,
-        Joining(pieces=pieces) if partial and blocks else of_rows,
+        Joining(pieces=pieces) if across and blocks else of_rows,
         statistics=statistics,
         partial=partial,
         chunk=chunk,

@@ -114,14 +114,17 @@ class Rules:
     def _rank(self, branch: Branch) -> tuple[int, float]:
         return len(branch.tail.launches) if branch.tail else 0, self._delay(branch)
 
-    def with_second_stage(self, first: Launch, second: Launch) -> Branch | None:
-        groups = second.joining.groups
+    def with_second_stage(self, branches: Sequence[Branch], second: Launch) -> Branch | None:
+        """None unless these hold its first stage, and nothing else."""
+        (first, *others), groups = [x for y in branches for x in y.launches], second.joining.groups
+        if not groups or others or second.buffers[0] not in first.written:
+            return None
         branch = Branch(alone(first).head, Run(groups, (second,), (second.grid[0] // groups,)))
         return branch if self._delay(branch) <= LAUNCH_BYTES else None
 
     def may_share_a_grid(self, branches: Sequence[Branch]) -> bool:
         launches = [x for branch in branches for x in branch.launches]
-        if len(launches) > _MOST_BODIES or not all(is_body(x) and not x.wide for x in launches):
+        if len(launches) > _MOST_BODIES or not all(map(_is_joinable, launches)):
             return False
         warps = {max(x.options["num_warps"], 1 if self._exact else 4) for x in launches}
         parameters, tickets = sum(map(_parameter_bytes, launches)), tickets_of(branches)
@@ -134,6 +137,11 @@ class Rules:
             return False
         busy = [x for x in branches if 2 * x.head.programs > resident]
         return len({tuple(x.kernel for x in branch.launches) for branch in busy}) < 2
+
+
+def _is_joinable(launch: Launch) -> bool:
+    """The tuner times a join with indices of zero, which lie outside an empty buffer."""
+    return is_body(launch) and not launch.wide and all(x.size for x in launch.buffers)
 
 
 def _is_light(branch: Branch) -> bool:

@@ -53,8 +53,7 @@ class _Schedule:
         if last >= max(floor - _REACH, 0):
             group = self.groups[last]
             rest, before = self._split(group, needed)
-            if launch.joining.groups and before == [alone(first := self.launches[number - 1])]:
-                options.insert(0, (group, rest, self.rules.with_second_stage(first, launch)))
+            options.insert(0, (group, rest, self.rules.with_second_stage(before, launch)))
             in_tail = any(x.tail and not needed.isdisjoint(x.tail.launches) for x in before)
             options.append((group, rest, self.rules.extended(before, launch, in_tail)))
         for group, kept, branch in options:

@@ -15,6 +15,7 @@ from tilegrad.engine.device.report import KernelReport
 from tilegrad.engine.jit.dependencies import dependencies
 from tilegrad.engine.jit.graph import bytes_moved
 from tilegrad.engine.jit.joining import rules
+from tilegrad.engine.jit.joining.schedule import grouped
 from tilegrad.jit import trace
 from tilegrad.kernels.dtypes import float32
 from tilegrad.kernels.layout import Layout
@@ -181,6 +182,21 @@ def test_a_join_that_spills_is_cut_up(monkeypatch):
     assert len(whole) == 1
     assert max(len(x.members) for x in cut) in (3, 4)
     assert sorted(x.name for x in members(cut)) == sorted(x.name for x in members(whole))
+
+
+def test_a_second_stage_takes_tickets_only_from_its_own_first_stage():
+    """Where a join is cut in two, the launch before it may be another."""
+    with default_device(Planning("sm_90")) as device:
+        a, b, c = F.zeros((128, 2048)), F.zeros((2048, 64)), F.zeros((128, 64))
+        trace(lambda: F.softmax(c, 0) + a @ b)()
+    other, first, second = device.launches[-1][0].launches
+
+    def groups_of_tickets(*launches):
+        (branch,), *_ = grouped(launches, rules.Rules(device.target, exact=True))
+        return branch.tail.programs if branch.tail else 0
+
+    assert groups_of_tickets(first, second) == second.joining.groups > 1
+    assert groups_of_tickets(other, second) <= 1
 
 
 def test_a_full_chip_is_left_alone():

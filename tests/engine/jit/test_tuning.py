@@ -170,6 +170,25 @@ def test_a_join_is_kept_only_if_it_pays(device, monkeypatch, pays):
     np.testing.assert_allclose(y, F.softmax(product(*operands())).numpy(), 1e-5)
 
 
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_join_is_tried_within_bounds_on_a_mask_that_is_not_the_counted_one(monkeypatch, count):
+    def seconds(trial):
+        trial._run()
+        return 1.0
+
+    def picked(x):
+        with GradManager().attach([x]) as gm:
+            y = x[x > 0]
+            gm.backward(y, y)
+        return y, x.grad
+
+    monkeypatch.setattr(Trial, "seconds", seconds)
+    x = np.float32(np.arange(90) < count)
+    with checked():
+        y, gradient = trace(picked, opt_level=1, tune=True)(Tensor(x))
+    assert (y.tolist(), gradient.tolist()) == ([1] * count, x.tolist())
+
+
 def test_a_default_that_stays_costs_no_second_program(monkeypatch, capsys):
     monkeypatch.setattr(Trial, "seconds", lambda trial: 1.0)
     f = trace(product, tune=True)
