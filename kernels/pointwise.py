@@ -15,7 +15,7 @@ import triton.language as tl
 
 from . import scalar
 from .dtypes import TRITON_TYPES, DType, working_dtype
-from .joining import Joining, by_rows
+from .joining import Joining, Variant, by_rows
 from .layout import Ints, Layout, axis_order, merge_axes, reshaped_strides
 from .plan import Buffer, Const, Multiple, Plan, hint_strides, vector_width, writes
 from .target import TILE, cdiv, fit
@@ -169,14 +169,8 @@ def pointwise(
     tl.store(out + offset(coordinates, out_strides), result, (row < rows) & (column < columns))
 
 
-def plan_chain(
-    plan: Plan, steps: Sequence[Step], operands: Sequence[Buffer], out: Buffer
-) -> Buffer:
-    """Fills `out` with the chain's result. Operands broadcast to its shape."""
-    if not out.size:
-        return out
-    buffers = [out, *(x.broadcast(out.shape) for x in operands)]
-    sizes, strides = merge_axes(out.shape, [x.strides for x in buffers], out.layout.order)
+def _tiled(buffers: Sequence[Buffer], sizes: Ints, strides: Sequence[Ints]) -> Variant:
+    """Cuts up a chain's result and operands, which are walked with these sizes and strides."""
     *row_sizes, columns = sizes
     if not row_sizes:
         strides = [(0, *s) for s in strides]
@@ -199,21 +193,36 @@ def plan_chain(
         x.view((*(row_sizes or [1]), columns), s) for x, s in zip(buffers, strides, strict=True)
     ]
     walk = (range(len(row_sizes)), tile_rows, across) if row_sizes else ([1], tile_columns, 1)
-    plan.launch(
-        pointwise,
-        cdiv(rows, tile_rows) * across,
-        Joining(by_rows(*walk, out=seen[0], operands=seen[1:])),
-        out=out,
-        out_strides=hint_strides(strides[0], width),
-        operands=tuple(buffers[1:]),
-        strides=tuple(operand_strides(s, row_width if s[-2] == 1 else width) for s in strides[1:]),
-        row_sizes=(*row_sizes[:-1], *(Multiple(n, row_width) for n in row_sizes[-1:])),
-        rows=Multiple(rows, row_width),
-        columns=Multiple(columns, width),
-        STEPS=constant_steps(steps),
-        ROWS=tile_rows,
-        COLUMNS=tile_columns,
-    )
+    hinted = (operand_strides(s, row_width if s[-2] == 1 else width) for s in strides[1:])
+    args = {
+        "out_strides": hint_strides(strides[0], width),
+        "strides": tuple(hinted),
+        "row_sizes": (*row_sizes[:-1], *(Multiple(n, row_width) for n in row_sizes[-1:])),
+        "rows": Multiple(rows, row_width),
+        "columns": Multiple(columns, width),
+        "ROWS": tile_rows,
+        "COLUMNS": tile_columns,
+    }
+    joining = Joining(by_rows(*walk, out=seen[0], operands=seen[1:]))
+    return Variant(cdiv(rows, tile_rows) * across, args, joining)
+
+
+def plan_chain(
+    plan: Plan, steps: Sequence[Step], operands: Sequence[Buffer], out: Buffer
+) -> Buffer:
+    """Fills `out` with the chain's result. Operands broadcast to its shape."""
+    if not out.size:
+        return out
+    buffers = [out, *(x.broadcast(out.shape) for x in operands)]
+    sizes, strides = merge_axes(out.shape, [x.strides for x in buffers], out.layout.order)
+    programs, tiles, joining = _tiled(buffers, sizes, strides)
+    # Flat tiles cut across rows of most widths, and other launches keep to rows.
+    width = next((n for axis in reversed(out.layout.order) if (n := out.shape[axis]) > 1), 1)
+    if len(sizes) == 1 and width < out.size and TILE % width and width % TILE:
+        split = [(width * s, s) for (s,) in strides]
+        joining = joining._replace(strips=_tiled(buffers, (out.size // width, width), split))
+    args = {"out": out, "operands": tuple(buffers[1:]), "STEPS": constant_steps(steps), **tiles}
+    plan.launch(pointwise, programs, joining, **args)
     plan.mark_fusible(len(plan.launches) - 1, Chain(tuple(steps), tuple(operands), out))
     return out
 

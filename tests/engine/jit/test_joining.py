@@ -116,6 +116,7 @@ TINY = (Dense, [3, 9, 2], "tanh", False), "sgd", 7
 
 
 @settings(max_examples=20)
+@example((Dense, [126, 121, 104, 60, 101], "gelu", True), "adam", 300)
 @given(dense, optimizers, st.integers(1, 300))
 def test_any_small_dense_network_takes_few_launches(network, optimizer, batch_size):
     launches = planned(network, optimizer, batch_size, opt_level=1)
