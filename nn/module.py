@@ -13,7 +13,7 @@ from ..engine.autodiff.tape import no_grad
 from ..engine.caller import warn_user
 from ..engine.conversion import as_dtype
 from ..engine.device import DeviceLike, get_device
-from ..engine.mutation import relocate, version
+from ..engine.mutation import relocate, version, will_set
 from ..engine.observers import observers
 from ..engine.ops.hooks import Handle, with_handle
 from ..engine.state import fitted
@@ -121,6 +121,8 @@ class Module:
                 f"place would not be trained: use {name}.set_value(value) or a new Parameter"
             )
         _warn_if_from_torch(self, name, value)
+        if name in vars(self):  # such as a hidden state, whose new value may never be computed
+            will_set(vars(self), name)
         super().__setattr__(name, value)
         if replaced is not value or value is None:
             version.bump()

@@ -9,7 +9,7 @@ from inspect import CO_GENERATOR
 import pytest
 
 import tilegrad
-from tilegrad import optim
+from tilegrad import Tensor, nn, optim
 from tilegrad.engine.jit.program import Program
 from tilegrad.engine.observers import observers
 from tilegrad.jit import trace
@@ -116,6 +116,19 @@ def test_a_step_that_runs_out_of_memory_changes_nothing(mode, optimizer, calls, 
         patch.setattr(Program, "run", fail)
         step(batch(2))
     assert future(rig, step) == future(*started(optimizer, lambda f: f, calls))
+
+
+@each_mode
+def test_a_modules_hidden_state_is_put_back(mode):
+    (cell := nn.Identity()).state = Tensor(3.0), None
+
+    def step(x):
+        cell.state = cell.state[0] * x, None
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        trace(step, **MODES[mode])(Tensor(2.0))
+    assert cell.state[0].item() == 3
 
 
 def test_freeing_a_tensor_runs_no_python_that_could_swallow_an_interrupt():
