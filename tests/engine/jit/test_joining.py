@@ -1,5 +1,6 @@
 """Joined launches: how few they are, and that they do what the launches apart do."""
 
+import re
 from itertools import pairwise
 
 import numpy as np
@@ -11,6 +12,7 @@ import tilegrad
 import tilegrad.functional as F
 from tilegrad import Tensor, nn, optim
 from tilegrad.autodiff import GradManager
+from tilegrad.engine.device.compiler import Specialization
 from tilegrad.engine.device.report import KernelReport
 from tilegrad.engine.jit.dependencies import dependencies
 from tilegrad.engine.jit.graph import bytes_moved
@@ -138,6 +140,25 @@ def test_drawn_networks_train_as_in_eager_code(pytestconfig):
 
     drawn = {"max_examples": 12} if pytestconfig.getoption("--full") else {"phases": ["explicit"]}
     settings(**drawn)(check)()
+
+
+def layouts_of_sums(launch):
+    text = Specialization(launch).binary(90).ttgir()
+    for name, layout in reversed(re.findall(r"^(#\w+) = (#ttg\..*)$", text, re.M)):
+        text = re.sub(rf"{name}\b", layout, text)
+    found = re.findall(r'"tt\.reduce".*?axis = (\d).*?\}\) : \(tensor<([^\n]*?)>\) ->', text, re.S)
+    return [x for x in found if "xf32" in x[1]]
+
+
+@pytest.mark.full
+def test_a_join_keeps_the_order_of_sums_on_a_gpu_and_reads_nothing_as_constant():
+    """The CPU can show neither: a sum follows its tile's layout, and `.nc` misses fresh stores."""
+    launches = planned((Dense, [16, 32, 4], "relu", True), "sgd", 40, opt_level=0)
+    joins = [x for x in launches if x.members]
+    apart = [x for launch in members(joins) for x in layouts_of_sums(launch)]
+    assert apart
+    assert sorted(x for launch in joins for x in layouts_of_sums(launch)) == sorted(apart)
+    assert not any("global.nc" in Specialization(x).binary(90).ptx() for x in joins)
 
 
 def test_a_joined_step_replays_on_a_gpu(gpu):
