@@ -304,6 +304,8 @@ def _launch(
 
     table = _FORWARD_BLOCKS if forward else _BACKWARD_BLOCKS
     default = table[q.dtype.itemsize, head] if on_gpu else Blocks(32, 32)
+    if on_gpu and not forward and keys <= default.own and (q.dtype.itemsize, head) == (2, 32):
+        default = default._replace(other=64)  # so that dq's narrow tile has rows for every warp
     kind = precision if precision.startswith("tf32") else q.dtype.name
     name = f"{kernel.__name__} {kind} {math.prod(batch)}x{queries}x{keys}x{head}"
     name += "".join(f", {x.lower()}" for x in ("CAUSAL", "mask", "dropout") if args[x])

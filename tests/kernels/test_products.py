@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilegrad.functional as F
@@ -34,8 +34,15 @@ def launches_of(f, chip="sm_90"):
     return [launch for _, launch in device.launches]
 
 
-def waste(binary, folder):
-    yield from (f"covers {covered} for {tile}" for tile, covered in repeated_dots(binary))
+def narrow_tiles(launch):
+    """The bodies of a joined launch share its warps, although a small tile has work for fewer."""
+    fewer = (x for x in launch.members if x.options["num_warps"] < launch.options["num_warps"])
+    return {(x.args["BLOCK_M"], x.args["BLOCK_N"]) for x in fewer if "BLOCK_M" in x.args}
+
+
+def waste(binary, folder, narrow=()):
+    repeated = (x for x in repeated_dots(binary) if x[0] not in narrow)
+    yield from (f"covers {covered} for {tile}" for tile, covered in repeated)
     yield from ptxas_warnings(binary, folder)
 
 
@@ -43,7 +50,8 @@ def faults_of(plan, launches, folder):
     for launch in {Specialization(x).key: x for x in launches}.values():
         binary = compiled(launch)
         assert binary.metadata["shared"] <= plan.target.shared_bytes
-        found = [*shortcomings(plan, launch, binary), *waste(binary, folder), *divisions(binary)]
+        found = [*shortcomings(plan, launch, binary), *divisions(binary)]
+        found += waste(binary, folder, narrow_tiles(launch))
         yield from (
             f"{launch.choices[0].name if launch.choices else launch.name}: {x}" for x in found
         )
@@ -61,7 +69,7 @@ def joined_steps():
     for name in WORKLOADS:
         for bfloat16 in (False, True):
             for level in (0, 1):
-                usual = (name, bfloat16, level) in {("mlp", False, 1), ("cnn", True, 1)}
+                usual = (name, bfloat16, level) == ("mlp", False, 1)
                 yield pytest.param(name, bfloat16, level, marks=() if usual else pytest.mark.full)
 
 
@@ -137,9 +145,16 @@ def test_the_largest_tiles_convert_a_copy_and_so_fit(tmp_path):
     assert (report(binary).spill_bytes, [*waste(binary, tmp_path)]) == (0, [])
 
 
+@pytest.mark.full
 @settings(max_examples=4)
 @given(st.integers(1, 70), st.integers(600, 3000), st.integers(1, 70), st.booleans())
-@example(64, 2048, 10, False)
+def test_no_sum_changes_its_order_in_any_static_trace(m, k, n, transposed):
+    test_no_sum_changes_its_order_in_a_static_trace(m, k, n, transposed)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n", "transposed"), [(64, 2048, 10, False), (33, 700, 49, True)]
+)
 def test_no_sum_changes_its_order_in_a_static_trace(m, k, n, transposed):
     def step(a, b, c, bias):
         with GradManager().attach([b, bias]) as gm:
