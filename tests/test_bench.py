@@ -12,6 +12,7 @@ from tilegrad.testing import benchmark
 from .devices import run_python
 
 
+@pytest.mark.full
 def test_the_gpu_report_on_a_simulated_gpu(tmp_path):
     for table in (cache_folder() / "tuning").glob("simulated-GPU-sm_90-*.json"):
         table.unlink()  # or nothing would be tuned

@@ -99,7 +99,13 @@ def test_a_workload_on_the_cpu(name):
         assert compare(workload(name, 4, 4 if name == "gpt" else 16), *MODES) == 1
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+# Their joined launches take minutes to build twice, as the simulated GPU must.
+_SLOW = {"resnet", "gpt"} if not tilegrad.is_cuda_available() else set()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.full if x in _SLOW else ()) for x in WORKLOADS]
+)
 def test_a_workload_on_a_gpu(name, gpu):
     compare(workload(name, 3, None), *MODES)
 
