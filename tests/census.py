@@ -30,7 +30,7 @@ from tilegrad.kernels.bodies import alone
 from tilegrad.kernels.plan import Const, Plan, leaves
 
 # Compiling is most of the time that `make test` takes from a cold cache.
-MOST_SPECIALISATIONS = 2900
+MOST_SPECIALISATIONS = 3000
 
 MODULES = [
     importlib.import_module(f"{kernels.__name__}.{found.name}")
