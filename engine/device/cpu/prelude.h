@@ -83,6 +83,12 @@ typedef uint64_t __attribute__((may_alias)) bits_i64, bits_f64;
 FLOAT_BITS(f32, float, uint32_t)
 FLOAT_BITS(f64, double, uint64_t)
 
+/* `first ? a : b`, for 0 or 1. GCC turns nested conditionals into branches, which do not vectorise. */
+INLINE float pickf(int32_t first, float a, float b) {
+  return from_f32((to_f32(a) & -first) | (to_f32(b) & (first - 1)));
+}
+INLINE double pick(int32_t first, double a, double b) { return first ? a : b; }
+
 #define INTEGER_BITS(T, Held, width)                                     \
   INLINE Held from_##T(uint##width##_t b) { return (int##width##_t)b; }  \
   INLINE uint##width##_t to_##T(Held x) { return x; }
