@@ -42,6 +42,11 @@ def var(x, axis, keepdims):
     return torch.var(x, axis, correction=0, keepdim=keepdims)
 
 
+def std(x, axis, keepdims):
+    """Not the root of `var`, whose gradient is 0 / 0 where the values are equal."""
+    return torch.std(x, axis, correction=0, keepdim=keepdims)
+
+
 def mean(x, axis, keepdims):
     return x.double().mean(axis, keepdims)
 
@@ -66,7 +71,7 @@ ROWS = [
     ),
     Row("prod", F.prod, torch.prod, near_one, "mixing"),
     Row("var", F.var, var, matrix, "mixing"),
-    Row("std", F.std, lambda *args: var(*args).sqrt(), matrix, "mixing", (PLAIN,)),
+    Row("std", F.std, std, matrix, "mixing", (PLAIN,)),
     Row("argmax", F.argmax, torch.argmax, tied, classes=(NONFINITE,)),
     Row("argmin", F.argmin, torch.argmin, matrix, classes=(Class("int32"),), dtypes=INTEGERS),
 ]
