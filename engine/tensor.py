@@ -239,7 +239,8 @@ class Tensor:
         ops.assign(self, ops.as_tensor(value, self.dtype, self.device))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        mutation.warn_if_lost(self, whole=False)
+        is_all = type(index) is slice and index.start is index.stop is index.step is None
+        mutation.warn_if_lost(self, whole=is_all or index is ...)
         ops.set_item(self, index, value)
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Handle:

@@ -19,6 +19,8 @@ LOST = [
     "weight.detach()[0] = 0",
     "weight[0][1] = 0",
     "row = weight[0]; row.set_value(0)",
+    "row = weight[0]; row[:] = 0",
+    "for row in weight[:1]: row[...] = 0",
     "cache[0][1:3] = 0",
     "cache.T[0] = 0",
     "cache.reshape(-1)[0] = 0",
@@ -36,6 +38,8 @@ KEPT = [
     "cache[0] += 1",
     "[cache][0][1] = 0",
     "row = cache[0]; row[1] = 0; cache[0] = row",
+    "row = weight[0]; row[1] = 0; weight[0] = row",
+    "weight[...] = 0",
     "cache.__setitem__(0, 0)",
     "layer.weight[0] = 0",
     "layer.weight.set_value(0)",
@@ -49,7 +53,7 @@ def changes_something(statement):
     weight, cache = layer.weight, F.ones((2, 4))
     before = weight.tolist(), cache.tolist()
     scope = {"__name__": "user", "nn": nn, "optim": optim}
-    exec(f"def write(layer, weight, cache): {statement}", scope)
+    exec(f"def write(layer, weight, cache):\n {statement}", scope)
     scope["write"](layer, weight, cache)
     return (weight.tolist(), cache.tolist()) != before
 
@@ -65,6 +69,15 @@ def test_a_lost_write_warns_once_with_the_spelling_that_works(statement):
 def test_a_write_that_takes_effect_is_silent(statement):
     with warnings.catch_warnings(action="error"):
         assert changes_something(statement)
+
+
+def test_a_named_view_is_a_copy_that_may_be_edited_in_silence():
+    boxes = Parameter(np.ones((2, 4)))
+    with warnings.catch_warnings(action="error"):
+        box = boxes[0]
+        box[1] = 0
+    assert box.tolist() == [1, 0, 1, 1]
+    assert boxes.numpy().all()
 
 
 def test_requires_grad_on_a_plain_tensor_warns():
