@@ -41,6 +41,7 @@ _ALWAYS_KEPT = 4
 _MOST_ALIKE = 16  # recordings for one kind of arguments, whose guards a call may all have to try
 _WARN_AFTER = 8
 _MOST_FROZEN = 3  # kinds of arguments, such as a batch, a last batch and a test batch
+_DEEPEST = 300  # of an argument or a result, since the walks over them recurse
 _TENSOR = frozenset({Tensor})
 _LAYOUT = attrgetter("_layout")
 
@@ -54,11 +55,13 @@ def _as_result(y: Any) -> Any:
     return Tensor(y) if isinstance(y, np.ndarray | np.generic | numbers.Real) else y
 
 
-def _converted(convert: Callable[[Any], Any], nest: Any) -> Any:
+def _converted(convert: Callable[[Any], Any], nest: Any, depth: int = 0) -> Any:
     """A list or dict with nothing to convert stays the caller's own object."""
     if isinstance(nest, tuple | list | dict):
+        if depth >= _DEEPEST:
+            raise ValueError(f"trace: a value is nested too deeply: the limit is {_DEEPEST}")
         items = list(nest.values() if isinstance(nest, dict) else nest)
-        new = [_converted(convert, item) for item in items]
+        new = [_converted(convert, item, depth + 1) for item in items]
         if all(a is b for a, b in zip(items, new, strict=True)):
             return nest
         if isinstance(nest, dict):
@@ -146,7 +149,7 @@ class Traced:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors: Any = args
         if kwargs or not _TENSOR.issuperset(map(type, args)):
-            args, kwargs = _converted(_as_argument, (args, kwargs))
+            args, kwargs = _converted(_as_argument, (args, kwargs), -2)  # two levels are ours
             tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
         tapes = observers.tapes and {tape.standing for tape in observers.tapes if not tape.pauses}
         if not self.enabled or observers.tracer is not None or False in tapes:

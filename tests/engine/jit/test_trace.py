@@ -12,6 +12,7 @@ import tilegrad
 import tilegrad.functional as F
 from tilegrad import Out, Parameter, Tensor, launch, nn, optim
 from tilegrad.autodiff import Function, GradManager, checkpoint
+from tilegrad.engine.nested import leaves
 from tilegrad.jit import TraceError, exclude_from_trace, trace
 from tilegrad.testing import KernelFault, checked
 
@@ -384,3 +385,21 @@ def test_a_module_with_a_traced_method_can_be_copied():
     twin = copy.deepcopy(layer)
     nn.init.zeros_(layer.weight)
     assert twin.fast(vector()).tolist() == before != layer.fast(vector()).tolist()
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: {"key": x}])
+def test_a_nesting_past_the_limit_is_refused_by_it(static, wrap):
+    def nested(x, depth):
+        for _ in range(depth):
+            x = wrap(x)
+        return x
+
+    identity, x = trace(lambda x: x, static=static), vector()
+    for _ in range(3):
+        assert leaves(identity(nested(x, 300)))[0].tolist() == x.tolist()
+    for depth in (301, 3000):
+        with pytest.raises(ValueError, match="the limit is 300"):
+            identity(nested(x, depth))
+        with pytest.raises(ValueError, match="the limit is 300"):
+            trace(nested, static=static)(x, depth)
