@@ -18,8 +18,7 @@ from ..dispatch import Op, apply, is_recorded, outside
 from ..mutation import is_state
 from ..ops.copies import astype
 from ..tensor import Tensor, layout_of
-from .collectives import all_reduce_sum
-from .exchange import start, with_route
+from .exchange import Exchange, start, with_route
 from .groups import (
     WORLD,
     Group,
@@ -67,20 +66,20 @@ class _Bucket:
     deliveries: list[Deliver] = field(default_factory=list)
     nbytes: int = 0
 
-    def describe(self) -> str:
+    def describe(self, method: str) -> str:
         """Two tensors of one shape must not be taken for each other, so their places count too."""
         facts = [(x.shape, x.strides, x.dtype.name) for x in self.layouts]
         checksum = zlib.crc32(repr((self.places, facts)).encode())
         return (
-            f"the all-reduce of {len(facts)} gradients of {self.nbytes // 4} values, from attached "
-            f"tensor {self.places[0]} to {self.places[-1]} (checksum {checksum:08x})"
+            f"the all-reduce of {len(facts)} gradients of {self.nbytes // 4} values to a {method}, "
+            f"from attached tensor {self.places[0]} to {self.places[-1]} (checksum {checksum:08x})"
         )
 
-    def send(self, ranks: Ranks, factor: float) -> Callable[[], None]:
+    def send(self, ranks: Ranks, method: str) -> Callable[[], None]:
         """Starts the exchange, and returns what waits for it and delivers the sums."""
         layouts, deliveries = tuple(self.layouts), self.deliveries
-        packed = apply(Pack(layouts), factor, *self.grads)
-        call = with_route(self.describe(), packed.device)
+        packed = apply(Pack(layouts), 1 / len(ranks) if method == "mean" else 1.0, *self.grads)
+        call = with_route(self.describe(method), packed.device)
         agreement = the_world(_OP).agreement(ranks)
         under_way: list[tuple[int, Callable[[], None]]] = []
 
@@ -132,8 +131,7 @@ class _Pass:
             self._send(grad.device)
 
     def _send(self, device: Device) -> None:
-        factor = 1 / len(self._ranks) if self._callback.mean else 1.0
-        self._finishes.append(self._filling.pop(device).send(self._ranks, factor))
+        self._finishes.append(self._filling.pop(device).send(self._ranks, self._callback.method))
 
     def finish(self) -> bool:
         if self._silent:  # or the others would take this rank's next backward for the present one
@@ -149,13 +147,15 @@ class _Pass:
 
 @dataclass(frozen=True, eq=False)
 class _AllReduce:
-    mean: bool
+    method: str  # "sum" or "mean"
     group: Group | None
 
     def __call__(self, tensor: Tensor, grad: Tensor) -> Tensor:
         """One gradient at once, for a caller other than a manager."""
-        share = grad / len(members(_OP, self.group)) if self.mean else grad
-        return all_reduce_sum(share, self.group)
+        ranks = members(_OP, self.group)
+        call = f"the all-reduce of a gradient({grad.dtype} {grad.shape}) to a {self.method}"
+        share = grad / len(ranks) if self.method == "mean" else grad
+        return Exchange(_OP, call, "all_reduce", ranks, grad.device)(share)
 
     def _begin_backward(self, tensors: Sequence[Tensor]) -> _Pass:
         return _Pass(self, tensors)
@@ -176,4 +176,4 @@ def make_allreduce_cb(
     check_backend(_OP, "auto" if backend is None else backend)
     if len(members(_OP, group)) > 1 and backend not in (None, "auto", get_backend()):
         raise ValueError(f"{_OP}: the run's backend is {get_backend()}, not {backend}")
-    return _AllReduce(reduce_method.lower() == "mean", group)
+    return _AllReduce(reduce_method.lower(), group)

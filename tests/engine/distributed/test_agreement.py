@@ -54,6 +54,20 @@ def test_steps_that_repeat_send_no_header(ranks):
     assert ranks(work) == [6 * 16] * 3
 
 
+def test_ranks_that_disagree_on_mean_and_sum_are_named(ranks):
+    def work():
+        weight = Parameter(np.ones(3))
+        callback = dist.make_allreduce_cb("mean" if dist.get_rank() == 1 else "sum")
+        words = "rank 0 is in .* to a sum.* but rank 1 is in .* to a mean"
+        with GradManager().attach(weight, callback) as gm, pytest.raises(ValueError, match=words):
+            gm.backward(weight * 2.0)
+        with pytest.raises(ValueError, match=words):
+            callback(weight, weight)
+        return weight.grad
+
+    assert ranks(work) == [None] * 3
+
+
 def times_out(step):
     if dist.get_rank() == 1:
         time.sleep(600)
