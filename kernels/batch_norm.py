@@ -254,7 +254,9 @@ def _plan_chunks(plan: Plan, kernel: Any, walked: list[Buffer], **args: Any) -> 
     plan.launch(
         kernel,
         partial.shape[0] * across,
-        Joining(by_rows(row_axes, chunk, across, x=x, dy=args.get("dy")), chunk // block_rows),
+        joining=Joining(
+            by_rows(row_axes, chunk, across, x=x, dy=args.get("dy")), chunk // block_rows
+        ),
         strides=tuple(
             hint_strides((*s, y.strides[1]), width) for s, y in zip(strides, walked, strict=True)
         ),

@@ -259,7 +259,7 @@ def _launch_convolve(
     plan.launch(
         convolve,
         groups * tiling.tiles(problem.m, filters),
-        Joining(strips, cdiv(problem.k, tiling.k)),
+        joining=Joining(strips, cdiv(problem.k, tiling.k)),
         x=x,
         x_strides=hint_strides(x.strides, channel_width),
         w=w,
@@ -390,7 +390,7 @@ def _launch_weight_gradient(
     plan.launch(
         convolve_weight_gradient,
         tiling.parts * tiles,
-        Joining(by_rows(_PIXELS, chunk, tiles, dy=dy), chunk // tiling.k),
+        joining=Joining(by_rows(_PIXELS, chunk, tiles, dy=dy), chunk // tiling.k),
         x=x,
         x_strides=hint_strides(x.strides, channel_width),
         dy=dy,

@@ -175,7 +175,7 @@ def plan_cross_entropy(
     plan.launch(
         cross_entropy,
         programs,
-        Joining(by_rows(range(logits.ndim - 1), args["ROWS"], logits=logits)),
+        joining=Joining(by_rows(range(logits.ndim - 1), args["ROWS"], logits=logits)),
         logits=logits,
         labels=labels,
         loss=loss,
@@ -219,7 +219,7 @@ def plan_cross_entropy_backward(
     plan.launch(
         cross_entropy_backward,
         cdiv(args["rows"], args["ROWS"]) * across,
-        Joining(by_rows(range(logits.ndim - 1), args["ROWS"], across, dlogits=dlogits)),
+        joining=Joining(by_rows(range(logits.ndim - 1), args["ROWS"], across, dlogits=dlogits)),
         logits=logits,
         labels=labels,
         dloss=dloss,

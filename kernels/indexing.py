@@ -138,7 +138,7 @@ def plan_take(plan: Plan, x: Buffer, rows: Buffer, axes: int) -> Buffer:
     across = cdiv(math.prod(x.shape[axes:]), tile["COLUMNS"])
     joining = Joining(by_rows(range(rows.ndim), tile["ROWS"], across, out=out, rows=rows))
     args = {"out": out, "x": source, "rows": rows, "count": rows.size, "columns": columns, **tile}
-    plan.launch(take, programs, joining, **args)
+    plan.launch(take, programs, joining=joining, **args)
     return out
 
 

@@ -264,7 +264,12 @@ def plan_layer_norm(
     statistics = plan.empty((2, rows), float32)
     joining = Joining(by_rows(_row_axes(x, axes), args["ROWS"], x=x, y=y))
     plan.launch(
-        layer_norm, cdiv(rows, args["ROWS"]), joining, statistics=statistics, eps=eps, **args
+        layer_norm,
+        cdiv(rows, args["ROWS"]),
+        joining=joining,
+        statistics=statistics,
+        eps=eps,
+        **args,
     )
     return y, statistics
 
@@ -298,7 +303,7 @@ def plan_layer_norm_backward(
     plan.launch(
         layer_norm_backward,
         blocks + parts * across,
-        Joining(pieces=pieces) if across and blocks else of_rows,
+        joining=Joining(pieces=pieces) if across and blocks else of_rows,
         statistics=statistics,
         partial=partial,
         chunk=chunk,

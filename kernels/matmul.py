@@ -159,10 +159,11 @@ def _plan_tiled(
     n_width, k_width = vector_width(problem.dtype, n), vector_width(problem.dtype, k)
     whole_rows = parts == problem.batches == 1 and not row_sums
     turns = tiling.chunk(k) // tiling.k
+    joining = _joining(problem, tiling, a, b, out, inline) if whole_rows else Joining(turns=turns)
     plan.launch(
         matmul,
         parts * problem.tiles(tiling, bool(row_sums)),
-        _joining(problem, tiling, a, b, out, inline) if whole_rows else Joining(turns=turns),
+        joining=joining,
         a=a,
         a_strides=hint_strides(a_strides, m_width if a_strides[-2] == 1 else k_width),
         b=b,

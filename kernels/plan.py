@@ -267,16 +267,20 @@ class Plan:
         self,
         kernel: Any,
         programs: int,
-        joining: Joining | None = None,
         /,
-        *,
+        *leading: Any,
+        joining: Joining | None = None,
         warps: int = 4,
         stages: int = 1,
         **args: Any,
     ) -> None:
-        """Adds a launch. Grids are one-dimensional, since CUDA's other axes stop at 65,535."""
+        """Adds a launch. As in Triton, the body's arguments go by position and then by name.
+
+        Grids are one-dimensional, since CUDA's other axes stop at 65,535.
+        """
         if not programs:
             return
+        args = dict(zip(kernel.arg_names[1:], leading, strict=False), **args)
         largest = max(_magnitude(leaf) for leaf in leaves(tuple(args.values())))
         # A multiply-add contracted across two fused ops would round differently from eager code.
         options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}

@@ -222,7 +222,7 @@ def plan_chain(
         split = [(width * s, s) for (s,) in strides]
         joining = joining._replace(strips=_tiled(buffers, (out.size // width, width), split))
     args = {"out": out, "operands": tuple(buffers[1:]), "STEPS": constant_steps(steps), **tiles}
-    plan.launch(pointwise, programs, joining, **args)
+    plan.launch(pointwise, programs, joining=joining, **args)
     plan.mark_fusible(len(plan.launches) - 1, Chain(tuple(steps), tuple(operands), out))
     return out
 

@@ -241,7 +241,7 @@ def plan_unpool(
     plan.launch(
         unpool,
         programs,
-        Joining(by_rows(*strip, x=x, operands=_pixels(dx, epilogue))),
+        joining=Joining(by_rows(*strip, x=x, operands=_pixels(dx, epilogue))),
         x=x,
         x_strides=hint_strides(x.strides, width),
         **_arguments(mode, dx, dy, winners, window, epilogue),

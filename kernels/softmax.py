@@ -150,8 +150,8 @@ def _plan_rows(plan: Plan, kernel: Any, axis: int, log: bool, **buffers: Buffer)
     row_axes = [a for a in x.layout.order if a != axis]
     args = row_arguments([*buffers.values()], axis, row_axes)
     programs = cdiv(args["rows"], args["ROWS"]) if x.size else 0
-    args.update(buffers, LOG=log, LONG=x.shape[axis] > LONGEST_BLOCK)
-    plan.launch(kernel, programs, Joining(by_rows(row_axes, args["ROWS"], 1, **buffers)), **args)
+    args["joining"] = Joining(by_rows(row_axes, args["ROWS"], 1, **buffers))
+    plan.launch(kernel, programs, **buffers, **args, LOG=log, LONG=x.shape[axis] > LONGEST_BLOCK)
 
 
 def plan_softmax(plan: Plan, x: Buffer, axis: int, log: bool) -> Buffer:

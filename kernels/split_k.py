@@ -90,7 +90,7 @@ def plan_add_parts(
     plan.launch(
         add_parts,
         tiles * slices,
-        Joining(turns=tiling.parts, groups=tiles),
+        joining=Joining(turns=tiling.parts, groups=tiles),
         partial=partials[0],
         out=out,
         partial_row_sums=partials[1],
