@@ -1,85 +1,58 @@
 """Modules: layers that hold their parameters."""
 
+from ..engine.exports import publish as _publish
 from . import init
-from .activation import GELU, LeakyReLU, PReLU, ReLU, Sigmoid, SiLU, Softmax, Tanh
-from .attention import MultiHeadAttention
-from .batch_norm import BatchNorm1d, BatchNorm2d
-from .collections import ModuleDict, ModuleList
-from .containers import Flatten, Identity, Sequential
-from .conv import Conv1d, Conv2d, Conv3d, ConvTranspose2d, ConvTranspose3d
-from .dropout import Dropout
-from .embedding import Embedding
-from .layer_norm import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
-from .linear import Linear
-from .loss import (
-    BCELoss,
-    BCEWithLogitsLoss,
-    CrossEntropyLoss,
-    HuberLoss,
-    KLDivLoss,
-    L1Loss,
-    MSELoss,
-    NLLLoss,
-    SmoothL1Loss,
-)
-from .module import Module
-from .pool import AdaptiveAvgPool2d, AdaptiveMaxPool2d, AvgPool2d, MaxPool2d
-from .recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
-from .resize import Pad, PixelShuffle, Upsample
-from .sync_batch_norm import SyncBatchNorm
+from .activation import GELU as GELU
+from .activation import LeakyReLU as LeakyReLU
+from .activation import PReLU as PReLU
+from .activation import ReLU as ReLU
+from .activation import Sigmoid as Sigmoid
+from .activation import SiLU as SiLU
+from .activation import Softmax as Softmax
+from .activation import Tanh as Tanh
+from .attention import MultiHeadAttention as MultiHeadAttention
+from .batch_norm import BatchNorm1d as BatchNorm1d
+from .batch_norm import BatchNorm2d as BatchNorm2d
+from .collections import ModuleDict as ModuleDict
+from .collections import ModuleList as ModuleList
+from .containers import Flatten as Flatten
+from .containers import Identity as Identity
+from .containers import Sequential as Sequential
+from .conv import Conv1d as Conv1d
+from .conv import Conv2d as Conv2d
+from .conv import Conv3d as Conv3d
+from .conv import ConvTranspose2d as ConvTranspose2d
+from .conv import ConvTranspose3d as ConvTranspose3d
+from .dropout import Dropout as Dropout
+from .embedding import Embedding as Embedding
+from .layer_norm import GroupNorm as GroupNorm
+from .layer_norm import InstanceNorm as InstanceNorm
+from .layer_norm import LayerNorm as LayerNorm
+from .layer_norm import RMSNorm as RMSNorm
+from .linear import Linear as Linear
+from .loss import BCELoss as BCELoss
+from .loss import BCEWithLogitsLoss as BCEWithLogitsLoss
+from .loss import CrossEntropyLoss as CrossEntropyLoss
+from .loss import HuberLoss as HuberLoss
+from .loss import KLDivLoss as KLDivLoss
+from .loss import L1Loss as L1Loss
+from .loss import MSELoss as MSELoss
+from .loss import NLLLoss as NLLLoss
+from .loss import SmoothL1Loss as SmoothL1Loss
+from .module import Module as Module
+from .pool import AdaptiveAvgPool2d as AdaptiveAvgPool2d
+from .pool import AdaptiveMaxPool2d as AdaptiveMaxPool2d
+from .pool import AvgPool2d as AvgPool2d
+from .pool import MaxPool2d as MaxPool2d
+from .recurrent import GRU as GRU
+from .recurrent import LSTM as LSTM
+from .recurrent import RNN as RNN
+from .recurrent import GRUCell as GRUCell
+from .recurrent import LSTMCell as LSTMCell
+from .recurrent import RNNCell as RNNCell
+from .resize import Pad as Pad
+from .resize import PixelShuffle as PixelShuffle
+from .resize import Upsample as Upsample
+from .sync_batch_norm import SyncBatchNorm as SyncBatchNorm
 
-__all__ = [
-    "GELU",
-    "GRU",
-    "LSTM",
-    "RNN",
-    "AdaptiveAvgPool2d",
-    "AdaptiveMaxPool2d",
-    "AvgPool2d",
-    "BCELoss",
-    "BCEWithLogitsLoss",
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "Conv1d",
-    "Conv2d",
-    "Conv3d",
-    "ConvTranspose2d",
-    "ConvTranspose3d",
-    "CrossEntropyLoss",
-    "Dropout",
-    "Embedding",
-    "Flatten",
-    "GRUCell",
-    "GroupNorm",
-    "HuberLoss",
-    "Identity",
-    "InstanceNorm",
-    "KLDivLoss",
-    "L1Loss",
-    "LSTMCell",
-    "LayerNorm",
-    "LeakyReLU",
-    "Linear",
-    "MSELoss",
-    "MaxPool2d",
-    "Module",
-    "ModuleDict",
-    "ModuleList",
-    "MultiHeadAttention",
-    "NLLLoss",
-    "PReLU",
-    "Pad",
-    "PixelShuffle",
-    "RMSNorm",
-    "RNNCell",
-    "ReLU",
-    "Sequential",
-    "SiLU",
-    "Sigmoid",
-    "SmoothL1Loss",
-    "Softmax",
-    "SyncBatchNorm",
-    "Tanh",
-    "Upsample",
-    "init",
-]
+_publish(globals(), init)

@@ -1,28 +1,15 @@
 """Data sets, samplers, transforms and loaders."""
 
+from ..engine.exports import publish as _publish
 from . import dataset, transform
-from .collator import Collator
-from .device_loader import DeviceLoader
-from .loader import DataLoader
-from .sampler import (
-    Infinite,
-    MapSampler,
-    RandomSampler,
-    ReplacementSampler,
-    Sampler,
-    SequentialSampler,
-)
+from .collator import Collator as Collator
+from .device_loader import DeviceLoader as DeviceLoader
+from .loader import DataLoader as DataLoader
+from .sampler import Infinite as Infinite
+from .sampler import MapSampler as MapSampler
+from .sampler import RandomSampler as RandomSampler
+from .sampler import ReplacementSampler as ReplacementSampler
+from .sampler import Sampler as Sampler
+from .sampler import SequentialSampler as SequentialSampler
 
-__all__ = [
-    "Collator",
-    "DataLoader",
-    "DeviceLoader",
-    "Infinite",
-    "MapSampler",
-    "RandomSampler",
-    "ReplacementSampler",
-    "Sampler",
-    "SequentialSampler",
-    "dataset",
-    "transform",
-]
+_publish(globals(), dataset, transform)

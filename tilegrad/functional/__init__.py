@@ -1,332 +1,116 @@
 """Functions on tensors, usually imported as `F`."""
 
-from ..engine.distributed.batch_norm import sync_batch_norm
-from ..engine.ops.activation import (
-    gelu,
-    hsigmoid,
-    hswish,
-    leaky_relu,
-    logsigmoid,
-    prelu,
-    relu6,
-    silu,
-    softplus,
-)
-from ..engine.ops.arrange import (
-    diag,
-    eye,
-    flip,
-    meshgrid,
-    pad,
-    pixel_shuffle,
-    repeat,
-    roll,
-    tile,
-    tril,
-    triu,
-)
-from ..engine.ops.augment import crop, random_crop, random_flip
-from ..engine.ops.batch_norm import batch_norm
-from ..engine.ops.color import cvt_color
-from ..engine.ops.conv import conv1d, conv2d, conv_transpose2d
-from ..engine.ops.conv3d import conv3d, conv_transpose3d
-from ..engine.ops.copies import copy
-from ..engine.ops.creation import (
-    arange,
-    full,
-    full_like,
-    linspace,
-    ones,
-    ones_like,
-    zeros,
-    zeros_like,
-)
-from ..engine.ops.ctc import ctc_loss
-from ..engine.ops.dropout import dropout
-from ..engine.ops.einsum import dot, einsum
-from ..engine.ops.elementary import (
-    acos,
-    acosh,
-    asin,
-    asinh,
-    atan,
-    atan2,
-    atanh,
-    cosh,
-    erf,
-    expm1,
-    isinf,
-    isnan,
-    left_shift,
-    log1p,
-    logaddexp,
-    right_shift,
-    sinh,
-    tan,
-)
-from ..engine.ops.gather import (
-    cond_take,
-    embedding,
-    gather,
-    index_add,
-    indexing_one_hot,
-    one_hot,
-    scatter,
-    scatter_add,
-)
-from ..engine.ops.grid import affine_grid, grid_sample
-from ..engine.ops.grouped_attention import scaled_dot_product_attention
-from ..engine.ops.inverse import matinv
-from ..engine.ops.join import concat, split, stack
-from ..engine.ops.layer_norm import group_norm, instance_norm, layer_norm, rms_norm
-from ..engine.ops.loss import (
-    binary_cross_entropy,
-    cross_entropy,
-    hinge_loss,
-    huber_loss,
-    kl_div,
-    l1_loss,
-    nll_loss,
-    square_loss,
-)
-from ..engine.ops.matmul import linear, matmul
-from ..engine.ops.nms import nms
-from ..engine.ops.patches import local_conv2d, sliding_window, sliding_window_transpose
-from ..engine.ops.pointwise import (
-    abs,
-    add,
-    ceil,
-    clip,
-    cos,
-    div,
-    equal,
-    exp,
-    floor,
-    floor_div,
-    greater,
-    greater_equal,
-    less,
-    less_equal,
-    log,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    mod,
-    mul,
-    neg,
-    not_equal,
-    pow,
-    relu,
-    remainder,
-    round,
-    rsqrt,
-    sigmoid,
-    sign,
-    sin,
-    sqrt,
-    square,
-    sub,
-    tanh,
-    where,
-)
-from ..engine.ops.pool import avg_pool2d, max_pool2d
-from ..engine.ops.reduce import argmax, argmin, max, mean, min, prod, std, sum, var
-from ..engine.ops.resample import adaptive_avg_pool2d, adaptive_max_pool2d, interpolate
-from ..engine.ops.roi import roi_align, roi_pooling
-from ..engine.ops.scan import cumsum
-from ..engine.ops.softmax import logsoftmax, softmax
-from ..engine.ops.sort import argsort, sort, topk, topk_accuracy
-from ..engine.ops.summaries import all, any, logsumexp, norm, normalize
-from ..engine.ops.views import (
-    broadcast_to,
-    expand_dims,
-    flatten,
-    reshape,
-    squeeze,
-    swapaxes,
-    transpose,
-)
-from ..engine.ops.warp import remap, warp_affine, warp_perspective
+from ..engine.exports import publish as _publish
+from ..engine.ops.arrange import diag as diag
+from ..engine.ops.arrange import eye as eye
+from ..engine.ops.arrange import flip as flip
+from ..engine.ops.arrange import meshgrid as meshgrid
+from ..engine.ops.arrange import repeat as repeat
+from ..engine.ops.arrange import roll as roll
+from ..engine.ops.arrange import tile as tile
+from ..engine.ops.arrange import tril as tril
+from ..engine.ops.arrange import triu as triu
+from ..engine.ops.copies import copy as copy
+from ..engine.ops.creation import arange as arange
+from ..engine.ops.creation import full as full
+from ..engine.ops.creation import full_like as full_like
+from ..engine.ops.creation import linspace as linspace
+from ..engine.ops.creation import ones as ones
+from ..engine.ops.creation import ones_like as ones_like
+from ..engine.ops.creation import zeros as zeros
+from ..engine.ops.creation import zeros_like as zeros_like
+from ..engine.ops.einsum import dot as dot
+from ..engine.ops.einsum import einsum as einsum
+from ..engine.ops.elementary import acos as acos
+from ..engine.ops.elementary import acosh as acosh
+from ..engine.ops.elementary import asin as asin
+from ..engine.ops.elementary import asinh as asinh
+from ..engine.ops.elementary import atan as atan
+from ..engine.ops.elementary import atan2 as atan2
+from ..engine.ops.elementary import atanh as atanh
+from ..engine.ops.elementary import cosh as cosh
+from ..engine.ops.elementary import erf as erf
+from ..engine.ops.elementary import expm1 as expm1
+from ..engine.ops.elementary import isinf as isinf
+from ..engine.ops.elementary import isnan as isnan
+from ..engine.ops.elementary import left_shift as left_shift
+from ..engine.ops.elementary import log1p as log1p
+from ..engine.ops.elementary import logaddexp as logaddexp
+from ..engine.ops.elementary import right_shift as right_shift
+from ..engine.ops.elementary import sinh as sinh
+from ..engine.ops.elementary import tan as tan
+from ..engine.ops.gather import cond_take as cond_take
+from ..engine.ops.gather import gather as gather
+from ..engine.ops.gather import index_add as index_add
+from ..engine.ops.gather import scatter as scatter
+from ..engine.ops.gather import scatter_add as scatter_add
+from ..engine.ops.inverse import matinv as matinv
+from ..engine.ops.join import concat as concat
+from ..engine.ops.join import split as split
+from ..engine.ops.join import stack as stack
+from ..engine.ops.matmul import matmul as matmul
+from ..engine.ops.pointwise import abs as abs
+from ..engine.ops.pointwise import add as add
+from ..engine.ops.pointwise import ceil as ceil
+from ..engine.ops.pointwise import clip as clip
+from ..engine.ops.pointwise import cos as cos
+from ..engine.ops.pointwise import div as div
+from ..engine.ops.pointwise import equal as equal
+from ..engine.ops.pointwise import exp as exp
+from ..engine.ops.pointwise import floor as floor
+from ..engine.ops.pointwise import floor_div as floor_div
+from ..engine.ops.pointwise import greater as greater
+from ..engine.ops.pointwise import greater_equal as greater_equal
+from ..engine.ops.pointwise import less as less
+from ..engine.ops.pointwise import less_equal as less_equal
+from ..engine.ops.pointwise import log as log
+from ..engine.ops.pointwise import logical_and as logical_and
+from ..engine.ops.pointwise import logical_not as logical_not
+from ..engine.ops.pointwise import logical_or as logical_or
+from ..engine.ops.pointwise import logical_xor as logical_xor
+from ..engine.ops.pointwise import maximum as maximum
+from ..engine.ops.pointwise import minimum as minimum
+from ..engine.ops.pointwise import mod as mod
+from ..engine.ops.pointwise import mul as mul
+from ..engine.ops.pointwise import neg as neg
+from ..engine.ops.pointwise import not_equal as not_equal
+from ..engine.ops.pointwise import pow as pow
+from ..engine.ops.pointwise import remainder as remainder
+from ..engine.ops.pointwise import round as round
+from ..engine.ops.pointwise import rsqrt as rsqrt
+from ..engine.ops.pointwise import sign as sign
+from ..engine.ops.pointwise import sin as sin
+from ..engine.ops.pointwise import sqrt as sqrt
+from ..engine.ops.pointwise import square as square
+from ..engine.ops.pointwise import sub as sub
+from ..engine.ops.pointwise import tanh as tanh
+from ..engine.ops.pointwise import where as where
+from ..engine.ops.reduce import argmax as argmax
+from ..engine.ops.reduce import argmin as argmin
+from ..engine.ops.reduce import max as max
+from ..engine.ops.reduce import mean as mean
+from ..engine.ops.reduce import min as min
+from ..engine.ops.reduce import prod as prod
+from ..engine.ops.reduce import std as std
+from ..engine.ops.reduce import sum as sum
+from ..engine.ops.reduce import var as var
+from ..engine.ops.scan import cumsum as cumsum
+from ..engine.ops.sort import argsort as argsort
+from ..engine.ops.sort import sort as sort
+from ..engine.ops.sort import topk as topk
+from ..engine.ops.summaries import all as all
+from ..engine.ops.summaries import any as any
+from ..engine.ops.summaries import norm as norm
+from ..engine.ops.views import broadcast_to as broadcast_to
+from ..engine.ops.views import expand_dims as expand_dims
+from ..engine.ops.views import flatten as flatten
+from ..engine.ops.views import reshape as reshape
+from ..engine.ops.views import squeeze as squeeze
+from ..engine.ops.views import swapaxes as swapaxes
+from ..engine.ops.views import transpose as transpose
 from . import distributed, loss, metric, nn, vision
+from .metric import *  # noqa: F403
+from .nn import *  # noqa: F403
+from .vision import *  # noqa: F403
 
-__all__ = [
-    "abs",
-    "acos",
-    "acosh",
-    "adaptive_avg_pool2d",
-    "adaptive_max_pool2d",
-    "add",
-    "affine_grid",
-    "all",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "argsort",
-    "asin",
-    "asinh",
-    "atan",
-    "atan2",
-    "atanh",
-    "avg_pool2d",
-    "batch_norm",
-    "binary_cross_entropy",
-    "broadcast_to",
-    "ceil",
-    "clip",
-    "concat",
-    "cond_take",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-    "copy",
-    "cos",
-    "cosh",
-    "crop",
-    "cross_entropy",
-    "ctc_loss",
-    "cumsum",
-    "cvt_color",
-    "diag",
-    "distributed",
-    "div",
-    "dot",
-    "dropout",
-    "einsum",
-    "embedding",
-    "equal",
-    "erf",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "eye",
-    "flatten",
-    "flip",
-    "floor",
-    "floor_div",
-    "full",
-    "full_like",
-    "gather",
-    "gelu",
-    "greater",
-    "greater_equal",
-    "grid_sample",
-    "group_norm",
-    "hinge_loss",
-    "hsigmoid",
-    "hswish",
-    "huber_loss",
-    "index_add",
-    "indexing_one_hot",
-    "instance_norm",
-    "interpolate",
-    "isinf",
-    "isnan",
-    "kl_div",
-    "l1_loss",
-    "layer_norm",
-    "leaky_relu",
-    "left_shift",
-    "less",
-    "less_equal",
-    "linear",
-    "linspace",
-    "local_conv2d",
-    "log",
-    "log1p",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsigmoid",
-    "logsoftmax",
-    "logsumexp",
-    "loss",
-    "matinv",
-    "matmul",
-    "max",
-    "max_pool2d",
-    "maximum",
-    "mean",
-    "meshgrid",
-    "metric",
-    "min",
-    "minimum",
-    "mod",
-    "mul",
-    "neg",
-    "nll_loss",
-    "nms",
-    "nn",
-    "norm",
-    "normalize",
-    "not_equal",
-    "one_hot",
-    "ones",
-    "ones_like",
-    "pad",
-    "pixel_shuffle",
-    "pow",
-    "prelu",
-    "prod",
-    "random_crop",
-    "random_flip",
-    "relu",
-    "relu6",
-    "remainder",
-    "remap",
-    "repeat",
-    "reshape",
-    "right_shift",
-    "rms_norm",
-    "roi_align",
-    "roi_pooling",
-    "roll",
-    "round",
-    "rsqrt",
-    "scaled_dot_product_attention",
-    "scatter",
-    "scatter_add",
-    "sigmoid",
-    "sign",
-    "silu",
-    "sin",
-    "sinh",
-    "sliding_window",
-    "sliding_window_transpose",
-    "softmax",
-    "softplus",
-    "sort",
-    "split",
-    "sqrt",
-    "square",
-    "square_loss",
-    "squeeze",
-    "stack",
-    "std",
-    "sub",
-    "sum",
-    "swapaxes",
-    "sync_batch_norm",
-    "tan",
-    "tanh",
-    "tile",
-    "topk",
-    "topk_accuracy",
-    "transpose",
-    "tril",
-    "triu",
-    "var",
-    "vision",
-    "warp_affine",
-    "warp_perspective",
-    "where",
-    "zeros",
-    "zeros_like",
-]
+_publish(globals(), distributed, loss, metric, nn, vision)

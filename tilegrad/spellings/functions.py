@@ -96,7 +96,7 @@ def _affine_by_default(norm: Function) -> Function:
 
 
 def install() -> None:
-    for name in F.__all__:
+    for name in vars(F)["__all__"]:
         if inspect.isfunction(getattr(F, name)) and name != "repeat":  # PyTorch's is our `tile`
             wrap_function(name, with_keywords)
     for name, theirs in OTHERWISE.items():

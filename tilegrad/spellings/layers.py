@@ -121,7 +121,7 @@ def _append(layers: nn.Sequential, layer: nn.Module, name: str | None = None) ->
 def _top_advice(name: str) -> str | None:
     if name in vars(F):
         return f"write F.{name}, after import tilegrad.functional as F"
-    return f"write tilegrad.random.{name}" if name in random.__all__ else None
+    return f"write tilegrad.random.{name}" if name in vars(random) else None
 
 
 def _install_modules() -> None:

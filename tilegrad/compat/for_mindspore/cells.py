@@ -14,38 +14,6 @@ from ...engine.ops.conv import padding_pairs
 from ...engine.ops.hooks import Handle
 from . import value_and_grad
 
-__all__ = [
-    "GELU",
-    "SGD",
-    "Adam",
-    "AvgPool2d",
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "Cell",
-    "CellList",
-    "Conv2d",
-    "CrossEntropyLoss",
-    "Dense",
-    "Dropout",
-    "Embedding",
-    "Flatten",
-    "L1Loss",
-    "LayerNorm",
-    "LeakyReLU",
-    "MSELoss",
-    "MaxPool2d",
-    "Momentum",
-    "ReLU",
-    "SequentialCell",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "SoftmaxCrossEntropyWithLogits",
-    "Tanh",
-    "TrainOneStepCell",
-    "WithLossCell",
-]
-
 
 def _call_reversed(hook: Callable[..., Any], cell: Cell, dxs: Any, dys: Any) -> Any:
     return hook(f"{type(cell).__name__}({id(cell)})", dys, dxs)
@@ -477,3 +445,7 @@ class TrainOneStepCell(Cell):
         loss, grads = value_and_grad(self.network, None, self.optimizer.parameters)(*inputs)
         self.optimizer(grads)
         return loss
+
+
+_CLASSES = [x for x in globals().values() if isinstance(x, type) and x.__module__ == __name__]
+__all__ = [x.__name__ for x in _CLASSES if not x.__name__.startswith("_")]

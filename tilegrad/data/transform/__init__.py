@@ -5,30 +5,18 @@
 names end in "category" or "info", and those past the end of `order`, pass through.
 """
 
-from .base import Compose, Transform
-from .color import ColorJitter, Normalize
-from .geometry import (
-    CenterCrop,
-    Pad,
-    RandomCrop,
-    RandomHorizontalFlip,
-    RandomResizedCrop,
-    RandomVerticalFlip,
-    Resize,
-    ToMode,
-)
+from ...engine.exports import publish as _publish
+from .base import Compose as Compose
+from .base import Transform as Transform
+from .color import ColorJitter as ColorJitter
+from .color import Normalize as Normalize
+from .geometry import CenterCrop as CenterCrop
+from .geometry import Pad as Pad
+from .geometry import RandomCrop as RandomCrop
+from .geometry import RandomHorizontalFlip as RandomHorizontalFlip
+from .geometry import RandomResizedCrop as RandomResizedCrop
+from .geometry import RandomVerticalFlip as RandomVerticalFlip
+from .geometry import Resize as Resize
+from .geometry import ToMode as ToMode
 
-__all__ = [
-    "CenterCrop",
-    "ColorJitter",
-    "Compose",
-    "Normalize",
-    "Pad",
-    "RandomCrop",
-    "RandomHorizontalFlip",
-    "RandomResizedCrop",
-    "RandomVerticalFlip",
-    "Resize",
-    "ToMode",
-    "Transform",
-]
+_publish(globals())
