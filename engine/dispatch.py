@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, dataclass_transform
 
 from ..kernels.dtypes import bool_, float32, int64
 from ..kernels.layout import Layout
@@ -39,8 +39,13 @@ class Call:
     autocast: Any = None  # what was in force, and so is for the VJP too
 
 
+@dataclass_transform()
 class Op:
-    """A computation, with its planner and its VJP. Equal ops share plans."""
+    """A computation, with its planner and its VJP.
+
+    A subclass that annotates fields is a dataclass of them. Equal ops share plans, so the fields of
+    one that has been applied must not change. An op with none equals only itself, which is quicker.
+    """
 
     # The inputs that the op overwrites. Only `assign` and its fused forms have any.
     writes: ClassVar[Sequence[int]] = ()
@@ -50,6 +55,8 @@ class Op:
     _saved_places: ClassVar[list[int]] = []
 
     def __init_subclass__(cls) -> None:
+        if any("ClassVar" not in str(kind) for kind in inspect.get_annotations(cls).values()):
+            dataclass(cls, unsafe_hash=True)  # type: ignore[call-overload]
         inputs = list(inspect.signature(cls.plan).parameters)[2:]
         places = {name: i for i, name in enumerate(inputs)}
         places |= {name: i for i, name in enumerate(cls.outputs, -len(cls.outputs))}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import field
 from typing import Any, NamedTuple
 
 from ..engine.autodiff.function import Function
@@ -40,8 +40,8 @@ def call_with_hooks(module: Any, hooks: Hooks, args: Any, kwargs: dict[str, Any]
 class _Boundary(Op):
     """An identity on all the values that enter or leave a call, where their gradients meet."""
 
-    count: int
-    devices: dict[int, Device]  # of the values that are recorded, by position
+    count: int = field(init=False)
+    devices: dict[int, Device] = field(init=False)  # of the values that are recorded, by position
 
     def pass_through(self, values: Sequence[Any]) -> list[Any]:
         recorded = {i: x for i, x in enumerate(values) if is_recorded(x)}
@@ -64,7 +64,6 @@ class _End(_Boundary):
         return grads
 
 
-@dataclass(eq=False)
 class _Start(_Boundary):
     module: Any
     handles: tuple[Handle, ...]

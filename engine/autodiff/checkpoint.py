@@ -60,7 +60,6 @@ def _as_output(y: Any) -> Any:
     return y.detach() if isinstance(y, Tensor) else y
 
 
-@dataclass(eq=False)
 class _Recompute(Op):
     f: Callable[..., Any]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -165,7 +164,6 @@ class _Trail(Tape):
     def _add(self, node: Any) -> None: ...
 
 
-@dataclass(eq=False)
 class _FunctionCall(Op):
     function: Function
     state: Function

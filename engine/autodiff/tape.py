@@ -234,7 +234,6 @@ class Tape:
             return reached
 
 
-@dataclass
 class Refusal(Op):
     """Stands where no gradient can pass."""
 

@@ -4,7 +4,6 @@ It is batch norm's own launches, with one exchange between the sums and the poin
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels import batch_norm as kernels
@@ -30,7 +29,6 @@ from .groups import WORLD, Group, members
 _OP = "sync_batch_norm"
 
 
-@dataclass(frozen=True)
 class LocalMoments(Op):
     """This rank's count of values, their mean and 1 / deviation, as (3, C)."""
 
@@ -42,7 +40,6 @@ class LocalMoments(Op):
         return out
 
 
-@dataclass(frozen=True)
 class SyncBatchNorm(Op):
     """Normalises by all the ranks' moments. Also gives the mean, 1 / deviation and 1 / count."""
 
@@ -65,19 +62,20 @@ class TrackingSyncBatchNorm(SyncBatchNorm):
     writes = (6, 7)
 
 
-@dataclass(frozen=True)
 class LocalGradientSums(Op):
     def plan(self, plan: Plan, dy: Buffer, x: Buffer, mean: Buffer, rstd: Buffer) -> Buffer:
         return kernels.plan_gradient_sums(plan, dy, x, mean, rstd)
 
 
-@dataclass(frozen=True)
 class SyncBatchNormBackward(Op):
     def plan(self, plan: Plan, *inputs: Buffer) -> Buffer:
         return kernels.plan_input_gradient(plan, *inputs)
 
 
-@dataclass(eq=False)
+_LOCAL_MOMENTS, _FORWARD, _TRACKING = LocalMoments(), SyncBatchNorm(), TrackingSyncBatchNorm()
+_LOCAL_SUMS, _BACKWARD = LocalGradientSums(), SyncBatchNormBackward()
+
+
 class _Normalised(External):
     """What a tape holds of one call. Its inputs are x, and the weight and bias that there are."""
 
@@ -101,14 +99,14 @@ class _Normalised(External):
     def _fused(self, dy: Tensor) -> tuple[Tensor | None, Tensor]:
         x, (mean, rstd, share) = self.x, self.statistics
         if x.size:
-            sums = apply(LocalGradientSums(), dy, x, mean, rstd)
+            sums = apply(_LOCAL_SUMS, dy, x, mean, rstd)
         else:
             sums = full((2, len(mean)), 0.0, float32, x.device)
         if not self.shared:
             return None, sums
         total = self._total(sums)
         vectors = mean, rstd, self.weight, total[0], total[1], share
-        return apply(SyncBatchNormBackward(), dy, x, *vectors), sums
+        return apply(_BACKWARD, dy, x, *vectors), sums
 
     def _composed(self, dy: Tensor) -> tuple[Tensor | None, Tensor]:
         """In plain ops and collectives, so that it can be differentiated again."""
@@ -136,9 +134,9 @@ def _fused(
     """`affine` is the weight and the bias, or a number in the place of each."""
     gather = Exchange(_OP, f"{_OP}({x.shape[1]} channels)", "all_gather", ranks, x.device)
     with no_grad():
-        local = apply(LocalMoments(), x, float(math.prod((len(x), *x.shape[2:]))), eps)
+        local = apply(_LOCAL_MOMENTS, x, float(math.prod((len(x), *x.shape[2:]))), eps)
     moments, headers = gather.run(local, is_recorded(x))
-    op = TrackingSyncBatchNorm() if running else SyncBatchNorm()
+    op = _TRACKING if running else _FORWARD
     with no_grad():
         y, *statistics = apply(op, x, moments, *affine, eps, 1.0 - momentum, *running)
     if observers.tapes:

@@ -40,7 +40,6 @@ _OP = "make_allreduce_cb"
 _ADVICE = ". Every rank must attach the same tensors, and its loss must reach the same ones"
 
 
-@dataclass(frozen=True)
 class Pack(Op):
     layouts: tuple[Layout, ...]
 
@@ -48,7 +47,6 @@ class Pack(Op):
         return plan_pack(plan, grads, self.layouts, factor)
 
 
-@dataclass(frozen=True)
 class Unpack(Op):
     layouts: tuple[Layout, ...]
 

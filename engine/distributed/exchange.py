@@ -49,7 +49,6 @@ PATTERNS = {
 }
 
 
-@dataclass(frozen=True)
 class RowMajor(Op):
     """A new row-major copy, which is what a backend may read and overwrite."""
 
@@ -94,7 +93,6 @@ def start(op: str, name: str, ranks: Ranks, dtype: DType, *data: Storage) -> Cal
     return wait
 
 
-@dataclass(frozen=True)
 class Exchange(External):
     """One collective. It has no plan, since no kernel takes part."""
 
@@ -163,7 +161,6 @@ class Exchange(External):
         return (Exchange(self.op, words, pattern, self.ranks, self.device)(dy),)
 
 
-@dataclass
 class _Unanswered(Op):
     op: str
     rank: int

@@ -7,7 +7,6 @@ of the message that it answers, so the two ranks need not walk back in the same 
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
 _new_number = itertools.count().__next__
 
 
-@dataclass(eq=False)
 class _Message(External):
     """One end of a message. Each replay of a static trace gives it a new number."""
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels import attention as kernels
@@ -37,7 +36,6 @@ def _unpacked(qkv: Sequence[Buffer]) -> Sequence[Buffer]:
     return [x.view(x.shape[1:], x.strides[1:], i * x.strides[0]) for i in range(3)]
 
 
-@dataclass(frozen=True)
 class _Flash(Op):
     causal: bool
     tf32: bool

@@ -1,7 +1,6 @@
 """Changes of colour space."""
 
 import re
-from dataclasses import dataclass
 
 from ...kernels.color import Matrix, plan_mix_channels
 from ...kernels.dtypes import FLOATS, uint8
@@ -25,7 +24,6 @@ _FROM_FULL_RANGE = (1.0, 0.0, 1.402), (1.0, -0.344, -0.714), (1.0, 1.772, 0.0)
 _FROM_VIDEO_RANGE = (1.164, 0.0, 1.596), (1.164, -0.391, -0.813), (1.164, 2.018, 0.0)
 
 
-@dataclass(frozen=True)
 class MixChannels(Op):
     matrix: Matrix
     shifts: tuple[float, ...]

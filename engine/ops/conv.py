@@ -1,7 +1,6 @@
 """Convolution. It and its two gradients are each other's gradients, so any order follows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels.conv import plan_conv, plan_conv_input_gradient, plan_conv_weight_gradient
@@ -18,7 +17,6 @@ from .reduce import Sum
 from .views import expand_dims, reshape, squeeze
 
 
-@dataclass(frozen=True)
 class Convolution(Gemm):
     window: Window
     groups: int
@@ -73,7 +71,6 @@ class Conv(Convolution):
         )
 
 
-@dataclass(frozen=True)
 class ConvInputGradient(Convolution):
     shape: Ints
 

@@ -62,7 +62,6 @@ def gradient(op: Op, *inputs: Tensor | None, of: Sequence[Any]) -> Any:
     return apply(Converting(op, rounding), *inputs)
 
 
-@dataclass(frozen=True)
 class Converting(Op):
     """Has the results of `op` between casts."""
 

@@ -1,6 +1,5 @@
 """Copies, casts, and `assign`, through which a tensor changes."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels.dtypes import DType
@@ -16,7 +15,6 @@ from .arguments import check_constant, tensor_argument
 from .views import alias, broadcast_to, check_broadcasts
 
 
-@dataclass(frozen=True)
 class Cast(Op):
     """A dense copy. The tape casts its gradient back, as it does any other."""
 
@@ -43,7 +41,6 @@ def as_tensor(value: Any, dtype: DType, device: Device) -> Tensor:
     return value if value.dtype == dtype else astype(value, dtype)
 
 
-@dataclass(frozen=True)
 class Transfer(Op):
     """A move between devices. It has no plan, since no kernel takes part."""
 

@@ -1,7 +1,6 @@
 """Tensors made from nothing."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from .pointwise import where
 from .views import broadcast_to
 
 
-@dataclass(frozen=True)
 class Fill(Op):
     shape: Ints
     dtype: DType
@@ -80,7 +78,6 @@ def ones_like(inp: Tensor) -> Tensor:
     return full_like(inp, 1)
 
 
-@dataclass(frozen=True)
 class CountUp(Op):
     size: int
     dtype: DType

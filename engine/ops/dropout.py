@@ -1,7 +1,5 @@
 """Dropout. The mask is an op of its own, so that its use fuses with the ops around it."""
 
-from dataclasses import dataclass
-
 from ...kernels import dropout as kernels
 from ...kernels.layout import Ints
 from ...kernels.plan import Buffer, Plan
@@ -13,7 +11,6 @@ from .random import global_rng
 from .views import alias
 
 
-@dataclass(frozen=True)
 class DrawMask(Op):
     shape: Ints
     order: Ints

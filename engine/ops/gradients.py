@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels import scalar
@@ -17,7 +16,6 @@ from .creation import zeros
 from .join import stack
 
 
-@dataclass(frozen=True)
 class MeasureGradients(Op):
     """Their norm as one vector. Graphs that were saved without `root` take its power."""
 
@@ -31,7 +29,6 @@ class MeasureGradients(Op):
         return plan_map(plan, scalar.pow, [self.order], [norm])[0]
 
 
-@dataclass(frozen=True)
 class MapGradients(Op):
     """Takes the function's numbers, and then the gradients."""
 

@@ -6,7 +6,6 @@ index have been moved to the front.
 
 import math
 import operator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -44,7 +43,6 @@ def _picked(x: Buffer, picks: Picks) -> Buffer:
     return x.view(tuple(shape), tuple(strides), skip)
 
 
-@dataclass(frozen=True)
 class Slice(Op):
     picks: Picks
 
@@ -55,7 +53,6 @@ class Slice(Op):
         return (apply(Paste(self.picks, call.inputs[0].shape, dy.dtype), 0.0, dy),)
 
 
-@dataclass(frozen=True)
 class Paste(Op):
     """A copy of `base` with `value` in the picked place. Either may be a number."""
 
@@ -79,7 +76,6 @@ class Paste(Op):
         )
 
 
-@dataclass(frozen=True)
 class OverwritePart(Op):
     """`Paste` in place. Indices, of one element each, choose along `axes` of the view."""
 

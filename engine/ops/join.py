@@ -1,7 +1,6 @@
 """Joining and splitting, which are each other's gradients."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -20,7 +19,6 @@ from .creation import zeros
 from .views import broadcast_to, expand_dims, squeeze
 
 
-@dataclass(frozen=True)
 class Concat(Op):
     axis: int
     order: Ints | None = None  # of the result's axes in memory; by default, the pieces'
@@ -45,7 +43,6 @@ class Concat(Op):
         return apply(Split(self.axis, tuple(cuts)), dy)
 
 
-@dataclass(frozen=True)
 class Split(Op):
     """Views. Unlike as many slices, their gradients meet in one copy."""
 

@@ -81,7 +81,6 @@ class _Constant(Const):
     spelling: str  # True, 1 and 1.0 are equal, but compile differently
 
 
-@dataclass(frozen=True)
 class UserKernel(Op):
     kernel: JITFunction
     grid: tuple[int, int, int]

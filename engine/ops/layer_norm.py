@@ -1,7 +1,6 @@
 """Layer, RMS, group and instance norm, in which each sample has its own statistics."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels.dtypes import float32
@@ -17,7 +16,6 @@ from .reduce import inverse_deviation, mean, sum_to
 from .views import reshape
 
 
-@dataclass(frozen=True)
 class LayerNorm(Op):
     """Normalises over the last `axes` axes."""
 
@@ -48,7 +46,6 @@ class LayerNorm(Op):
         return dx * rstd, sum_to(dy * unit, shape), sum_to(dy, shape)
 
 
-@dataclass(frozen=True)
 class LayerNormBackward(Op):
     axes: int
     center: bool

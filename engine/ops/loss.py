@@ -1,7 +1,6 @@
 """Losses."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels.cross_entropy import plan_cross_entropy, plan_cross_entropy_backward
@@ -24,7 +23,6 @@ from .take import RowNumbers, take
 from .views import expand_dims, transpose
 
 
-@dataclass(frozen=True)
 class CrossEntropy(Op):
     """The classes lie along the last axis."""
 

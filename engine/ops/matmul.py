@@ -1,7 +1,6 @@
 """Matrix products."""
 
 import math
-from dataclasses import dataclass
 
 from ...kernels.layout import broadcast_shapes
 from ...kernels.matmul import plan_matmul
@@ -41,7 +40,6 @@ def _as_rows(plan: Plan, x: Buffer) -> Buffer:
     return plan_reshape(plan, x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-@dataclass(frozen=True)
 class Matmul(Gemm):
     tf32: bool
 
@@ -84,7 +82,6 @@ def matmul(
     return apply(Matmul(_tf32), a, b)
 
 
-@dataclass(frozen=True)
 class Linear(Gemm):
     """x @ w.T + bias, or just x @ w with `transposed` off."""
 
@@ -124,7 +121,6 @@ class Linear(Gemm):
         return dx, *LinearWeightGradient(self.tf32, call.wanted[2]).gradient(*factors, of=of)
 
 
-@dataclass(frozen=True)
 class LinearWeightGradient(Gemm):
     """dy.T @ x over all leading axes, and from the same launch the sum of dy, if `with_bias`."""
 

@@ -1,7 +1,6 @@
 """The optimizers' update: an `assign` to many parameters and their state, fused with its rule."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels.optimizer import Updated, plan_update
@@ -10,7 +9,6 @@ from ..dispatch import Op, apply
 from ..tensor import Tensor
 
 
-@dataclass(frozen=True)
 class Update(Op):
     """Takes the settings, `skip`, the gradients, then each parameter with its state and steps."""
 

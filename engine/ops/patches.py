@@ -1,6 +1,5 @@
 """Sliding windows. Cutting patches and adding them back are each other's gradients."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels.dtypes import bool_
@@ -14,7 +13,6 @@ from .conv import with_bias
 from .matmul import matmul
 
 
-@dataclass(frozen=True)
 class Unfold(Op):
     window: Window
 
@@ -25,7 +23,6 @@ class Unfold(Op):
         return (apply(Fold(self.window, call.inputs[0].shape[2:]), dy),)
 
 
-@dataclass(frozen=True)
 class Fold(Op):
     window: Window
     size: Pair

@@ -1,6 +1,5 @@
 """Pooling. Given where the maxima were, it is linear, and unpooling is its transpose."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels import pool
@@ -14,7 +13,6 @@ from .arguments import as_pair, check_floats, check_images, tensor_argument
 _AVERAGES = {"average_count_exclude_padding": pool.AVERAGE, "average": pool.AVERAGE_WITH_PADDING}
 
 
-@dataclass(frozen=True)
 class MaxPool(Op):
     window: Window
 
@@ -28,7 +26,6 @@ class MaxPool(Op):
         return (apply(Unpool(self.window, pool.PICK, call.inputs[0].shape), dy, call.outputs[1]),)
 
 
-@dataclass(frozen=True)
 class Pool(Op):
     window: Window
     mode: Any
@@ -43,7 +40,6 @@ class Pool(Op):
         return (apply(Unpool(self.window, self.mode, x.shape), dy, winners),)
 
 
-@dataclass(frozen=True)
 class Unpool(Op):
     window: Window
     mode: Any

@@ -4,7 +4,6 @@ import math
 import operator
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -31,7 +30,6 @@ from .sort import argsort
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-@dataclass(frozen=True)
 class Draw(Op):
     shape: Ints
     normal: bool
@@ -48,7 +46,6 @@ class Draw(Op):
         return plan_draw(plan, seed, counter, shift, scale, bounds, self.shape, self.normal)
 
 
-@dataclass(frozen=True)
 class DrawIntegers(Op):
     shape: Ints
 
@@ -56,7 +53,6 @@ class DrawIntegers(Op):
         return plan_integers(plan, seed, counter, low, span, self.shape)
 
 
-@dataclass(frozen=True)
 class Permute(Op):
     """A stretch of a random order. The seed and the counter fix the whole of that order."""
 
@@ -68,7 +64,6 @@ class Permute(Op):
         return plan_permute(plan, seed, counter, start, length, self.size)
 
 
-@dataclass(frozen=True)
 class Multinomial(Op):
     count: int
     replacement: bool

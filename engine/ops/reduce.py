@@ -2,7 +2,6 @@
 
 import builtins
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels import scalar
@@ -21,7 +20,6 @@ from .pointwise import abs, hypot, normalize, safe_div, safe_mul, same, sign, wh
 from .views import broadcast_to, flatten, reshape
 
 
-@dataclass(frozen=True)
 class Reduction(Op):
     axes: Ints
     keepdims: bool
@@ -71,7 +69,6 @@ class Mean(Reduction):
         return (self.spread(dy / count, x),)
 
 
-@dataclass(frozen=True)
 class MeanSquare(Reduction):
     """Σ x² / count, or the root of that, whose gradient at 0 is 0."""
 
@@ -114,7 +111,6 @@ class Prod(Reduction):
         return (self.spread(dy, x) * safe_mul(others, where(other_zeros == 0, 1.0, lone_zero)),)
 
 
-@dataclass(frozen=True)
 class Extreme(Reduction):
     largest: bool
 

@@ -1,7 +1,6 @@
 """Interpolation and adaptive pooling, which bring an image to a given size."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,6 @@ _FILTERS = {
 }
 
 
-@dataclass(frozen=True)
 class Resample(Op):
     filter: Any
     axes: tuple[Axis, ...]

@@ -1,6 +1,5 @@
 """Pooling over regions. Given where the maxima were, it is linear, and unpooling its transpose."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels.layout import Ints
@@ -13,7 +12,6 @@ from ..tensor import Tensor
 from .arguments import as_choice, as_pair, check_floats, check_images, tensor_argument
 
 
-@dataclass(frozen=True)
 class RoiMax(Op):
     size: Pair
     points: Pair | None  # the samples of a bin, or None for its own pixels
@@ -29,7 +27,6 @@ class RoiMax(Op):
         return (apply(RoiUnpool(x.shape, self.points), dy, call.outputs[1], *regions),)
 
 
-@dataclass(frozen=True)
 class RoiPool(Op):
     """The mean of each bin's samples, or the one that `winners` names."""
 
@@ -48,7 +45,6 @@ class RoiPool(Op):
         return (apply(RoiUnpool(call.inputs[0].shape, self.points), dy, *call.inputs[1:]),)
 
 
-@dataclass(frozen=True)
 class RoiUnpool(Op):
     shape: Ints
     points: Pair | None

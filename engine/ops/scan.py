@@ -1,7 +1,5 @@
 """Running sums. The gradient of one is another, from the other end."""
 
-from dataclasses import dataclass
-
 from ...kernels.dtypes import FLOATS, working_dtype
 from ...kernels.plan import Buffer, Plan
 from ...kernels.scan import plan_cumsum
@@ -10,7 +8,6 @@ from ..tensor import Tensor
 from .arguments import as_axis, tensor_argument
 
 
-@dataclass(frozen=True)
 class Cumsum(Op):
     axis: int
     backwards: bool = False

@@ -1,7 +1,5 @@
 """Softmax and its logarithm."""
 
-from dataclasses import dataclass
-
 from ...kernels.plan import Buffer, Plan
 from ...kernels.softmax import plan_softmax, plan_softmax_backward
 from ..dispatch import Call, Gradients, Op, apply, is_recorded
@@ -11,7 +9,6 @@ from .pointwise import exp
 from .reduce import sum
 
 
-@dataclass(frozen=True)
 class Softmax(Op):
     axis: int
     log: bool
@@ -31,7 +28,6 @@ class Softmax(Op):
         return (y * (dy - sum(y * dy, self.axis, True)),)
 
 
-@dataclass(frozen=True)
 class SoftmaxBackward(Op):
     axis: int
     log: bool

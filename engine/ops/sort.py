@@ -1,6 +1,5 @@
 """Sorting, and what follows from it. Equal values keep their order, and NaN is the largest."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels.dtypes import int64
@@ -15,7 +14,6 @@ from .summaries import any
 from .views import expand_dims, squeeze, swapaxes
 
 
-@dataclass(frozen=True)
 class Argsort(Op):
     descending: bool
 

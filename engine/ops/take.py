@@ -3,8 +3,6 @@
 A tensor's leading axes count as one axis of rows. The row -1 reads zeros and writes nothing.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from ...kernels.indexing import (
@@ -26,7 +24,6 @@ from .reduce import sum
 from .views import reshape
 
 
-@dataclass(frozen=True)
 class RowNumbers(Op):
     """The rows that integer indices, one for each axis, name. A bad index sets the fault flag."""
 
@@ -37,7 +34,6 @@ class RowNumbers(Op):
         return plan_row_numbers(plan, self.blamed, indices, self.bounds)
 
 
-@dataclass(frozen=True)
 class Nonzero(Op):
     count: int
 
@@ -56,7 +52,6 @@ def nonzero(mask: Tensor) -> tuple[Tensor, Tensor]:
     return apply(Nonzero(_as_size(count)), mask)
 
 
-@dataclass(frozen=True)
 class LastPlaces(Op):
     shape: Ints
 
@@ -64,7 +59,6 @@ class LastPlaces(Op):
         return plan_last_places(plan, rows, self.shape)
 
 
-@dataclass(frozen=True)
 class Take(Op):
     """x[rows]. If no row repeats, `places` may say where each went: the gradient is then a take."""
 
@@ -87,7 +81,6 @@ def take(x: Tensor, rows: Tensor, axes: int = 1, places: Tensor | None = None) -
     return apply(Take(axes), x, rows, places)
 
 
-@dataclass(frozen=True)
 class ScatterAdd(Op):
     """Zeros whose rows have `shape`, with out[rows[i]] += values[i]."""
 

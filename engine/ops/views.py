@@ -1,7 +1,6 @@
 """Ops that show the same memory in another shape, and so launch nothing."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels.layout import Ints
@@ -29,7 +28,6 @@ def alias(x: Tensor) -> Tensor:
     return apply(_ALIAS, x) if observers.tapes else x.detach()
 
 
-@dataclass(frozen=True)
 class Reshape(Op):
     shape: Ints
 
@@ -87,7 +85,6 @@ def squeeze(inp: Tensor, axis: Axes = None) -> Tensor:
     return reshape(inp, [n for a, n in enumerate(inp.shape) if n != 1 or a not in axes])
 
 
-@dataclass(frozen=True)
 class Transpose(Op):
     axes: Ints
 
@@ -124,7 +121,6 @@ def check_broadcasts(op: str, shape: Ints, target: Ints) -> None:
         raise ValueError(f"{op}: cannot broadcast the shape {shape} to {target}")
 
 
-@dataclass(frozen=True)
 class Broadcast(Op):
     shape: Ints
 

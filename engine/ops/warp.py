@@ -1,6 +1,5 @@
 """Warping images."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ...kernels import warp as kernels
@@ -28,7 +27,6 @@ BORDERS = {
 }
 
 
-@dataclass(frozen=True)
 class Warp(Op):
     """One launch, for when no gradient is wanted, as in augmentation."""
 
