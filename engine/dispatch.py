@@ -47,6 +47,8 @@ class Op:
     one that has been applied must not change. An op with none equals only itself, which is quicker.
     """
 
+    # If there is nothing to check: a planner, which takes the inputs and then the fields by name.
+    planner: ClassVar[Any] = None
     # The inputs that the op overwrites. Only `assign` and its fused forms have any.
     writes: ClassVar[Sequence[int]] = ()
     # What `backward` needs: inputs by their names in `plan`, and outputs by those in `outputs`.
@@ -57,7 +59,8 @@ class Op:
     def __init_subclass__(cls) -> None:
         if any("ClassVar" not in str(kind) for kind in inspect.get_annotations(cls).values()):
             dataclass(cls, unsafe_hash=True)  # type: ignore[call-overload]
-        inputs = list(inspect.signature(cls.plan).parameters)[2:]
+        inputs = list(inspect.signature(cls.planner or cls.plan).parameters)
+        inputs = inputs[inputs.index("plan") + 1 :]
         places = {name: i for i, name in enumerate(inputs)}
         places |= {name: i for i, name in enumerate(cls.outputs, -len(cls.outputs))}
         cls._saved_places = [places[name] for name in cls.saved]
@@ -68,7 +71,7 @@ class Op:
 
     def plan(self, plan: Plan, /, *inputs: Any) -> Any:
         """Checks the inputs, which come as buffers, and returns a buffer or a tuple of them."""
-        raise NotImplementedError
+        return type(self).planner(plan, *inputs, **vars(self))
 
     def saves(self, wanted: Sequence[bool]) -> Collection[int]:
         """`saved`, as places among the inputs and then the outputs. It may depend on `wanted`."""

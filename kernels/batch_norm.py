@@ -2,7 +2,7 @@
 
 A channel's statistics need all programs to meet, so each direction is three launches: sums over
 chunks of rows, their merging, and a pointwise pass. A trace joins the first two with the
-convolution before them.
+convolution before them. Across ranks, a fourth launch merges their statistics.
 """
 
 import math
@@ -16,7 +16,7 @@ from .dtypes import float32
 from .joining import Joining, by_rows
 from .layout import merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
-from .pointwise import Step, plan_pointwise
+from .pointwise import Step, plan_copy, plan_pointwise
 from .reduce import plan_sum_parts
 from .rescaling import any_of, scale_for, scaled_by, unscaled
 from .target import TILE, cdiv, fit
@@ -27,14 +27,9 @@ _ROW_UNIT = 64  # the height of a convolution's tile
 
 
 @triton.jit
-def chunk_of_rows(
-    program: tl.tensor,
-    rows: tl.tensor,
-    channels: tl.tensor,
-    chunk: tl.tensor,
-    CHANNELS: tl.constexpr,
-) -> tl.tuple:
+def chunk_of_rows(program: tl.tensor, sizes: tl.tuple, CHANNELS: tl.constexpr) -> tl.tuple:
     """This program's part, its channels, and the bounds of its rows."""
+    rows, channels, chunk = sizes
     across = tl.cdiv(channels, CHANNELS)
     part = program // across
     c = block(program % across, CHANNELS)[None, :]
@@ -42,14 +37,8 @@ def chunk_of_rows(
 
 
 @triton.jit
-def load_rows(
-    x: tl.tensor,
-    strides: tl.tuple,
-    sizes: tl.tuple,
-    row: tl.tensor,
-    c: tl.tensor,
-    inside: tl.tensor,
-) -> tl.tensor:
+def load_rows(source: tl.tuple, row: tl.tensor, c: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    x, strides, sizes = source
     return tl.load(x + offset(unravel(row, sizes) + (c,), strides), inside, other=0).to(tl.float32)
 
 
@@ -66,17 +55,15 @@ def chunk_moments(
     Sums are taken about the mean of the first tile. About zero, a large mean would cancel the
     variance away.
     """
-    (x, strides, row_sizes), (c, first, end) = source, chunk
+    c, first, end = chunk
     lanes = tl.arange(0, ROWS)[:, None]
-    tile = load_rows(
-        x, strides, row_sizes, first + lanes, c, (first + lanes < end) & (c < channels)
-    )
+    tile = load_rows(source, first + lanes, c, (first + lanes < end) & (c < channels))
     pivot = tl.sum(scaled_by(tile, scale), 0, keep_dims=True)
     pivot /= tl.minimum(end - first, ROWS).to(tl.float32)
     sums, squares = tl.zeros_like(tile), tl.zeros_like(tile)
     for start in range(first, end, ROWS):
         row = start + lanes
-        tile = load_rows(x, strides, row_sizes, row, c, (row < end) & (c < channels))
+        tile = load_rows(source, row, c, (row < end) & (c < channels))
         distance = tl.where(row < end, scaled_by(tile, scale) - pivot, 0)
         sums += distance
         squares += distance * distance
@@ -92,24 +79,20 @@ def chunk_moments(
 @triton.jit
 def batch_moments(
     program: tl.tensor,
-    x: tl.tensor,
-    strides: tl.tuple,
+    x: tl.tuple,
     partial: tl.tensor,
-    row_sizes: tl.tuple,
-    rows: tl.tensor,
-    channels: tl.tensor,
-    chunk: tl.tensor,
+    sizes: tl.tuple,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
     """The mean and the deviation of a chunk of rows, which fit where the variance does not."""
-    part, c, first, end = chunk_of_rows(program, rows, channels, chunk, CHANNELS)
-    source = x, strides[0], row_sizes
-    mean, deviation = chunk_moments(source, (c, first, end), channels, None, ROWS)
-    if x.dtype.element_ty != tl.float16:  # whose squares all fit
+    part, c, first, end = chunk_of_rows(program, sizes, CHANNELS)
+    channels = sizes[1]
+    mean, deviation = chunk_moments(x, (c, first, end), channels, None, ROWS)
+    if x[0].dtype.element_ty != tl.float16:  # whose squares all fit
         scale = scale_for(deviation, False)
         if any_of(scale != 1):
-            mean, deviation = chunk_moments(source, (c, first, end), channels, scale, ROWS)
+            mean, deviation = chunk_moments(x, (c, first, end), channels, scale, ROWS)
             mean, deviation = unscaled(mean, scale), unscaled(deviation, scale)
     partial += part * 2 * channels + c
     tl.store(partial, mean, c < channels)
@@ -156,53 +139,87 @@ def merge_moments(
     rstd: tl.tensor,
     running: tl.tuple,
     running_strides: tl.tuple,
-    new_weight: tl.tensor,
+    rate: tl.tensor,
     eps: tl.tensor,
-    rows: tl.tensor,
-    channels: tl.tensor,
-    chunk: tl.tensor,
+    sizes: tl.tuple,
     PARTS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
     """Merges the chunks of a block of channels, and moves the running statistics."""
-    c = block(program, CHANNELS)[None, :]
-    count, scale = rows.to(tl.float32), tl.full((1, CHANNELS), 1, tl.float32)
-    center, spread = merge_chunks(partial, c, (rows, channels, chunk), None, PARTS)
+    c, channels = block(program, CHANNELS)[None, :], sizes[1]
+    count, scale = sizes[0].to(tl.float32), tl.full((1, CHANNELS), 1, tl.float32)
+    center, spread = merge_chunks(partial, c, sizes, None, PARTS)
     if any_of(scale_for(spread, False) != 1):
         scale = scale_for(spread, False)
-        center, spread = merge_chunks(partial, c, (rows, channels, chunk), scale, 32)
+        center, spread = merge_chunks(partial, c, sizes, scale, 32)
         center = unscaled(center, scale)
     tl.store(mean + c, center, c < channels)
     padded = scalar.div(spread, count) + eps * scale * scale
     tl.store(rstd + c, scalar.rsqrt(padded) * scale, c < channels)
     if len(running) > 0:
         unbiased = unscaled(scalar.div(spread, tl.maximum(count - 1, 1.0) * scale), scale)
-        blend(running[0] + c * running_strides[0], center, new_weight, c < channels)
-        blend(running[1] + c * running_strides[1], unbiased, new_weight, c < channels)
+        blend(running[0] + c * running_strides[0], center, rate, c < channels)
+        blend(running[1] + c * running_strides[1], unbiased, rate, c < channels)
     if len(running) > 2:  # noqa: SIM102, since only this test is made when the kernel is compiled
         if program == 0:
             tl.store(running[2], tl.load(running[2]) + 1)
+
+
+@writes("merged", "running")
+@triton.jit
+def merge_ranks(
+    program: tl.tensor,
+    moments: tl.tensor,
+    merged: tl.tuple,
+    running: tl.tuple,
+    running_strides: tl.tuple,
+    rate: tl.tensor,
+    eps: tl.tensor,
+    ranks: tl.tensor,
+    channels: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program per block of channels, which adds the ranks one by one to a running mean."""
+    c = block(program, BLOCK)
+    count = tl.zeros((BLOCK,), tl.float32)
+    mean, deviation = count, count  # squares would overflow long before these do
+    for rank in range(ranks):
+        place = moments + rank * 3 * channels + c
+        size = tl.load(place, c < channels, other=0)
+        distance = tl.load(place + channels, size > 0, other=0) - mean
+        total = tl.maximum(count + size, 1.0)
+        old, new = scalar.sqrt(scalar.div(count, total)), scalar.sqrt(scalar.div(size, total))
+        own = scalar.div(new, tl.load(place + 2 * channels, size > 0, other=1))
+        deviation = scalar.hypot(scalar.hypot(deviation * old, own), distance * (old * new))
+        mean += scalar.div(size, total) * distance
+        count += size
+    tl.store(merged[0] + c, mean, c < channels)
+    # Each rank's variance came with `eps` in it, and so does their mean.
+    tl.store(merged[1] + c, tl.where(count > 0, scalar.div(1.0, deviation), 0), c < channels)
+    tl.store(merged[2] + c, scalar.div(1.0, tl.maximum(count, 1.0)), c < channels)
+    if len(running) > 0:
+        variance = scalar.maximum(deviation * deviation - eps, 0.0)
+        unbiased = variance * scalar.div(count, tl.maximum(count - 1, 1.0))
+        blend(running[0] + c * running_strides[0], mean, rate, count > 0)
+        blend(running[1] + c * running_strides[1], unbiased, rate, count > 0)
 
 
 @writes("partial")
 @triton.jit
 def batch_gradient_sums(
     program: tl.tensor,
-    x: tl.tensor,
-    dy: tl.tensor,
-    strides: tl.tuple,
+    x: tl.tuple,
+    dy: tl.tuple,
     mean: tl.tensor,
     rstd: tl.tensor,
     partial: tl.tensor,
-    row_sizes: tl.tuple,
-    rows: tl.tensor,
-    channels: tl.tensor,
-    chunk: tl.tensor,
+    sizes: tl.tuple,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
     """A chunk's share of the gradients of the weight and the bias."""
-    part, c, first, end = chunk_of_rows(program, rows, channels, chunk, CHANNELS)
+    part, c, first, end = chunk_of_rows(program, sizes, CHANNELS)
+    channels = sizes[1]
     center = tl.load(mean + c, c < channels, other=0)
     scale = tl.load(rstd + c, c < channels, other=0)
     weight_lanes = tl.zeros((ROWS, CHANNELS), tl.float32)
@@ -210,8 +227,8 @@ def batch_gradient_sums(
     for start in range(first, end, ROWS):
         row = start + tl.arange(0, ROWS)[:, None]
         inside = (row < end) & (c < channels)
-        gradient = load_rows(dy, strides[1], row_sizes, row, c, inside)
-        distance = load_rows(x, strides[0], row_sizes, row, c, inside) - center
+        gradient = load_rows(dy, row, c, inside)
+        distance = load_rows(x, row, c, inside) - center
         weight_lanes += gradient * scale * distance
         bias_lanes += gradient
     partial += part * 2 * channels + c
@@ -233,42 +250,33 @@ def input_gradient(
     return (dy - dbias * share - (x - mean) * (rstd * dweight * share)) * (rstd * weight)
 
 
-def _plan_chunks(plan: Plan, kernel: Any, walked: list[Buffer], **args: Any) -> tuple[Buffer, int]:
+def _plan_chunks(
+    plan: Plan, kernel: Any, walked: dict[str, Buffer], **args: Any
+) -> tuple[Buffer, int]:
     """Launches a kernel that leaves two sums for each chunk and channel. Also returns the chunk."""
-    x = walked[0]
+    x = walked["x"]
     channels = x.shape[1]
     row_axes = [axis for axis in x.layout.order if axis != 1]
-    row_sizes, strides = merge_axes(x.shape, [y.strides for y in walked], row_axes)
+    row_sizes, strides = merge_axes(x.shape, [y.strides for y in walked.values()], row_axes)
     rows = math.prod(row_sizes)
     channels_fast = x.strides[1] == 1
     block_channels = fit(channels, (16, 32, 64)) if channels_fast else 4
-    block_rows = TILE // block_channels
+    height = TILE // block_channels
     across = cdiv(channels, block_channels)
     parts = min(4 * plan.target.multiprocessors // across, _MOST_PARTIALS // channels)
-    unit = max(block_rows, _ROW_UNIT)
-    chunk = cdiv(max(cdiv(rows, max(parts, 1)), 4 * block_rows), unit) * unit
-    chunk = min(chunk, 256 * block_rows)  # the first tile must stay a fair sample of its chunk
+    unit = max(height, _ROW_UNIT)
+    chunk = cdiv(max(cdiv(rows, max(parts, 1)), 4 * height), unit) * unit
+    chunk = min(chunk, 256 * height)  # the first tile must stay a fair sample of its chunk
     partial = plan.empty((cdiv(rows, chunk), 2, channels), float32)
     width = vector_width(x.dtype, channels if channels_fast else row_sizes[-1])
     row_width, channel_width = (1, width) if channels_fast else (width, 1)
-    plan.launch(
-        kernel,
-        partial.shape[0] * across,
-        joining=Joining(
-            by_rows(row_axes, chunk, across, x=x, dy=args.get("dy")), chunk // block_rows
-        ),
-        strides=tuple(
-            hint_strides((*s, y.strides[1]), width) for s, y in zip(strides, walked, strict=True)
-        ),
-        partial=partial,
-        row_sizes=(*row_sizes[:-1], Multiple(row_sizes[-1], row_width)),
-        rows=Multiple(rows, row_width),
-        channels=Multiple(channels, channel_width),
-        chunk=Multiple(chunk, block_rows),
-        ROWS=block_rows,
-        CHANNELS=block_channels,
-        **args,
-    )
+    hinted = (*row_sizes[:-1], Multiple(row_sizes[-1], row_width))
+    for (name, y), down in zip(walked.items(), strides, strict=True):
+        args[name] = y, hint_strides((*down, y.strides[1]), width), hinted
+    sizes = Multiple(rows, row_width), Multiple(channels, channel_width), Multiple(chunk, height)
+    args |= {"partial": partial, "sizes": sizes, "ROWS": height, "CHANNELS": block_channels}
+    joining = Joining(by_rows(row_axes, chunk, across, **walked), chunk // height)
+    plan.launch(kernel, partial.shape[0] * across, joining=joining, **args)
     return partial, chunk
 
 
@@ -280,34 +288,20 @@ def _per_channel(vector: Buffer, x: Buffer) -> Buffer:
     return vector.view((x.shape[1],) + (1,) * ones, vector.strides + (0,) * ones)
 
 
+def _running(running: tuple[Buffer, ...]) -> tuple[Any, ...]:
+    """The running statistics, and their strides."""
+    return running, tuple(max(vector.strides) for vector in running[:2])
+
+
 def plan_moments(
-    plan: Plan,
-    x: Buffer,
-    mean: Buffer,
-    rstd: Buffer,
-    new_weight: Buffer,
-    eps: Buffer,
-    running: tuple[Buffer, ...],
+    plan: Plan, x: Buffer, mean: Buffer, rstd: Buffer, eps: Buffer, rate: Buffer, *running: Buffer
 ) -> None:
     """Fills `mean`, and `rstd` with 1 / deviation. For the rest, see `plan_batch_norm`."""
     channels = x.shape[1]
-    partial, chunk = _plan_chunks(plan, batch_moments, [x], x=x)
-    plan.launch(
-        merge_moments,
-        cdiv(channels, 16),
-        partial=partial,
-        mean=mean,
-        rstd=rstd,
-        running=running,
-        running_strides=tuple(max(vector.strides) for vector in running[:2]),
-        new_weight=new_weight,
-        eps=eps,
-        rows=x.size // channels,
-        channels=Multiple(channels, vector_width(float32, channels)),
-        chunk=chunk,
-        PARTS=256,
-        CHANNELS=16,
-    )
+    partial, chunk = _plan_chunks(plan, batch_moments, {"x": x})
+    sizes = x.size // channels, Multiple(channels, vector_width(float32, channels)), chunk
+    operands = partial, mean, rstd, *_running(running), rate, eps
+    plan.launch(merge_moments, cdiv(channels, 16), *operands, sizes, PARTS=256, CHANNELS=16)
 
 
 def plan_normalize(
@@ -322,27 +316,42 @@ def plan_normalize(
 
 
 def plan_batch_norm(
-    plan: Plan,
-    x: Buffer,
-    weight: Buffer,
-    bias: Buffer,
-    new_weight: Buffer,
-    eps: Buffer,
-    running: tuple[Buffer, ...],
+    plan: Plan, x: Buffer, weight: Buffer, bias: Buffer, eps: Buffer, rate: Buffer, *running: Buffer
 ) -> tuple[Buffer, Buffer, Buffer]:
     """Returns the output, the mean and 1 / deviation.
 
-    `running` is empty, or a mean and a variance, which move towards the batch's by `new_weight`.
+    `running` is empty, or a mean and a variance, which move towards the batch's by `rate`.
     A third member counts the batches.
     """
     mean, rstd = (plan.empty(x.shape[1:2], float32) for _ in range(2))
-    plan_moments(plan, x, mean, rstd, new_weight, eps, running)
+    plan_moments(plan, x, mean, rstd, eps, rate, *running)
     return plan_normalize(plan, x, mean, rstd, weight, bias), mean, rstd
+
+
+def plan_local_moments(plan: Plan, x: Buffer, count: Buffer, eps: Buffer) -> Buffer:
+    """One rank's count of values, their mean and 1 / deviation, as (3, channels)."""
+    out = plan_copy(plan, count, plan.empty((3, x.shape[1]), float32))
+    if x.size:
+        mean, rstd = (out.view(x.shape[1:2], (1,), row * x.shape[1]) for row in (1, 2))
+        plan_moments(plan, x, mean, rstd, eps, eps)
+    return out
+
+
+def plan_merged_batch_norm(plan: Plan, x: Buffer, moments: Buffer, *rest: Buffer) -> Any:
+    """Normalises by all the ranks' local moments, as a row-major (ranks, 3, channels).
+
+    The rest is as in `plan_batch_norm`, but a fourth result is 1 / the count of all.
+    """
+    (weight, bias, eps, rate), (ranks, _, channels) = rest[:4], moments.shape
+    mean, rstd, share = merged = tuple(plan.empty((channels,), float32) for _ in range(3))
+    operands = moments, merged, *_running(rest[4:]), rate, eps
+    plan.launch(merge_ranks, cdiv(channels, 128), *operands, ranks, channels, BLOCK=128)
+    return plan_normalize(plan, x, mean, rstd, weight, bias), mean, rstd, share
 
 
 def plan_gradient_sums(plan: Plan, dy: Buffer, x: Buffer, mean: Buffer, rstd: Buffer) -> Buffer:
     """The gradients of the weight and the bias, as (2, channels)."""
-    partial, _ = _plan_chunks(plan, batch_gradient_sums, [x, dy], x=x, dy=dy, mean=mean, rstd=rstd)
+    partial, _ = _plan_chunks(plan, batch_gradient_sums, {"x": x, "dy": dy}, mean=mean, rstd=rstd)
     return plan_sum_parts(plan, partial, plan.empty((2, x.shape[1]), float32), float32)
 
 

@@ -30,10 +30,8 @@ def pack_blocks(
 ) -> None:
     """One program scales one block into the bucket. A tensor's last clears the gap after it."""
     index, size = own_block(program, sizes, firsts, BLOCK)
-    source, target = (
-        select(program, sources, firsts) + index,
-        select(program, targets, firsts) + index,
-    )
+    source = select(program, sources, firsts) + index
+    target = select(program, targets, firsts) + index
     if is_whole(program, sizes, firsts, BLOCK):
         tl.store(target, tl.load(source).to(tl.float32) * factor)
     else:
@@ -46,27 +44,19 @@ def _stretches(layouts: Sequence[Layout]) -> list[range]:
     return [range(start, end) for start, end in itertools.pairwise([0, *ends])]
 
 
-def plan_pack(
-    plan: Plan, tensors: Sequence[Buffer], layouts: Sequence[Layout], factor: Buffer
-) -> Buffer:
+def plan_pack(plan: Plan, factor: Buffer, *tensors: Buffer, layouts: Sequence[Layout]) -> Buffer:
     """A bucket with each tensor times `factor`, its elements in the order of its dense layout."""
     stretches = _stretches(layouts)
     bucket = plan.empty((stretches[-1].stop,), float32)
     dense = [plan_like(plan, x, Buffer(x.slot, y)) for x, y in zip(tensors, layouts, strict=True)]
     targets = [bucket.slice(0, stretch) for stretch in stretches]
     for batch in batches(dense):
-        batch.launch(
-            plan,
-            pack_blocks,
-            sources=batch.of(dense),
-            targets=batch.of(targets),
-            factor=factor,
-            ALIGNMENT=_ALIGNMENT,
-        )
+        ends = batch.of(dense), batch.of(targets)
+        batch.launch(plan, pack_blocks, *ends, factor=factor, ALIGNMENT=_ALIGNMENT)
     return bucket
 
 
-def unpacked(bucket: Buffer, layouts: Sequence[Layout]) -> tuple[Buffer, ...]:
+def plan_unpack(plan: Plan, bucket: Buffer, layouts: Sequence[Layout]) -> tuple[Buffer, ...]:
     """Views of the tensors in a bucket."""
     pairs = zip(layouts, _stretches(layouts), strict=True)
     return tuple(bucket.view(x.shape, x.strides, stretch.start) for x, stretch in pairs)

@@ -9,10 +9,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from .indexing import tile_of, tiling
+from .indexing import tiling
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .scalar import safe_mul, sigmoid, tanh
-from .tiles import offset
+from .tiles import offset, tile_of
 
 
 @triton.jit
@@ -57,10 +57,8 @@ def gru_backward(x: tl.tuple) -> tl.tuple:
     reset, stay, new = gru_gates(x)
     dh = x[7]
     dnew = dh * (1 - stay) * (1 - new * new)
-    dreset, dstay = (
-        safe_mul(dnew * reset * (1 - reset), x[5]),
-        dh * stay * (1 - stay) * (x[6] - new),
-    )
+    dreset = safe_mul(dnew * reset * (1 - reset), x[5])
+    dstay = dh * stay * (1 - stay) * (x[6] - new)
     return dreset, dstay, dnew, dreset, dstay, dnew * reset, dh * stay
 
 
@@ -102,13 +100,5 @@ def plan_cell(plan: Plan, cell: Any, inputs: Sequence[Buffer], outputs: Sequence
         return [(part, hint_strides(part.strides, width)) for part in cut]
 
     programs, tile = tiling(rows, columns)
-    plan.launch(
-        run_cell,
-        programs,
-        inputs=tuple(part for x in inputs for part in parts(x)),
-        outputs=tuple(part for y in outputs for part in parts(y)),
-        rows=rows,
-        columns=Multiple(columns, width),
-        CELL=cell,
-        **tile,
-    )
+    ends = (tuple(part for x in buffers for part in parts(x)) for buffers in (inputs, outputs))
+    plan.launch(run_cell, programs, *ends, rows, Multiple(columns, width), CELL=cell, **tile)

@@ -44,16 +44,6 @@ def plan_mix_channels(plan: Plan, x: Buffer, matrix: Matrix, shifts: tuple[float
     """`x @ matrix.T + shifts`, for channels that come last."""
     y, pixels = plan.empty((*x.shape[:-1], len(matrix)), x.dtype), math.prod(x.shape[:-1])
     sizes, (strides,) = merge_axes(x.shape, [x.strides], range(x.ndim - 1))
-    plan.launch(
-        mix_channels,
-        cdiv(pixels, _PIXELS),
-        x=x,
-        strides=hint_strides((x.strides[-1], *strides), 1),
-        y=y,
-        sizes=sizes,
-        pixels=pixels,
-        matrix=matrix,
-        shifts=shifts,
-        BLOCK=_PIXELS,
-    )
+    source, programs = (x, hint_strides((x.strides[-1], *strides), 1)), cdiv(pixels, _PIXELS)
+    plan.launch(mix_channels, programs, *source, y, sizes, pixels, matrix, shifts, BLOCK=_PIXELS)
     return y

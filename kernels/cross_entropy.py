@@ -12,7 +12,7 @@ from .joining import Joining, by_rows
 from .plan import Buffer, Plan, writes
 from .softmax import from_peak, load_block, peak_and_total, row_arguments, row_start
 from .target import cdiv
-from .tiles import block, report_fault
+from .tiles import block, report_fault, tile_of
 
 # Losses are counted in these units, so that no mean overflows. None is so small as to lose a bit.
 _UNIT = tl.constexpr(2.0**40)
@@ -126,9 +126,7 @@ def cross_entropy_backward(
     BLOCK: tl.constexpr,
 ) -> None:
     """Softmax less the target, one tile a program."""
-    across = tl.cdiv(width, BLOCK)
-    row = block(program // across, ROWS)[:, None]
-    column = block(program % across, BLOCK)[None, :]
+    row, column = tile_of(program, width, ROWS, BLOCK)
     inside = (row < rows) & (column < width)
     label = tl.load(row_start(labels, strides[1], row, row_sizes), row < rows, other=0).to(tl.int64)
     weight = tl.load(row_start(dloss, strides[2], row, row_sizes), row < rows, other=0)
@@ -138,9 +136,8 @@ def cross_entropy_backward(
     target = (column == label).to(tl.float32)
     if smoothing is not None:
         target = target * (1 - smoothing) + scalar.div(smoothing, width.to(tl.float32))
-    gradient = (libdevice.exp(from_peak(x, peak) - log_total) - target) * (
-        weight.to(tl.float32) * tl.load(scale)
-    )
+    gradient = libdevice.exp(from_peak(x, peak) - log_total) - target
+    gradient *= weight.to(tl.float32) * tl.load(scale)
     place = row_start(dlogits, strides[3], row, row_sizes) + column * strides[3][0]
     tl.store(place, tl.where(label == ignored, 0, gradient), inside)
 
@@ -150,10 +147,9 @@ def _row_arguments(logits: Buffer, *others: Buffer) -> dict[str, Any]:
     axis = logits.ndim - 1
     buffers = [logits]
     for x in others:
-        per_row = x.ndim < logits.ndim
-        buffers.append(
-            x.view(logits.shape, (*x.broadcast(logits.shape[:-1]).strides, 0)) if per_row else x
-        )
+        if x.ndim < logits.ndim:
+            x = x.view(logits.shape, (*x.broadcast(logits.shape[:-1]).strides, 0))
+        buffers.append(x)
     return row_arguments(buffers, axis, [*range(axis)])
 
 
@@ -172,34 +168,13 @@ def plan_cross_entropy(
     loss = plan.empty(labels.shape if reduction == "none" else (), logits.dtype)
     statistics, scale = plan.empty((2, labels.size), float32), plan.empty((), float32)
     partial = plan.empty((programs, 2), float32) if programs > 1 and reduction != "none" else None
-    plan.launch(
-        cross_entropy,
-        programs,
-        joining=Joining(by_rows(range(logits.ndim - 1), args["ROWS"], logits=logits)),
-        logits=logits,
-        labels=labels,
-        loss=loss,
-        statistics=statistics,
-        scale=scale,
-        partial=partial,
-        smoothing=smoothing,
-        ignored=ignored,
-        fault=plan.fault_flag("cross_entropy"),
-        REDUCTION=reduction,
-        **args,
-    )
+    args["joining"] = Joining(by_rows(range(logits.ndim - 1), args["ROWS"], logits=logits))
+    operands = logits, labels, loss, statistics, scale, partial, smoothing, ignored
+    fault = plan.fault_flag("cross_entropy")
+    plan.launch(cross_entropy, programs, *operands, fault, REDUCTION=reduction, **args)
     if partial:
         mean = reduction == "mean"
-        plan.launch(
-            sum_losses,
-            1,
-            partial=partial,
-            loss=loss,
-            scale=scale,
-            parts=programs,
-            MEAN=mean,
-            BLOCK=256,
-        )
+        plan.launch(sum_losses, 1, partial, loss, scale, parts=programs, MEAN=mean, BLOCK=256)
     return loss, statistics, scale
 
 
@@ -216,18 +191,8 @@ def plan_cross_entropy_backward(
     dlogits = plan.empty(logits.shape, logits.dtype, logits.layout.order)
     args = _row_arguments(logits, labels, dloss, dlogits)
     across = cdiv(logits.shape[-1], args["BLOCK"])
-    plan.launch(
-        cross_entropy_backward,
-        cdiv(args["rows"], args["ROWS"]) * across,
-        joining=Joining(by_rows(range(logits.ndim - 1), args["ROWS"], across, dlogits=dlogits)),
-        logits=logits,
-        labels=labels,
-        dloss=dloss,
-        dlogits=dlogits,
-        statistics=statistics,
-        scale=scale,
-        smoothing=smoothing,
-        ignored=ignored,
-        **args,
-    )
+    rows = by_rows(range(logits.ndim - 1), args["ROWS"], across, dlogits=dlogits)
+    operands = logits, labels, dloss, dlogits, statistics, scale, smoothing, ignored
+    programs = cdiv(args["rows"], args["ROWS"]) * across
+    plan.launch(cross_entropy_backward, programs, *operands, joining=Joining(rows), **args)
     return dlogits

@@ -33,7 +33,6 @@ def sum_paths(
     scores: tl.tensor,
     classes: tl.tensor,
     lengths: tl.tuple,
-    samples: tl.tensor,
     states: tl.tensor,
     frames: tl.tensor,
     fault: tl.tuple,
@@ -90,18 +89,7 @@ def plan_ctc(
     losses = plan.empty((samples,), float32)
     ending, starting = (plan.empty(scores.shape, float32, (0, 2, 1)) for _ in range(2))
     scores, classes, *counts = (plan_dense(plan, x) for x in (scores, classes, *lengths))
-    plan.launch(
-        sum_paths,
-        2 * samples,
-        sums=(ending, starting),
-        losses=losses,
-        scores=scores,
-        classes=classes,
-        lengths=tuple(counts),
-        samples=samples,
-        states=states,
-        frames=frames,
-        fault=plan.fault_flag("ctc_loss"),
-        BLOCK=128,
-    )
+    operands = (ending, starting), losses, scores, classes, tuple(counts)
+    fault = plan.fault_flag("ctc_loss")
+    plan.launch(sum_paths, 2 * samples, *operands, states, frames, fault, BLOCK=128)
     return losses, ending, starting

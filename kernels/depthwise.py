@@ -5,17 +5,18 @@ no tensor cores. Buffers have the axes (n, h, w, channel), and weights (r, s, ch
 """
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from .dtypes import TRITON_TYPES, DType, float32
-from .plan import Buffer, Multiple, Plan, hint_strides, writes
+from .plan import Buffer, Multiple, Plan, writes
 from .pointwise import Epilogue, constant_steps, operand_strides, run_chain
 from .pool import pixel_tile, pixel_tiling
 from .reduce import plan_sum_parts
 from .target import cdiv
-from .tiles import block, offset, repeat, unravel
+from .tiles import at, block, repeat, unravel
 from .window import Pair
 
 
@@ -34,7 +35,7 @@ def load_tap(
     h = origin[0] + i * stride[0] + r * dilation[0]
     w = origin[1] + j * stride[1] + s * dilation[1]
     inside = inside & ((h >= 0) & (h < image[0]) & (w >= 0) & (w < image[1]))
-    return tl.load(x[0] + offset((n, h, w, c), x[1]), inside, other=0)
+    return tl.load(at(x, (n, h, w, c)), inside, other=0)
 
 
 @writes("out")
@@ -60,11 +61,11 @@ def depthwise(
     total = tl.zeros((PIXELS, CHANNELS), tl.float32)
     for r in range(tap_sizes[0]):
         for s in range(tap_sizes[1]):
-            weight = tl.load(w[0] + offset((r, s, c), w[1]), c < channels, other=0)
+            weight = tl.load(at(w, (r, s, c)), c < channels, other=0)
             total += multiply(load_tap(x, (n, i, j, c), r, s, walk, exists), weight, OPERAND)
     inside = repeat(n < pixel_sizes[0], 3) + (c < channels,)
     result = run_chain((total.to(OPERAND),), operands, strides, (n, i, j, c), inside, STEPS)
-    tl.store(out[0] + offset((n, i, j, c), out[1]), result, exists)
+    tl.store(at(out, (n, i, j, c)), result, exists)
 
 
 @writes("partial")
@@ -92,14 +93,15 @@ def depthwise_weight_gradient(
     for start in range(part * chunk, tl.minimum(part * chunk + chunk, pixels), PIXELS):
         row = start + tl.arange(0, PIXELS)[:, None]
         pixel, inside = unravel(row, pixel_sizes) + (c,), (row < pixels) & (c < channels)
-        gradient = tl.load(dy[0] + offset(pixel, dy[1]), inside, other=0)
+        gradient = tl.load(at(dy, pixel), inside, other=0)
         lanes += multiply(load_tap(x, pixel, r, s, walk, inside), gradient, OPERAND)
     partial += program // across * channels + c
     tl.store(partial, tl.sum(lanes, 0, keep_dims=True), c < channels)
 
 
-def _operand(x: Buffer, width: int) -> tuple[Buffer, tuple[object, ...]]:
-    return x, hint_strides(x.strides, width)
+def _walk(x: Buffer, w: Buffer, y: Buffer, walk: tuple[Pair, ...], dtype: DType) -> dict[str, Any]:
+    sizes = {"pixel_sizes": y.shape[:3], "tap_sizes": w.shape[:2]}
+    return {"walk": (x.shape[1:3], *walk), **sizes, "OPERAND": TRITON_TYPES[dtype]}
 
 
 def plan_depthwise(
@@ -112,45 +114,22 @@ def plan_depthwise(
     dtype: DType,
 ) -> None:
     """Fills `out`. `walk` is the first tap's place, the stride and the dilation."""
-    programs, tile, width = pixel_tiling(out)
-    plan.launch(
-        depthwise,
-        programs,
-        x=_operand(x, width),
-        w=_operand(w, width),
-        out=_operand(out, width),
-        operands=epilogue.operands,
-        strides=tuple(operand_strides(y.strides, width) for y in epilogue.operands),
-        walk=(x.shape[1:3], *walk),
-        pixel_sizes=out.shape[:3],
-        tap_sizes=w.shape[:2],
-        OPERAND=TRITON_TYPES[dtype],
-        STEPS=constant_steps(epilogue.steps),
-        **tile,
-    )
+    programs, args = pixel_tiling(out, x=x, w=w, out=out)
+    strides = tuple(operand_strides(y.strides, args["channels"].of) for y in epilogue.operands)
+    args |= {"operands": epilogue.operands, "strides": strides} | _walk(x, w, out, walk, dtype)
+    plan.launch(depthwise, programs, STEPS=constant_steps(epilogue.steps), **args)
 
 
 def plan_depthwise_weight_gradient(
     plan: Plan, x: Buffer, dy: Buffer, dw: Buffer, walk: tuple[Pair, ...], dtype: DType
 ) -> None:
     """Fills `dw`."""
-    _, tile, width = pixel_tiling(dy)
+    _, tile = pixel_tiling(dy, x=x, dy=dy)
     pixels, programs = math.prod(dy.shape[:3]), math.prod(dw.shape[:2])
     programs *= cdiv(dy.shape[3], tile["CHANNELS"])
     chunk = plan.target.split(pixels, programs // 4, tile["PIXELS"], least=8 * tile["PIXELS"])
     partial = plan.empty((max(1, cdiv(pixels, chunk)), *dw.shape), float32)
-    plan.launch(
-        depthwise_weight_gradient,
-        partial.shape[0] * programs,
-        x=_operand(x, width),
-        dy=_operand(dy, width),
-        partial=partial,
-        walk=(x.shape[1:3], *walk),
-        pixel_sizes=dy.shape[:3],
-        tap_sizes=dw.shape[:2],
-        pixels=pixels,
-        chunk=Multiple(chunk, tile["PIXELS"]),
-        OPERAND=TRITON_TYPES[dtype],
-        **tile,
-    )
+    args = {"partial": partial, "pixels": pixels, "chunk": Multiple(chunk, tile["PIXELS"])}
+    args |= tile | _walk(x, dw, dy, walk, dtype)
+    plan.launch(depthwise_weight_gradient, partial.shape[0] * programs, **args)
     plan_sum_parts(plan, partial, dw, dtype)

@@ -60,8 +60,7 @@ def plan_mask(
 ) -> Buffer:
     """Bools that are set for the values to keep. The caller advances the counter afterwards."""
     out = plan.empty(shape, bool_, order)
-    stream = {"seed": seed, "counter": counter, "threshold": threshold}
     size = Multiple(out.size, vector_width(bool_, 4, out.size))
     programs = cdiv(out.size, 4 * _BLOCK)
-    plan.launch(draw_mask, programs, warps=2, stages=1, out=out, size=size, BLOCK=_BLOCK, **stream)
+    plan.launch(draw_mask, programs, out, seed, counter, threshold, size, BLOCK=_BLOCK, warps=2)
     return out

@@ -38,3 +38,8 @@ def working_dtype(dtype: DType) -> DType:
     if dtype in FLOATS:
         return float32
     return int64 if dtype == int64 else int32
+
+
+def total_dtype(dtype: DType) -> DType:
+    """That of a sum or a product: bools and small integers widen, and floats stay as they are."""
+    return dtype if dtype in FLOATS else working_dtype(dtype)

@@ -58,20 +58,13 @@ def plan_norm(plan: Plan, tensors: Sequence[Buffer], order: float) -> Buffer:
     """The norm of all the tensors as one vector, which is the norm of their blocks' norms."""
     combine = scalar.add if order in (0, 1, 2) else scalar.maximum if order > 0 else scalar.minimum
     power = None if math.isinf(order) or order in (1, 2) else float(order)
+    rule = {"COMBINE": combine, "NEUTRAL": math.inf if order < 0 else 0, "SQUARE": order == 2}
     dense = [plan_like(plan, x, x) for x in tensors]
     launches = list(batches(dense))
     partial, done = plan.empty((sum(batch.programs for batch in launches),), float32), 0
     for batch in launches:
-        batch.launch(
-            plan,
-            measure_blocks,
-            tensors=batch.of(dense),
-            partial=partial.slice(0, range(done, done + batch.programs)),
-            power=power,
-            COMBINE=combine,
-            NEUTRAL=math.inf if order < 0 else 0,
-            SQUARE=order == 2,
-        )
+        own = partial.slice(0, range(done, done + batch.programs))
+        batch.launch(plan, measure_blocks, batch.of(dense), partial=own, power=power, **rule)
         done += batch.programs
     if power:
         return plan_norm(plan, [partial], order) if done > 1 else partial.view((), ())
@@ -110,10 +103,8 @@ def map_blocks(
             number = tl.load(number)
         values = values + (number,)
     index, size = own_block(program, sizes, firsts, BLOCK)
-    source, target = (
-        select(program, sources, firsts) + index,
-        select(program, targets, firsts) + index,
-    )
+    source = select(program, sources, firsts) + index
+    target = select(program, targets, firsts) + index
     if is_whole(program, sizes, firsts, BLOCK):
         tl.store(target, FUNCTION(tl.load(source).to(tl.float32), *values))
     else:
@@ -128,12 +119,6 @@ def plan_map(
     dense = [plan_like(plan, x, x) for x in tensors]
     outs = tuple(plan.empty(x.shape, x.dtype, x.layout.order) for x in dense)
     for batch in batches(dense):
-        batch.launch(
-            plan,
-            map_blocks,
-            sources=batch.of(dense),
-            targets=batch.of(outs),
-            numbers=tuple(numbers),
-            FUNCTION=function,
-        )
+        ends = batch.of(dense), batch.of(outs)
+        batch.launch(plan, map_blocks, *ends, numbers=tuple(numbers), FUNCTION=function)
     return outs

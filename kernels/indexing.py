@@ -17,7 +17,7 @@ from .layout import Ints, broadcast_shapes, merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .pointwise import plan_dense
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, report_fault, unravel
+from .tiles import block, offset, report_fault, tile_of, unravel
 
 
 def index_dtype(count: int) -> DType:
@@ -52,35 +52,15 @@ def row_numbers(
     tl.store(out + place, tl.where(valid, row, -1), inside)
 
 
-def plan_row_numbers(plan: Plan, op: str, indices: Sequence[Buffer], bounds: Ints) -> Buffer:
+def plan_row_numbers(plan: Plan, *indices: Buffer, bounds: Ints, blamed: str) -> Buffer:
     """The rows that `indices` name in axes of the sizes `bounds`. Negative ones count back."""
-    shape = broadcast_shapes(op, *(index.shape for index in indices))
+    shape = broadcast_shapes(blamed, *(index.shape for index in indices))
     out = plan.empty(shape, index_dtype(math.prod(bounds)))
-    sizes, strides = merge_axes(
-        shape, [index.broadcast(shape).strides for index in indices], range(len(shape))
-    )
-    plan.launch(
-        row_numbers,
-        cdiv(out.size, TILE),
-        out=out,
-        indices=tuple(indices),
-        strides=tuple(strides),
-        sizes=sizes,
-        bounds=bounds,
-        count=out.size,
-        fault=plan.fault_flag(op),
-        BLOCK=TILE,
-    )
+    spread = [index.broadcast(shape).strides for index in indices]
+    sizes, strides = merge_axes(shape, spread, range(len(shape)))
+    walk, fault = (tuple(strides), sizes, bounds, out.size), plan.fault_flag(blamed)
+    plan.launch(row_numbers, cdiv(out.size, TILE), out, indices, *walk, fault, BLOCK=TILE)
     return out
-
-
-@triton.jit
-def tile_of(
-    program: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tuple:
-    """This program's rows and columns."""
-    tile, across = program, tl.cdiv(columns, COLUMNS)
-    return block(tile // across, ROWS)[:, None], block(tile % across, COLUMNS)[None, :]
 
 
 @triton.jit
@@ -137,9 +117,47 @@ def plan_take(plan: Plan, x: Buffer, rows: Buffer, axes: int) -> Buffer:
     rows = plan_dense(plan, rows)
     across = cdiv(math.prod(x.shape[axes:]), tile["COLUMNS"])
     joining = Joining(by_rows(range(rows.ndim), tile["ROWS"], across, out=out, rows=rows))
-    args = {"out": out, "x": source, "rows": rows, "count": rows.size, "columns": columns, **tile}
-    plan.launch(take, programs, joining=joining, **args)
+    plan.launch(take, programs, out, source, rows, rows.size, columns, joining=joining, **tile)
     return out
+
+
+@writes("out", "fault")
+@triton.jit
+def put_row(
+    program: tl.tensor,
+    out: tl.tuple,
+    value: tl.tuple,
+    indices: tl.tuple,
+    sizes: tl.tuple,
+    count: tl.tensor,
+    fault: tl.tuple,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program copies a block of the row. An index comes with its axis's size and stride."""
+    place = block(program, BLOCK)
+    inside, target = place < count, out[0]
+    valid = inside
+    for axis in tl.static_range(len(indices)):
+        source, bound, stride = indices[axis]
+        index = tl.load(source).to(tl.int64)
+        index += tl.where(index < 0, bound, 0)
+        valid = valid & (index >= 0) & (index < bound)
+        target += index * stride
+    report_fault(fault, inside & ~valid)
+    coordinates = unravel(place, sizes)
+    row = tl.load(value[0] + offset(coordinates, value[1]), inside)
+    tl.store(target + offset(coordinates, out[1]), row, valid)
+
+
+def plan_put_row(plan: Plan, x: Buffer, indices: Sequence[Buffer], value: Buffer) -> None:
+    """x[indices] = value, with an index for each leading axis. `value` ends in the row's axes."""
+    axes = len(indices)
+    strides = x.strides[axes:], value.strides[value.ndim - (x.ndim - axes) :]
+    sizes, (out_strides, value_strides) = merge_axes(x.shape[axes:], strides, range(x.ndim - axes))
+    out, source = (x, hint_strides(out_strides, 1)), (value, hint_strides(value_strides, 1))
+    picks = tuple(zip(indices, x.shape, x.strides, strict=False))
+    programs, fault = cdiv(value.size, TILE), plan.fault_flag("indexing")
+    plan.launch(put_row, programs, out, source, picks, sizes, value.size, fault, BLOCK=TILE)
 
 
 @writes("places")
@@ -166,9 +184,7 @@ def plan_last_places(plan: Plan, rows: Buffer, shape: Ints) -> Buffer:
     """For each row of `shape`, the last place in `rows` that names it, or -1."""
     out, rows = plan.empty(shape, index_dtype(rows.size)), plan_dense(plan, rows)
     plan.launch(clear_places, cdiv(out.size, TILE), places=out, size=out.size, BLOCK=TILE)
-    plan.launch(
-        note_places, cdiv(rows.size, TILE), places=out, rows=rows, count=rows.size, BLOCK=TILE
-    )
+    plan.launch(note_places, cdiv(rows.size, TILE), out, rows, rows.size, BLOCK=TILE)
     return out
 
 
@@ -195,12 +211,11 @@ def list_set(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program lists a block's set elements, after those of the blocks before it."""
-    number = program
     before = tl.zeros((BLOCK,), size.dtype)
-    for start in range(0, number, BLOCK):
+    for start in range(0, program, BLOCK):
         earlier = start + tl.arange(0, BLOCK)
-        before += tl.load(counts + earlier, earlier < number, other=0)
-    row = block(number, BLOCK)
+        before += tl.load(counts + earlier, earlier < program, other=0)
+    row = block(program, BLOCK)
     is_set = tl.load(mask + row, row < size, other=0).to(tl.int32)
     place = tl.sum(before) + tl.cumsum(is_set) - 1
     listed = (is_set != 0) & (place < count)  # the tuner runs it on a mask that nobody has counted
@@ -213,7 +228,6 @@ def plan_nonzero(plan: Plan, mask: Buffer, count: int) -> tuple[Buffer, Buffer]:
     dtype, blocks = index_dtype(mask.size), cdiv(mask.size, TILE)
     rows, places = plan.empty((count,), dtype), plan.empty(mask.shape, dtype)
     counts, mask = plan.empty((blocks,), int32), plan_dense(plan, mask)
-    shared: dict[str, Any] = {"counts": counts, "mask": mask, "size": mask.size, "BLOCK": TILE}
-    plan.launch(count_set, blocks, **shared)
-    plan.launch(list_set, blocks, rows=rows, places=places, count=count, **shared)
+    plan.launch(count_set, blocks, counts, mask, mask.size, BLOCK=TILE)
+    plan.launch(list_set, blocks, rows, places, counts, mask, mask.size, count, BLOCK=TILE)
     return rows, places

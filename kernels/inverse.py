@@ -5,6 +5,7 @@ is left. The steps write by columns, so that the search for a pivot reads along 
 """
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -56,9 +57,8 @@ def eliminate(
     lead = scalar.div(lead, augmented(matrix, pivot, step * 0, pivot < size))
     source = tl.where(row == pivot, step, row)  # the pivot's row and the step's change places
     factor = augmented(matrix, source, step * 0, row < size)
-    result = tl.where(
-        row == step, lead, augmented(matrix, source, column + 1, inside) - factor * lead
-    )
+    rest = augmented(matrix, source, column + 1, inside) - factor * lead
+    result = tl.where(row == step, lead, rest)
     tl.store(new[0] + number * new[1] + column * size + row, result, inside)
 
 
@@ -70,19 +70,13 @@ def plan_inverse(plan: Plan, x: Buffer) -> Buffer:
         return out
     old, side = plan_reshape(plan, x, (count, size, size)), fit(size, (8, 32))
     turns = [plan.empty((count, size, 2 * size), float32, (0, 2, 1)) for _ in range(2)]
+    tile: dict[str, Any] = {"BLOCK": side, "SEARCH": side * side // 2, "warps": side // 8}
     for step in range(size):
         width = 2 * size - step - 1
         new = turns[step % 2].slice(2, range(width)) if width > size else out
-        plan.launch(
-            eliminate,
-            count * cdiv(width, side) * cdiv(size, side),
-            old=(old, hint_strides(old.strides, 1), old.shape[2]),
-            new=(new, new.strides[0] if width > size else size * size),
-            size=size,
-            step=step,
-            BLOCK=side,
-            SEARCH=side * side // 2,
-            warps=side // 8,
-        )
+        source = old, hint_strides(old.strides, 1), old.shape[2]
+        target = new, new.strides[0] if width > size else size * size
+        programs = count * cdiv(width, side) * cdiv(size, side)
+        plan.launch(eliminate, programs, source, target, size, step, **tile)
         old = new
     return out

@@ -10,7 +10,7 @@ import triton.language as tl
 from .layout import merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, unravel
+from .tiles import at, tile_of, unravel
 
 _PIECES = 8  # in one launch. Each has its own code, so more would compile slowly.
 
@@ -30,14 +30,12 @@ def copy_pieces(
     for i in tl.static_range(len(shapes)):
         rows, columns, row_sizes = shapes[i]
         source, target = sources[i], targets[i]
-        across = tl.cdiv(columns, COLUMNS)
-        tiles = tl.cdiv(rows, ROWS) * across
+        tiles = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS)
         if (tile >= 0) & (tile < tiles):
-            row = block(tile // across, ROWS)[:, None]
-            column = block(tile % across, COLUMNS)[None, :]
+            row, column = tile_of(tile, columns, ROWS, COLUMNS)
             where, inside = unravel(row, row_sizes) + (column,), (row < rows) & (column < columns)
-            values = tl.load(source[0] + offset(where, source[1]), inside, other=0)
-            tl.store(target[0] + offset(where, target[1]), values, inside)
+            values = tl.load(at(source, where), inside, other=0)
+            tl.store(at(target, where), values, inside)
         tile -= tiles
 
 
@@ -62,6 +60,5 @@ def plan_concat(plan: Plan, sources: Sequence[Buffer], axis: int, out: Buffer) -
         columns = fit(max(shape[1].value for shape in shapes), (4, 32, 128, TILE))
         rows = TILE // columns
         programs = sum(cdiv(shape[0], rows) * cdiv(shape[1].value, columns) for shape in shapes)
-        ends: dict[str, Any] = {"sources": reads, "targets": targets}
-        plan.launch(copy_pieces, programs, shapes=shapes, **ends, ROWS=rows, COLUMNS=columns)
+        plan.launch(copy_pieces, programs, shapes, reads, targets, ROWS=rows, COLUMNS=columns)
     return out

@@ -233,12 +233,8 @@ def _arguments(axes: int, center: bool, **operands: Buffer | None) -> dict[str, 
     width, vector = math.prod(column_sizes), vector_width(x.dtype, column_sizes[-1])
     hinted_sizes = (*column_sizes[:-1], Multiple(column_sizes[-1], vector))
     columns = fit(width, (32, 128, 512, 1024, _LONGEST_BLOCK))
-    return {
-        **operands,
-        **{
-            name: (y, hint_strides(down[i] + along[i], vector))
-            for i, (name, y) in enumerate(given.items())
-        },
+    hinted = {name: hint_strides(down[i] + along[i], vector) for i, name in enumerate(given)}
+    return {name: y and (y, hinted[name]) for name, y in operands.items()} | {
         "shape": (math.prod(row_sizes), Multiple(width, vector), row_sizes, hinted_sizes),
         "CENTER": center,
         "LONG": width > _LONGEST_BLOCK,
@@ -262,15 +258,8 @@ def plan_layer_norm(
     args = _arguments(axes, center, x=x, y=y, weight=weight, bias=bias)
     rows = args["shape"][0]
     statistics = plan.empty((2, rows), float32)
-    joining = Joining(by_rows(_row_axes(x, axes), args["ROWS"], x=x, y=y))
-    plan.launch(
-        layer_norm,
-        cdiv(rows, args["ROWS"]),
-        joining=joining,
-        statistics=statistics,
-        eps=eps,
-        **args,
-    )
+    args["joining"] = Joining(by_rows(_row_axes(x, axes), args["ROWS"], x=x, y=y))
+    plan.launch(layer_norm, cdiv(rows, args["ROWS"]), statistics=statistics, eps=eps, **args)
     return y, statistics
 
 

@@ -35,17 +35,7 @@ def plan_judge(
 ) -> Buffer:
     """Sets the two flags, and returns what unscales the gradients: 0 if they are of no use."""
     factor = plan.empty((), float32)
-    plan.launch(
-        judge,
-        1,
-        warps=1,
-        skip=skip,
-        overflowed=overflowed,
-        scale=scale,
-        largest=largest,
-        stands=stands,
-        factor=factor,
-    )
+    plan.launch(judge, 1, skip, overflowed, scale, largest, stands, factor, warps=1)
     return factor
 
 
@@ -65,8 +55,7 @@ def adjust(
     tl.store(overflowed, tl.zeros_like(bad))
 
 
-def plan_adjust(plan: Plan, state: tuple[Buffer, ...], settings: tuple[Buffer, ...]) -> None:
+def plan_adjust(plan: Plan, *inputs: Buffer) -> tuple[()]:
     """Moves (scale, good steps, overflowed) on by a step, given (growth, backoff, interval)."""
-    plan.launch(
-        adjust, 1, warps=1, state=state, settings=settings, least=LEAST_SCALE, most=MOST_SCALE
-    )
+    plan.launch(adjust, 1, inputs[:3], inputs[3:], LEAST_SCALE, MOST_SCALE, warps=1)
+    return ()

@@ -71,12 +71,10 @@ class Batch:
     def of(self, tensors: Sequence[Buffer]) -> tuple[Buffer, ...]:
         return self.padded([tensors[i] for i in self.places])
 
-    def launch(self, plan: Plan, kernel: Any, **args: Any) -> None:
+    def launch(self, plan: Plan, kernel: Any, *leading: Any, **args: Any) -> None:
         firsts = [0, *itertools.accumulate(cdiv(size, self.block) for size in self.sizes)]
-        sizes = self.padded(self.sizes)
-        plan.launch(
-            kernel, self.programs, sizes=sizes, firsts=self.padded(firsts), BLOCK=self.block, **args
-        )
+        args |= {"sizes": self.padded(self.sizes), "firsts": self.padded(firsts)}
+        plan.launch(kernel, self.programs, *leading, **args, BLOCK=self.block)
 
 
 def batches(tensors: Sequence[Buffer]) -> Iterator[Batch]:

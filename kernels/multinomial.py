@@ -1,14 +1,13 @@
 """Draws indices in proportion to weights. One program takes a row, from its check to its draws."""
 
 import math
-from typing import Any
 
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
 from . import scalar
-from .dtypes import DType, float32, int32, int64
+from .dtypes import float32, int32, int64
 from .plan import Buffer, Plan, writes
 from .random import unit, words
 from .target import TILE, fit
@@ -102,9 +101,8 @@ def search_sums(
     peak, total = checked_peak(weights, program, 1, fault, BLOCK), tl.zeros((), tl.int64)
     keys += program * width
     for first in range(0, width, BLOCK):
-        terms = (shares_of(load_weights(weights, program, first + lanes), peak) * 2.0**31).to(
-            tl.int64
-        )
+        shares = shares_of(load_weights(weights, program, first + lanes), peak)
+        terms = (shares * 2.0**31).to(tl.int64)
         tl.store(keys + first + lanes, total + tl.cumsum(terms), first + lanes < width)
         total += tl.sum(terms)
     tl.debug_barrier()
@@ -121,39 +119,23 @@ def search_sums(
         tl.store(drawn + index, low, inside)
 
 
-def _plan(
-    plan: Plan, kernel: Any, weights: Buffer, dtype: DType, count: int, **args: Any
+def plan_multinomial(
+    plan: Plan, seed: Buffer, counter: Buffer, weights: Buffer, count: int, replacement: bool
 ) -> tuple[Buffer, Buffer]:
+    """The draws, and the running sums or the keys from which they were made.
+
+    If draws without replacement are too many it makes none, and the caller takes the indices of the
+    largest keys.
+    """
     *rows, width = weights.shape
-    drawn, keys = plan.empty((*rows, count), int32), plan.empty(weights.shape, dtype)
-    plan.launch(
-        kernel,
-        math.prod(rows),
-        weights=(weights, (0, *weights.strides)[-2:], width),
-        drawn=drawn,
-        keys=keys,
-        fault=plan.fault_flag("multinomial"),
-        count=count,
-        **args,
-    )
+    block = fit(max(width, count), (128, TILE))
+    picks = count if replacement or count <= max(16, _MOST_BLOCKS * block // width) else 0
+    drawn = plan.empty((*rows, picks), int32)
+    keys = plan.empty(weights.shape, int64 if replacement else float32)
+    source, fault = (weights, (0, *weights.strides)[-2:], width), plan.fault_flag("multinomial")
+    shared = math.prod(rows), source, drawn, keys, seed, counter, fault
+    if replacement:
+        plan.launch(search_sums, *shared, count=count, halvings=width.bit_length(), BLOCK=block)
+    else:
+        plan.launch(race, *shared, needed=count, count=picks, BLOCK=block)
     return drawn, keys
-
-
-def plan_race(
-    plan: Plan, seed: Buffer, counter: Buffer, weights: Buffer, count: int
-) -> tuple[Buffer, Buffer]:
-    """Draws without replacement, and the keys. If the draws are too many it makes none, and the
-    caller takes the indices of the largest keys."""
-    block = fit(weights.shape[-1], (128, TILE))
-    picks = count if count <= max(16, _MOST_BLOCKS * block // weights.shape[-1]) else 0
-    args = {"seed": seed, "counter": counter, "needed": count, "BLOCK": block}
-    return _plan(plan, race, weights, float32, picks, **args)
-
-
-def plan_with_replacement(
-    plan: Plan, seed: Buffer, counter: Buffer, weights: Buffer, count: int
-) -> tuple[Buffer, Buffer]:
-    """The draws, and the running sums in which they were looked up."""
-    width = weights.shape[-1]
-    args = {"seed": seed, "counter": counter, "BLOCK": fit(max(width, count), (128, TILE))}
-    return _plan(plan, search_sums, weights, int64, count, halvings=width.bit_length(), **args)

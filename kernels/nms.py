@@ -4,8 +4,6 @@ Boxes are settled in stages. All of a stage's overlaps are found at once, as bit
 over those bits is sequential, and it stays in the registers of one warp.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -58,9 +56,8 @@ def find_rivals(
         lost |= (kept & close).to(tl.int32)
     tl.store(beaten + place, tl.max(lost))
     close = overlap(box, load_boxes(boxes, first + lanes, lanes < place)) > threshold
-    tl.store(
-        rivals + place * _BITS + word, tl.sum((close & (lanes < place)).to(tl.int32) << bit, 1)
-    )
+    bits = (close & (lanes < place)).to(tl.int32) << bit
+    tl.store(rivals + place * _BITS + word, tl.sum(bits, 1))
 
 
 @writes("keep")
@@ -90,7 +87,6 @@ def plan_nms(plan: Plan, boxes: Buffer, threshold: Buffer) -> Buffer:
     rivals, beaten = plan.empty((stage, _BITS.value), int32), plan.empty((stage,), int32)
     for first in range(0, total, stage):
         count = min(stage, total - first)
-        shared: dict[str, Any] = {"rivals": rivals, "beaten": beaten, "keep": keep, "first": first}
-        plan.launch(find_rivals, count, boxes=boxes, threshold=threshold, **shared)
-        plan.launch(settle, 1, warps=1, count=count, **shared)
+        plan.launch(find_rivals, count, rivals, beaten, boxes, keep, threshold, first)
+        plan.launch(settle, 1, keep, rivals, beaten, first, count, warps=1)
     return keep

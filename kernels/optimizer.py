@@ -225,13 +225,6 @@ def plan_update(
             firsts = tuple(range(len(steps)))
             plan.launch(count_step, len(chosen), warps=1, steps=steps, firsts=firsts, skip=skip)
         rows = [(m.parameter, *m.state) for m in chosen]
-        batch.launch(
-            plan,
-            update,
-            gradients=batch.padded([plan_like(plan, m.gradient, m.parameter) for m in chosen]),
-            tensors=tuple(batch.padded(column) for column in zip(*rows, strict=True)),
-            steps=steps,
-            settings=settings,
-            skip=skip,
-            RULE=rule,
-        )
+        grads = batch.padded([plan_like(plan, m.gradient, m.parameter) for m in chosen])
+        tensors = tuple(batch.padded(column) for column in zip(*rows, strict=True))
+        batch.launch(plan, update, grads, tensors, steps, settings=settings, skip=skip, RULE=rule)

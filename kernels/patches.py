@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from .dtypes import TRITON_TYPES, working_dtype
-from .plan import Buffer, Plan, hint_strides, writes
+from .plan import Buffer, Plan, writes
 from .pool import pixel_tile, pixel_tiling
-from .tiles import offset
+from .tiles import at
 from .window import CHANNELS_LAST, Pair, Window
 
 _PATCH_ORDER = (0, 2, 3, 4, 5, 1)  # of (N, C, H', W', kh, kw): a patch's taps, then its channels
@@ -35,8 +35,8 @@ def unfold(
             h = i * stride[0] - padding[0] + r * dilation[0]
             w = j * stride[1] - padding[1] + s * dilation[1]
             inside = exists & ((h >= 0) & (h < image[1]) & (w >= 0) & (w < image[2]))
-            value = tl.load(x[0] + offset((n, h, w, c), x[1]), inside, other=0)
-            tl.store(patches[0] + offset((n, i, j, r, s, c), patches[1]), value, exists)
+            value = tl.load(at(x, (n, h, w, c)), inside, other=0)
+            tl.store(at(patches, (n, i, j, r, s, c)), value, exists)
 
 
 @triton.jit
@@ -68,9 +68,9 @@ def fold(
         i, in_column = window_at(h + padding[0] - r * dilation[0], stride[0], positions[1])
         for s in range(size[1]):
             j, in_row = window_at(w + padding[1] - s * dilation[1], stride[1], positions[2])
-            place = patches[0] + offset((n, i, j, r, s, c), patches[1])
+            place = at(patches, (n, i, j, r, s, c))
             total += tl.load(place, exists & (in_column & in_row), other=0).to(WORKING)
-    tl.store(x[0] + offset((n, h, w, c), x[1]), total, exists)
+    tl.store(at(x, (n, h, w, c)), total, exists)
 
 
 def _launch(
@@ -78,18 +78,9 @@ def _launch(
 ) -> None:
     x, patches = x.permute(CHANNELS_LAST), patches.permute(_PATCH_ORDER)
     corners = patches.permute((0, 1, 2, 5))
-    programs, tile, width = pixel_tiling(corners if kernel is unfold else x)
-    plan.launch(
-        kernel,
-        programs,
-        x=(x, hint_strides(x.strides, width)),
-        patches=(patches, hint_strides(patches.strides, width)),
-        image=x.shape[:3],
-        positions=patches.shape[:3],
-        window=tuple(window),
-        **tile,
-        **more,
-    )
+    programs, args = pixel_tiling(corners if kernel is unfold else x, x=x, patches=patches)
+    args |= {"image": x.shape[:3], "positions": patches.shape[:3], "window": tuple(window)}
+    plan.launch(kernel, programs, **args, **more)
 
 
 def plan_unfold(plan: Plan, x: Buffer, window: Window) -> Buffer:

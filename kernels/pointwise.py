@@ -104,9 +104,8 @@ def takes_epilogue(planner: Callable[..., Buffer]) -> Callable[..., Buffer]:
 
 def operand_strides(strides: Ints, width: int) -> tuple[Const | Multiple | None, ...]:
     """An operand's strides as `run_chain` takes them, with None where it is broadcast."""
-    return tuple(
-        h if s else None for s, h in zip(strides, hint_strides(strides, width), strict=True)
-    )
+    hinted = hint_strides(strides, width)
+    return tuple(hint if s else None for s, hint in zip(strides, hinted, strict=True))
 
 
 @triton.jit
@@ -189,9 +188,8 @@ def _tiled(buffers: Sequence[Buffer], sizes: Ints, strides: Sequence[Ints]) -> V
     width = vector_width(narrowest, columns)
     row_width = vector_width(narrowest, row_sizes[-1]) if any(s[-2] == 1 for s in strides) else 1
     across = cdiv(columns, tile_columns)
-    seen = [
-        x.view((*(row_sizes or [1]), columns), s) for x, s in zip(buffers, strides, strict=True)
-    ]
+    shape = (*(row_sizes or [1]), columns)
+    seen = [x.view(shape, s) for x, s in zip(buffers, strides, strict=True)]
     walk = (range(len(row_sizes)), tile_rows, across) if row_sizes else ([1], tile_columns, 1)
     hinted = (operand_strides(s, row_width if s[-2] == 1 else width) for s in strides[1:])
     args = {

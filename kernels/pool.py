@@ -24,7 +24,7 @@ from .pointwise import (
 )
 from .rescaling import add_twice, mean_of
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, repeat, unravel
+from .tiles import at, repeat, tile_of, unravel
 from .window import CHANNELS_LAST, Window
 
 # What is taken from a window. PICK takes the tap that won an earlier MAX.
@@ -40,9 +40,7 @@ def pixel_tile(
     CHANNELS: tl.constexpr,
 ) -> tl.tuple:
     """This program's (n, h, w, c), and the mask of those that exist."""
-    across = tl.cdiv(channels, CHANNELS)
-    pixel = block(program // across, PIXELS)[:, None]
-    c = block(program % across, CHANNELS)[None, :]
+    pixel, c = tile_of(program, channels, PIXELS, CHANNELS)
     n, h, w = unravel(pixel, sizes)
     return n, h, w, c, (n < sizes[0]) & (c < channels)
 
@@ -66,10 +64,8 @@ def pool(
     program: tl.tensor,
     operands: tl.tuple,
     strides: tl.tuple,
-    y: tl.tensor,
-    y_strides: tl.tuple,
-    winners: tl.tensor,
-    winner_strides: tl.tuple,
+    y: tl.tuple,
+    winners: tl.tuple | None,
     image: tl.tuple,
     pooled: tl.tuple,
     window: tl.tuple,
@@ -89,7 +85,7 @@ def pool(
     result = tl.full((PIXELS, CHANNELS), -float("inf") if MODE == MAX else 0, tl.float32)
     reduced = result
     if MODE == PICK:
-        winner = tl.load(winners + offset((n, i, j, c), winner_strides), exists, other=0)
+        winner = tl.load(at(winners, (n, i, j, c)), exists, other=0)
     else:  # the first tap on the image wins if all are -inf
         first = tl.maximum(-top, 0) * size[1] + tl.maximum(-left, 0)
         winner = tl.broadcast_to(first.to(tl.int32), (PIXELS, CHANNELS))
@@ -108,24 +104,21 @@ def pool(
         else:
             result, reduced = add_twice((result, reduced), value)
     if MODE == MAX:
-        tl.store(winners + offset((n, i, j, c), winner_strides), winner, exists)
+        tl.store(at(winners, (n, i, j, c)), winner, exists)
     elif MODE != PICK:
         result = mean_of((result, reduced), divisor(top, left, image[1:], size, MODE))
-    tl.store(y + offset((n, i, j, c), y_strides), result, exists)
+    tl.store(at(y, (n, i, j, c)), result, exists)
 
 
 @writes("x")
 @triton.jit
 def unpool(
     program: tl.tensor,
-    x: tl.tensor,
-    x_strides: tl.tuple,
+    x: tl.tuple,
     operands: tl.tuple,
     strides: tl.tuple,
-    y: tl.tensor,
-    y_strides: tl.tuple,
-    winners: tl.tensor,
-    winner_strides: tl.tuple,
+    y: tl.tuple,
+    winners: tl.tuple | None,
     image: tl.tuple,
     pooled: tl.tuple,
     window: tl.tuple,
@@ -149,44 +142,44 @@ def unpool(
         top, left = i * stride[0] - padding[0], j * stride[1] - padding[1]
         covers = (i >= 0) & (i < pooled[1]) & (h - top < size[0])
         covers = exists & (covers & (j >= 0) & (j < pooled[2]) & (w - left < size[1]))
-        share = tl.load(y + offset((n, i, j, c), y_strides), covers, other=0).to(tl.float32)
+        share = tl.load(at(y, (n, i, j, c)), covers, other=0).to(tl.float32)
         if MODE == PICK:
-            winner = tl.load(winners + offset((n, i, j, c), winner_strides), covers, other=0)
+            winner = tl.load(at(winners, (n, i, j, c)), covers, other=0)
             total += tl.where(winner == (h - top) * size[1] + (w - left), share, 0)
         else:
             total += scalar.div(share, divisor(top, left, image[1:], size, MODE))
     where, inside = (n, h, w, c), repeat(n < image[0], 3) + (c < channels,)
-    result = run_chain((total.to(y.dtype.element_ty),), operands, strides, where, inside, STEPS)
-    tl.store(x + offset(where, x_strides), result, exists)
+    result = run_chain((total.to(y[0].dtype.element_ty),), operands, strides, where, inside, STEPS)
+    tl.store(at(x, where), result, exists)
 
 
-def pixel_tiling(x: Buffer) -> tuple[int, dict[str, Any], int]:
-    """For `pixel_tile` over (n, h, w, c): the programs, its arguments, and the vector width."""
-    *pixels, channels = x.shape
-    width, across = vector_width(x.dtype, channels), fit(channels, (4, 16, 32, 64))
-    arguments = {
-        "channels": Multiple(channels, width),
-        "PIXELS": TILE // across,
-        "CHANNELS": across,
-    }
-    return cdiv(math.prod(pixels), TILE // across) * cdiv(channels, across), arguments, width
+def pixel_tiling(tiled: Buffer, **operands: Buffer | None) -> tuple[int, dict[str, Any]]:
+    """The programs and the arguments for `pixel_tile` over the (n, h, w, c) of `tiled`.
+
+    Each operand joins the arguments as (pointer, strides), or as None.
+    """
+    *pixels, channels = tiled.shape
+    width, across = vector_width(tiled.dtype, channels), fit(channels, (4, 16, 32, 64))
+    args = {"channels": Multiple(channels, width), "PIXELS": TILE // across, "CHANNELS": across}
+    args |= {name: x and (x, hint_strides(x.strides, width)) for name, x in operands.items()}
+    return cdiv(math.prod(pixels), TILE // across) * cdiv(channels, across), args
+
+
+def channels_last(**images: Buffer | None) -> dict[str, Any]:
+    """Each (N, C, H, W) as (n, h, w, c)."""
+    return {name: x and x.permute(CHANNELS_LAST) for name, x in images.items()}
 
 
 def _arguments(
-    mode: Any, x: Buffer, y: Buffer, winners: Buffer | None, window: Window, chain: Chain | Epilogue
+    mode: Any, x: Buffer, y: Buffer, window: Window, chain: Chain | Epilogue
 ) -> dict[str, Any]:
     """What both kernels take. `x` is the larger image, to which the chain's operands broadcast."""
     width = vector_width(y.dtype, y.shape[1])
-    y, winners = y.permute(CHANNELS_LAST), winners and winners.permute(CHANNELS_LAST)
     return {
         "operands": chain.operands,
         "strides": tuple(operand_strides(z.strides, width) for z in _pixels(x, chain)),
-        "y": y,
-        "y_strides": hint_strides(y.strides, width),
-        "winners": winners,
-        "winner_strides": winners and hint_strides(winners.strides, width),
         "image": x.permute(CHANNELS_LAST).shape[:3],
-        "pooled": y.shape[:3],
+        "pooled": y.permute(CHANNELS_LAST).shape[:3],
         "window": window[:3],
         "MODE": mode.value,
         "STEPS": constant_steps(chain.steps),
@@ -200,14 +193,11 @@ def _pixels(x: Buffer, chain: Chain | Epilogue) -> list[Buffer]:
 def _launch_pool(
     mode: Any, y: Buffer, winners: Buffer | None, window: Window, plan: Plan, prologue: Chain
 ) -> None:
-    programs, tile, _ = pixel_tiling(y.permute(CHANNELS_LAST))
-    args = _arguments(mode, prologue.out, y, winners, window, prologue)
-    plan.launch(pool, programs, **args, **tile)
+    programs, tile = pixel_tiling(y.permute(CHANNELS_LAST), **channels_last(y=y, winners=winners))
+    plan.launch(pool, programs, **_arguments(mode, prologue.out, y, window, prologue), **tile)
 
 
-def plan_pool(
-    plan: Plan, mode: Any, x: Buffer, window: Window, winners: Buffer | None = None
-) -> Buffer:
+def plan_pool(plan: Plan, x: Buffer, winners: Buffer | None, window: Window, mode: Any) -> Buffer:
     """Pools (N, C, H, W). MAX fills `winners` and PICK reads it."""
     y = plan.empty((*x.shape[:2], *window.positions(*x.shape[2:])), x.dtype, CHANNELS_LAST)
     first, launch = len(plan.launches), partial(_launch_pool, mode, y, winners, window)
@@ -220,31 +210,25 @@ def plan_max_pool(plan: Plan, x: Buffer, window: Window) -> tuple[Buffer, Buffer
     """The maxima, and the tap at which each was found."""
     shape = (*x.shape[:2], *window.positions(*x.shape[2:]))
     winners = plan.empty(shape, uint8 if math.prod(window.size) <= 256 else int32, CHANNELS_LAST)
-    return plan_pool(plan, MAX, x, window, winners), winners
+    return plan_pool(plan, x, winners, window, MAX), winners
 
 
 @takes_epilogue
 def plan_unpool(
     plan: Plan,
-    mode: Any,
     dy: Buffer,
-    shape: Ints,
+    winners: Buffer | None,
     window: Window,
-    winners: Buffer | None = None,
+    mode: Any,
+    shape: Ints,
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> Buffer:
     """The gradient of `plan_pool` for an input of this shape."""
     dx = plan.empty(shape, epilogue.dtype(dy.dtype), CHANNELS_LAST)
     x = dx.permute(CHANNELS_LAST)
-    programs, tile, width = pixel_tiling(x)
+    programs, tile = pixel_tiling(x, **channels_last(x=dx, y=dy, winners=winners))
     strip = range(3), tile["PIXELS"], cdiv(shape[1], tile["CHANNELS"])
-    plan.launch(
-        unpool,
-        programs,
-        joining=Joining(by_rows(*strip, x=x, operands=_pixels(dx, epilogue))),
-        x=x,
-        x_strides=hint_strides(x.strides, width),
-        **_arguments(mode, dx, dy, winners, window, epilogue),
-        **tile,
-    )
+    joining = Joining(by_rows(*strip, x=x, operands=_pixels(dx, epilogue)))
+    args = _arguments(mode, dx, dy, window, epilogue)
+    plan.launch(unpool, programs, joining=joining, **args, **tile)
     return dx

@@ -73,7 +73,7 @@ def plan_draw(
     counter: Buffer,
     shift: Buffer,
     scale: Buffer,
-    bounds: tuple[Buffer, ...],
+    *bounds: Buffer,
     shape: Ints,
     normal: bool,
 ) -> Buffer:
@@ -82,20 +82,9 @@ def plan_draw(
     The caller advances the counter afterwards.
     """
     out = plan.empty(shape, float32)
-    plan.launch(
-        draw,
-        cdiv(out.size, 4 * _BLOCK),
-        warps=2,
-        out=out,
-        seed=seed,
-        counter=counter,
-        shift=shift,
-        scale=scale,
-        bounds=bounds,
-        size=Multiple(out.size, vector_width(float32, out.size)),
-        NORMAL=normal,
-        BLOCK=_BLOCK,
-    )
+    programs, size = cdiv(out.size, 4 * _BLOCK), Multiple(out.size, vector_width(float32, out.size))
+    operands = out, seed, counter, shift, scale, bounds
+    plan.launch(draw, programs, *operands, size, NORMAL=normal, BLOCK=_BLOCK, warps=2)
     return out
 
 
@@ -124,17 +113,8 @@ def plan_integers(
 ) -> Buffer:
     """Integers from `low` up to but not including `low + span`."""
     out = plan.empty(shape, int32)
-    plan.launch(
-        draw_integers,
-        cdiv(out.size, _BLOCK),
-        out=out,
-        seed=seed,
-        counter=counter,
-        low=low,
-        span=span,
-        size=out.size,
-        BLOCK=_BLOCK,
-    )
+    programs = cdiv(out.size, _BLOCK)
+    plan.launch(draw_integers, programs, out, seed, counter, low, span, out.size, BLOCK=_BLOCK)
     return out
 
 
@@ -180,16 +160,6 @@ def plan_permute(
 ) -> Buffer:
     """`size` items from `start` on, of a random order of range(length)."""
     out = plan.empty((size,), int32)
-    plan.launch(
-        permute,
-        cdiv(size, _BLOCK),
-        out=out,
-        seed=seed,
-        counter=counter,
-        start=start,
-        length=length,
-        size=size,
-        ROUNDS=_SHUFFLE_ROUNDS,
-        BLOCK=_BLOCK,
-    )
+    operands = out, seed, counter, start, length
+    plan.launch(permute, cdiv(size, _BLOCK), *operands, size, ROUNDS=_SHUFFLE_ROUNDS, BLOCK=_BLOCK)
     return out

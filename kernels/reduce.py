@@ -9,20 +9,12 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from . import scalar
+from . import rescaling, scalar
 from .dtypes import FLOATS, TRITON_TYPES, DType, bool_, float16, working_dtype
 from .layout import Layout, merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .pointwise import NO_EPILOGUE, Epilogue, constant_steps, operand_strides, plan_dense, run_chain
-from .rescaling import (
-    SMALL_SQUARES,
-    any_of,
-    multiply_split,
-    scale_for,
-    scaled_by,
-    split_exponent,
-    unscaled,
-)
+from .rescaling import any_of, multiply_split, scale_for, scaled_by, split_exponent, unscaled
 from .target import TILE, cdiv, fit
 from .tiles import block, offset, repeat, unravel
 
@@ -182,13 +174,12 @@ def reduce(
         if any_of(exists & lost):
             result = tl.where(lost, multiply_apart(walk, ends, divisor, AXIS), result)
     elif RESCALE:
-        scale = scale_for(total, (total < SMALL_SQUARES) & ROOT)
+        scale = scale_for(total, (total < rescaling.SMALL_SQUARES) & ROOT)
         if any_of(exists & (scale != 1)):
             total = combine_terms(walk, ends, scale, COMBINE, COMPENSATED, SQUARE, 0, WORKING, AXIS)
             result = finish(total, divisor, scale, SQUARE, ROOT)
-    result = run_chain(
-        (result.to(RESULT),), operands, strides, kept, repeat(exists, len(kept)), STEPS
-    )
+    inside = repeat(exists, len(kept))
+    result = run_chain((result.to(RESULT),), operands, strides, kept, inside, STEPS)
     tl.store(out + offset(place, out_strides), result, exists)
 
 
@@ -233,14 +224,10 @@ def plan_reduce(
     """
     order = x.layout.order
     operands = [operand.broadcast(x.shape).strides for operand in epilogue.operands]
-    kept_sizes, (kept_strides, out_strides, *operands) = merge_axes(
-        x.shape,
-        [x.strides, out.broadcast(x.shape).strides, *operands],
-        [axis for axis in order if axis not in axes],
-    )
-    reduced_sizes, (reduced_strides,) = merge_axes(
-        x.shape, [x.strides], [axis for axis in order if axis in axes]
-    )
+    kept_axes, reduced_axes = [a for a in order if a not in axes], [a for a in order if a in axes]
+    every = [x.strides, out.broadcast(x.shape).strides, *operands]
+    kept_sizes, (kept_strides, out_strides, *operands) = merge_axes(x.shape, every, kept_axes)
+    reduced_sizes, (reduced_strides,) = merge_axes(x.shape, [x.strides], reduced_axes)
     results, length = math.prod(kept_sizes), math.prod(reduced_sizes)
 
     # The tile's last axis is the one along which memory runs.

@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 
 from . import scalar
-from .plan import Buffer, Plan, hint_strides, writes
-from .pool import pixel_tile, pixel_tiling
-from .tiles import offset
+from .plan import Buffer, Plan, writes
+from .pool import channels_last, pixel_tile, pixel_tiling
+from .tiles import at
 from .window import CHANNELS_LAST
 
 
@@ -78,10 +78,8 @@ def weigh(
 @triton.jit
 def resample(
     program: tl.tensor,
-    x: tl.tensor,
-    x_strides: tl.tuple,
-    y: tl.tensor,
-    y_strides: tl.tuple,
+    x: tl.tuple,
+    y: tl.tuple,
     sizes: tl.tuple,
     axes: tl.tuple,
     bands: tl.tuple,
@@ -99,9 +97,9 @@ def resample(
         for across in range(bands[1][2]):
             w, weight = weigh(j, across, axes[1], bands[1], FILTER, TRANSPOSED)
             weight *= row_weight
-            value = tl.load(x + offset((n, h, w, c), x_strides), exists & (weight != 0), other=0)
+            value = tl.load(at(x, (n, h, w, c)), exists & (weight != 0), other=0)
             total += weight * value.to(tl.float32)
-    tl.store(y + offset((n, i, j, c), y_strides), total, exists)
+    tl.store(at(y, (n, i, j, c)), total, exists)
 
 
 def _band(filter: Any, axis: Axis, transposed: bool) -> tuple[float, float, int]:
@@ -124,20 +122,8 @@ def plan_resample(
     """Resizes (N, C, H, W) from the axes' inputs to their outputs, or back if `transposed`."""
     size = [axis.inputs if transposed else axis.outputs for axis in axes]
     y = plan.empty((*x.shape[:2], *size), x.dtype, CHANNELS_LAST)
-    source, target = x.permute(CHANNELS_LAST), y.permute(CHANNELS_LAST)
-    programs, tile, width = pixel_tiling(target)
-    plan.launch(
-        resample,
-        programs,
-        x=source,
-        x_strides=hint_strides(source.strides, width),
-        y=target,
-        y_strides=hint_strides(target.strides, width),
-        sizes=target.shape[:3],
-        axes=tuple(map(tuple, axes)),
-        bands=tuple(_band(filter, axis, transposed) for axis in axes),
-        FILTER=filter,
-        TRANSPOSED=transposed,
-        **tile,
-    )
+    programs, args = pixel_tiling(y.permute(CHANNELS_LAST), **channels_last(x=x, y=y))
+    args |= {"sizes": (x.shape[0], *size), "axes": tuple(map(tuple, axes))}
+    bands = tuple(_band(filter, axis, transposed) for axis in axes)
+    plan.launch(resample, programs, bands=bands, FILTER=filter, TRANSPOSED=transposed, **args)
     return y

@@ -51,9 +51,8 @@ def add_twice(sums: tl.tuple, term: tl.tensor) -> tl.tuple:
 @triton.jit
 def mean_of(sums: tl.tuple, count: tl.tensor) -> tl.tensor:
     fits = tl.abs(sums[0]) < float("inf")
-    return scalar.div(
-        tl.where(fits, sums[0], sums[1]), tl.where(fits, count, count * (1 / _HEADROOM))
-    )
+    divisor = tl.where(fits, count, count * (1 / _HEADROOM))
+    return scalar.div(tl.where(fits, sums[0], sums[1]), divisor)
 
 
 @triton.jit

@@ -12,11 +12,11 @@ import triton.language as tl
 from . import scalar
 from .dtypes import int32
 from .layout import Ints
-from .plan import Buffer, Plan, hint_strides, writes
-from .pool import MAX, PICK, pixel_tile, pixel_tiling
+from .plan import Buffer, Plan, writes
+from .pool import AVERAGE, MAX, PICK, channels_last, pixel_tile, pixel_tiling
 from .rescaling import add_twice, mean_of
 from .target import cdiv
-from .tiles import block, offset, report_fault, unravel
+from .tiles import at, block, report_fault, unravel
 from .warp import FARTHEST, corner
 from .window import CHANNELS_LAST, Pair
 
@@ -68,8 +68,7 @@ def pool_regions(
     program: tl.tensor,
     x: tl.tuple,
     y: tl.tuple,
-    winners: tl.tensor,
-    winner_strides: tl.tuple,
+    winners: tl.tuple | None,
     rois: tl.tuple,
     images: tl.tensor,
     regions: tl.tensor,
@@ -91,7 +90,7 @@ def pool_regions(
     result = tl.zeros((PIXELS, CHANNELS), tl.float32)
     winner, reduced = tl.full((PIXELS, CHANNELS), -1, tl.int32), result
     if MODE == PICK:
-        winner = tl.load(winners + offset((k, i, j, c), winner_strides), exists, other=-1)
+        winner = tl.load(at(winners, (k, i, j, c)), exists, other=-1)
     for r in range(tl.max(rows)):
         above, low_share = corner(top + r * down, True)
         for s in range(tl.max(columns)):
@@ -103,7 +102,7 @@ def pool_regions(
                 share = low_share if tap // 2 else 1 - low_share
                 share *= right_share if tap % 2 else 1 - right_share
                 seen = (h >= 0) & (h < axes[0][0]) & (w >= 0) & (w < axes[1][0]) & (share != 0)
-                place = x[0] + offset((n, h, w, c), x[1])
+                place = at(x, (n, h, w, c))
                 value += share * tl.load(place, exists & (counts & seen), other=0).to(tl.float32)
             if MODE == MAX:
                 better = counts & ((winner < 0) | (value > result) | (value != value))
@@ -114,10 +113,10 @@ def pool_regions(
             else:
                 result, reduced = add_twice((result, reduced), value)
     if MODE == MAX:
-        tl.store(winners + offset((k, i, j, c), winner_strides), winner, exists)
+        tl.store(at(winners, (k, i, j, c)), winner, exists)
     elif MODE != PICK:
         result = mean_of((result, reduced), tl.maximum(rows * columns, 1).to(tl.float32))
-    tl.store(y[0] + offset((k, i, j, c), y[1]), result, exists)
+    tl.store(at(y, (k, i, j, c)), result, exists)
 
 
 @triton.jit
@@ -150,8 +149,7 @@ def unpool_regions(
     program: tl.tensor,
     x: tl.tuple,
     y: tl.tuple,
-    winners: tl.tensor,
-    winner_strides: tl.tuple,
+    winners: tl.tuple | None,
     rois: tl.tuple,
     images: tl.tensor,
     regions: tl.tensor,
@@ -192,7 +190,7 @@ def unpool_regions(
                     columns = samples(wide, j, axes[1], ALIGN)
                     if reaches(columns[0], columns[1] * columns[2], left, SIDE):
                         if MODE == PICK:
-                            place = winners + offset((k, i, j, c), winner_strides)
+                            place = at(winners, (k, i, j, c))
                             winner = tl.load(place, c < channels, other=-1)
                             across = tl.maximum(columns[2], 1)
                             share = share_of(h, rows[0] + winner // across * rows[1])
@@ -200,70 +198,66 @@ def unpool_regions(
                             share = tl.where(winner < 0, 0, share)
                         else:
                             share = mean_share(h, rows, ALIGN) * mean_share(w, columns, ALIGN)
-                        dy = tl.load(y[0] + offset((k, i, j, c), y[1]), c < channels, other=0)
+                        dy = tl.load(at(y, (k, i, j, c)), c < channels, other=0)
                         total += tl.where(share != 0, share * dy.to(tl.float32), 0)
     inside = (h < axes[0][0]) & (w < axes[1][0]) & (c < channels)
-    tl.store(x[0] + offset((n, h, w, c), x[1]), total, inside)
+    tl.store(at(x, (n, h, w, c)), total, inside)
 
 
 def _arguments(
-    mode: Any, x: Buffer, y: Buffer, winners: Buffer | None, rois: Any, points: Pair | None
+    x: Buffer, y: Buffer, winners: Buffer | None, rois: tuple[Buffer, ...], points: Pair | None
 ) -> tuple[int, dict[str, Any]]:
-    """The programs of `pool_regions`, and what both kernels take."""
-    x, y = x.permute(CHANNELS_LAST), y.permute(CHANNELS_LAST)
-    winners = winners and winners.permute(CHANNELS_LAST)
-    programs, tile, width = pixel_tiling(y)
-    return programs, tile | {
-        "x": (x, hint_strides(x.strides, width)),
-        "y": (y, hint_strides(y.strides, width)),
-        "winners": winners,
-        "winner_strides": winners and hint_strides(winners.strides, width),
-        "rois": (rois[0], rois[0].strides, *rois[1:]),
-        "images": x.shape[0],
-        "regions": y.shape[0],
-        "axes": tuple(zip(x.shape[1:3], y.shape[1:3], points or (0, 0), strict=True)),
-        "MODE": mode.value,
-        "ALIGN": points is not None,
-    }
-
-
-def plan_pool_regions(
-    plan: Plan,
-    mode: Any,
-    x: Buffer,
-    rois: tuple[Buffer, ...],
-    size: Pair,
-    points: Pair | None,
-    winners: Buffer | None,
-) -> tuple[Buffer, ...]:
-    """(N, C, H, W) -> (K, C, *size). MAX also gives the samples that won, and PICK reads them.
+    """The programs of `pool_regions`, and what both kernels take.
 
     `rois` is the (K, 5) regions, their scale and their shift. `points` counts the samples of a bin,
     with 0 for one a pixel, and is None for RoI pooling.
     """
-    y = plan.empty((rois[0].shape[0], x.shape[1], *size), x.dtype, CHANNELS_LAST)
-    made = (plan.empty(y.shape, int32, CHANNELS_LAST),) if mode == MAX else ()
-    programs, arguments = _arguments(mode, x, y, made[0] if made else winners, rois, points)
-    fault = plan.fault_flag("roi_align" if points else "roi_pooling")
-    plan.launch(pool_regions, programs, fault=fault, **arguments)
-    return y, *made
+    images = channels_last(x=x, y=y, winners=winners)
+    programs, args = pixel_tiling(images["y"], **images)
+    return programs, args | {
+        "rois": (rois[0], rois[0].strides, *rois[1:]),
+        "images": x.shape[0],
+        "regions": y.shape[0],
+        "axes": tuple(zip(x.shape[2:], y.shape[2:], points or (0, 0), strict=True)),
+        "MODE": (PICK if winners else AVERAGE).value,
+        "ALIGN": points is not None,
+    }
 
 
-def plan_unpool_regions(
-    plan: Plan,
-    mode: Any,
-    dy: Buffer,
-    rois: tuple[Buffer, ...],
-    shape: Ints,
-    points: Pair | None,
-    winners: Buffer | None,
+def _fault(plan: Plan, points: Pair | None) -> tuple[Buffer, int]:
+    return plan.fault_flag("roi_align" if points else "roi_pooling")
+
+
+def plan_roi_max(
+    plan: Plan, x: Buffer, *rois: Buffer, size: Pair, points: Pair | None
+) -> tuple[Buffer, Buffer]:
+    """(N, C, H, W) -> (K, C, *size): the maximum of each bin, and the sample that won."""
+    shape = (rois[0].shape[0], x.shape[1], *size)
+    y, winners = (plan.empty(shape, dtype, CHANNELS_LAST) for dtype in (x.dtype, int32))
+    programs, args = _arguments(x, y, winners, rois, points)
+    plan.launch(pool_regions, programs, fault=_fault(plan, points), **args | {"MODE": MAX.value})
+    return y, winners
+
+
+def plan_roi_pool(
+    plan: Plan, x: Buffer, winners: Buffer | None, *rois: Buffer, size: Pair, points: Pair | None
 ) -> Buffer:
-    """The gradient of `plan_pool_regions` for an input of this shape."""
+    """(N, C, H, W) -> (K, C, *size): the mean of each bin, or the sample that `winners` names."""
+    y = plan.empty((rois[0].shape[0], x.shape[1], *size), x.dtype, CHANNELS_LAST)
+    programs, args = _arguments(x, y, winners, rois, points)
+    plan.launch(pool_regions, programs, fault=_fault(plan, points), **args)
+    return y
+
+
+def plan_roi_unpool(
+    plan: Plan, dy: Buffer, winners: Buffer | None, *rois: Buffer, shape: Ints, points: Pair | None
+) -> Buffer:
+    """The gradient of `plan_roi_pool` for an input of this shape."""
     dx = plan.empty(shape, dy.dtype, CHANNELS_LAST)
-    _, arguments = _arguments(mode, dx, dy, winners, rois, points)
-    del arguments["PIXELS"]
+    _, args = _arguments(dx, dy, winners, rois, points)
+    del args["PIXELS"]
     squares = shape[0] * cdiv(shape[2], _SIDE) * cdiv(shape[3], _SIDE)
-    programs = squares * cdiv(shape[1], arguments["CHANNELS"])
+    programs = squares * cdiv(shape[1], args["CHANNELS"])
     # With one warp, finding the next region needs no barrier.
-    plan.launch(unpool_regions, programs, SIDE=_SIDE, REGIONS=64, warps=1, **arguments)
+    plan.launch(unpool_regions, programs, SIDE=_SIDE, REGIONS=64, warps=1, **args)
     return dx

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from .dtypes import FLOATS, TRITON_TYPES, working_dtype
+from .dtypes import FLOATS, TRITON_TYPES, total_dtype, working_dtype
 from .layout import merge_axes
 from .plan import Buffer, Multiple, Plan, hint_strides, vector_width, writes
 from .reduce import add_block
@@ -53,7 +53,10 @@ def running_sums(
         tl.store(totals + row * parts + part, carry, row < rows)
 
 
-def plan_cumsum(plan: Plan, x: Buffer, axis: int, out: Buffer) -> None:
+def plan_cumsum(plan: Plan, x: Buffer, axis: int, backwards: bool) -> Buffer:
+    result = plan.empty(x.shape, total_dtype(x.dtype), x.layout.order)
+    walk = range(x.shape[axis])[:: -1 if backwards else 1]
+    x, out = x.slice(axis, walk), result.slice(axis, walk)
     row_axes = [a for a in x.layout.order if a != axis]
     row_sizes, strides = merge_axes(x.shape, [x.strides, out.strides], row_axes)
     rows, length = math.prod(row_sizes), x.shape[axis]
@@ -66,22 +69,10 @@ def plan_cumsum(plan: Plan, x: Buffer, axis: int, out: Buffer) -> None:
     chunk = plan.target.split(length, blocks, columns, least)
     parts = cdiv(length, chunk)
     totals = plan.empty((rows, parts), working_dtype(x.dtype)) if parts > 1 else None
+    pairs = zip(strides, (x, out), strict=True)
+    hinted = tuple(hint_strides((*s, y.strides[axis]), width) for s, y in pairs)
+    sizes = row_sizes, rows, Multiple(length, width), Multiple(chunk, columns)
+    tile = {"WORKING": TRITON_TYPES[working_dtype(x.dtype)], "ROWS": height, "BLOCK": columns}
     for target in (None, out) if totals else (out,):
-        plan.launch(
-            running_sums,
-            blocks * parts,
-            x=x,
-            out=target,
-            totals=totals,
-            strides=tuple(
-                hint_strides((*s, y.strides[axis]), width)
-                for s, y in zip(strides, (x, out), strict=True)
-            ),
-            row_sizes=row_sizes,
-            rows=rows,
-            length=Multiple(length, width),
-            chunk=Multiple(chunk, columns),
-            WORKING=TRITON_TYPES[working_dtype(x.dtype)],
-            ROWS=height,
-            BLOCK=columns,
-        )
+        plan.launch(running_sums, blocks * parts, x, target, totals, hinted, *sizes, **tile)
+    return result

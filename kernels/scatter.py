@@ -5,17 +5,17 @@ values are added in that order: O(n log² n) for n indices, however they repeat.
 """
 
 import math
-from typing import Any
 
 import triton
 import triton.language as tl
 
 from .dtypes import working_dtype
-from .indexing import as_rows, load_rows, tile_of, tiling
+from .indexing import as_rows, load_rows, tiling
 from .layout import Ints
 from .plan import Buffer, Plan, writes
 from .pointwise import plan_dense
 from .sort import plan_merges, search
+from .tiles import tile_of
 
 
 @triton.jit
@@ -81,9 +81,9 @@ def plan_scatter_add(plan: Plan, values: Buffer, rows: Buffer, shape: Ints) -> B
     count, size, width = rows.size, math.prod(shape), math.prod(values.shape[rows.ndim :])
     rows, order = plan_merges(plan, plan_dense(plan, rows), None, 1, count)
     sums = plan.empty((count, width), working_dtype(values.dtype))
-    shared: dict[str, Any] = {"sums": sums, "rows": rows, "count": count, "columns": columns}
     programs, tile = tiling(count, width)
-    plan.launch(sum_stretches, programs, values=source, order=order, **shared, **tile)
+    plan.launch(sum_stretches, programs, sums, source, rows, order, count, columns, **tile)
     programs, tile = tiling(size, width)
-    plan.launch(sum_rows, programs, out=out, size=size, steps=count.bit_length(), **shared, **tile)
+    steps = count.bit_length()
+    plan.launch(sum_rows, programs, out, sums, rows, size, count, columns, steps, **tile)
     return out

@@ -119,22 +119,11 @@ def plan_merges(
 
     With no `order`, the second result is the place that each key came from.
     """
-    dtypes = keys.dtype, index_dtype(length)
+    dtypes, each = (keys.dtype, index_dtype(length)), TILE // _WAYS
     while order is None or run < length:
         merged = [plan.empty(keys.shape, dtype) for dtype in dtypes]
-        plan.launch(
-            merge_runs,
-            cdiv(keys.size, TILE // _WAYS),
-            merged_keys=merged[0],
-            merged_order=merged[1],
-            keys=keys,
-            order=order,
-            count=keys.size,
-            run=run,
-            steps=run.bit_length(),
-            WAYS=_WAYS,
-            BLOCK=TILE // _WAYS,
-        )
+        programs, sizes = cdiv(keys.size, each), (keys.size, run, run.bit_length())
+        plan.launch(merge_runs, programs, *merged, keys, order, *sizes, WAYS=_WAYS, BLOCK=each)
         (keys, order), run = merged, run * _WAYS
     return keys, order
 
@@ -152,22 +141,10 @@ def plan_argsort(plan: Plan, x: Buffer, descending: bool) -> Buffer:
     keys, order = (plan.empty(padded, dtype) for dtype in dtypes)
     row_sizes, (strides,) = merge_axes(x.shape, [x.strides], range(x.ndim - 1))
     lanes = fit(run, (32, _LONGEST_RUN))
-    plan.launch(
-        sort_runs,
-        cdiv(runs, _LONGEST_RUN // lanes) if length else 0,
-        keys=keys,
-        order=order,
-        x=x,
-        row_sizes=row_sizes,
-        strides=(x.strides[-1], *strides),
-        length=length,
-        run=run,
-        runs_in_row=runs_in_row,
-        runs=runs,
-        DESCENDING=descending,
-        LAST=_LAST[keys.dtype],
-        RUNS=_LONGEST_RUN // lanes,
-        RUN=lanes,
-    )
+    each = _LONGEST_RUN // lanes
+    source, sizes = (x, row_sizes, (x.strides[-1], *strides)), (length, run, runs_in_row, runs)
+    constants = {"DESCENDING": descending, "LAST": _LAST[keys.dtype], "RUNS": each, "RUN": lanes}
+    programs = cdiv(runs, each) if length else 0
+    plan.launch(sort_runs, programs, keys, order, *source, *sizes, **constants)
     _, order = plan_merges(plan, keys, order, run, length)
     return order.slice(x.ndim - 1, range(length))

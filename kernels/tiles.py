@@ -11,6 +11,15 @@ def block(number: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def tile_of(
+    number: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """The rows and the columns of the tile with this number, in row-major order."""
+    across = tl.cdiv(columns, COLUMNS)
+    return block(number // across, ROWS)[:, None], block(number % across, COLUMNS)[None, :]
+
+
+@triton.jit
 def grouped_tile(
     tile: tl.tensor, down: tl.tensor, across: tl.tensor, BAND: tl.constexpr
 ) -> tl.tuple:
@@ -38,6 +47,12 @@ def offset(coordinates: tl.tuple, strides: tl.tuple) -> tl.tensor:
     for axis in tl.static_range(1, len(coordinates)):
         total = total + coordinates[axis] * strides[axis]
     return total
+
+
+@triton.jit
+def at(x: tl.tuple, coordinates: tl.tuple) -> tl.tensor:
+    """Pointers into an operand that comes as (pointer, strides)."""
+    return x[0] + offset(coordinates, x[1])
 
 
 @triton.jit

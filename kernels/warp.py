@@ -5,9 +5,9 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from . import scalar
-from .plan import Buffer, Plan, hint_strides, writes
-from .pool import pixel_tile, pixel_tiling
-from .tiles import offset
+from .plan import Buffer, Plan, writes
+from .pool import channels_last, pixel_tile, pixel_tiling
+from .tiles import at, offset
 from .window import CHANNELS_LAST, Pair
 
 FARTHEST = tl.constexpr(2.0**30)  # coordinates stop here, so that they fit in int32
@@ -80,10 +80,8 @@ def as_pixel(value: tl.tensor, out: tl.tensor) -> tl.tensor:
 @triton.jit
 def warp(
     program: tl.tensor,
-    x: tl.tensor,
-    x_strides: tl.tuple,
-    y: tl.tensor,
-    y_strides: tl.tuple,
+    x: tl.tuple,
+    y: tl.tuple,
     matrices: tl.tensor,
     matrix_strides: tl.tuple,
     fill: tl.tensor,
@@ -116,13 +114,13 @@ def warp(
     for tap in tl.static_range(4 if LINEAR else 1):
         h, w = BORDER(top + tap // 2, image[0]), BORDER(left + tap % 2, image[1])
         seen = (h >= 0) & (w >= 0)
-        value = tl.load(x + offset((n, h, w, c), x_strides), exists & seen, other=0)
+        value = tl.load(at(x, (n, h, w, c)), exists & seen, other=0)
         value = tl.where(seen, value.to(tl.float32), fill)
         if LINEAR:
             value *= low_share if tap // 2 else 1 - low_share
             value *= right_share if tap % 2 else 1 - right_share
         result += value
-    tl.store(y + offset((n, i, j, c), y_strides), as_pixel(result, y), exists)
+    tl.store(at(y, (n, i, j, c)), as_pixel(result, y[0]), exists)
 
 
 def plan_warp(
@@ -130,23 +128,9 @@ def plan_warp(
 ) -> Buffer:
     """Warps (N, C, H, W) by (N, 3, 3) or (N, 2, 3), or by a map of (N, *size, 2)."""
     y = plan.empty((*x.shape[:2], *size), x.dtype, CHANNELS_LAST)
-    source, target = x.permute(CHANNELS_LAST), y.permute(CHANNELS_LAST)
-    programs, tile, width = pixel_tiling(target)
-    plan.launch(
-        warp,
-        programs,
-        x=source,
-        x_strides=hint_strides(source.strides, width),
-        y=target,
-        y_strides=hint_strides(target.strides, width),
-        matrices=matrices,
-        matrix_strides=matrices.strides,
-        fill=fill,
-        image=x.shape[2:],
-        warped=target.shape[:3],
-        BORDER=border,
-        AFFINE=matrices.shape[1:] == (2, 3),
-        LINEAR=linear,
-        **tile,
-    )
+    programs, args = pixel_tiling(y.permute(CHANNELS_LAST), **channels_last(x=x, y=y))
+    args |= {"matrices": matrices, "matrix_strides": matrices.strides, "fill": fill}
+    args |= {"image": x.shape[2:], "warped": (x.shape[0], *size)}
+    affine = matrices.shape[1:] == (2, 3)
+    plan.launch(warp, programs, **args, BORDER=border, AFFINE=affine, LINEAR=linear)
     return y

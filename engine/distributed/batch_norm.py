@@ -8,9 +8,6 @@ from typing import Any
 
 from ...kernels import batch_norm as kernels
 from ...kernels.dtypes import float32
-from ...kernels.plan import Buffer, Plan
-from ...kernels.pointwise import plan_copy
-from ...kernels.sync_batch_norm import plan_merge_ranks
 from ..autodiff.function import snapshots
 from ..autodiff.tape import External, no_grad
 from ..dispatch import Call, Gradients, Op, apply, is_recorded, observers
@@ -32,30 +29,13 @@ _OP = "sync_batch_norm"
 class LocalMoments(Op):
     """This rank's count of values, their mean and 1 / deviation, as (3, C)."""
 
-    def plan(self, plan: Plan, x: Buffer, count: Buffer, eps: Buffer) -> Buffer:
-        out = plan_copy(plan, count, plan.empty((3, x.shape[1]), float32))
-        if x.size:
-            mean, rstd = (out.view(x.shape[1:2], (1,), row * x.shape[1]) for row in (1, 2))
-            kernels.plan_moments(plan, x, mean, rstd, eps, eps, ())
-        return out
+    planner = kernels.plan_local_moments
 
 
 class SyncBatchNorm(Op):
     """Normalises by all the ranks' moments. Also gives the mean, 1 / deviation and 1 / count."""
 
-    def plan(
-        self,
-        plan: Plan,
-        x: Buffer,
-        moments: Buffer,
-        weight: Buffer,
-        bias: Buffer,
-        eps: Buffer,
-        rate: Buffer,
-        *running: Buffer,
-    ) -> tuple[Buffer, ...]:
-        mean, rstd, share = plan_merge_ranks(plan, moments, rate, eps, running)
-        return kernels.plan_normalize(plan, x, mean, rstd, weight, bias), mean, rstd, share
+    planner = kernels.plan_merged_batch_norm
 
 
 class TrackingSyncBatchNorm(SyncBatchNorm):
@@ -63,13 +43,11 @@ class TrackingSyncBatchNorm(SyncBatchNorm):
 
 
 class LocalGradientSums(Op):
-    def plan(self, plan: Plan, dy: Buffer, x: Buffer, mean: Buffer, rstd: Buffer) -> Buffer:
-        return kernels.plan_gradient_sums(plan, dy, x, mean, rstd)
+    planner = kernels.plan_gradient_sums
 
 
 class SyncBatchNormBackward(Op):
-    def plan(self, plan: Plan, *inputs: Buffer) -> Buffer:
-        return kernels.plan_input_gradient(plan, *inputs)
+    planner = kernels.plan_input_gradient
 
 
 _LOCAL_MOMENTS, _FORWARD, _TRACKING = LocalMoments(), SyncBatchNorm(), TrackingSyncBatchNorm()

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ...kernels.buckets import plan_pack, unpacked
+from ...kernels.buckets import plan_pack, plan_unpack
 from ...kernels.dtypes import float32
 from ...kernels.layout import Layout
-from ...kernels.plan import Buffer, Plan
 from ..autodiff.manager import Callback
 from ..autodiff.tape import Deliver
 from ..device.base import Device, Storage
@@ -43,15 +42,13 @@ _ADVICE = ". Every rank must attach the same tensors, and its loss must reach th
 class Pack(Op):
     layouts: tuple[Layout, ...]
 
-    def plan(self, plan: Plan, factor: Buffer, *grads: Buffer) -> Buffer:
-        return plan_pack(plan, grads, self.layouts, factor)
+    planner = plan_pack
 
 
 class Unpack(Op):
     layouts: tuple[Layout, ...]
 
-    def plan(self, plan: Plan, bucket: Buffer) -> tuple[Buffer, ...]:
-        return unpacked(bucket, self.layouts)
+    planner = plan_unpack
 
 
 @dataclass

@@ -4,7 +4,6 @@ from typing import Any
 
 from ...kernels.batch_norm import plan_batch_norm, plan_batch_norm_backward
 from ...kernels.dtypes import float32
-from ...kernels.plan import Buffer, Plan
 from ..dispatch import Call, Gradients, Op, apply, is_recorded
 from ..tensor import Tensor
 from .arguments import check_floats, tensor_argument
@@ -20,18 +19,7 @@ class BatchNorm(Op):
 
     outputs = "y", "mean", "rstd"
     saved = "x", "weight", "mean", "rstd"
-
-    def plan(
-        self,
-        plan: Plan,
-        x: Buffer,
-        weight: Buffer,
-        bias: Buffer,
-        eps: Buffer,
-        rate: Buffer,
-        *running: Buffer,
-    ) -> tuple[Buffer, Buffer, Buffer]:
-        return plan_batch_norm(plan, x, weight, bias, rate, eps, running)
+    planner = plan_batch_norm
 
     def backward(self, call: Call, dy: Tensor, *_: None) -> Gradients:
         x, weight, _bias, eps = call.inputs[:4]
@@ -53,8 +41,7 @@ class CountingBatchNorm(BatchNorm):
 
 
 class BatchNormBackward(Op):
-    def plan(self, plan: Plan, *inputs: Buffer) -> tuple[Buffer, Buffer, Buffer]:
-        return plan_batch_norm_backward(plan, *inputs)
+    planner = plan_batch_norm_backward
 
 
 _FORWARD, _TRACKING, _BACKWARD = BatchNorm(), TrackingBatchNorm(), BatchNormBackward()

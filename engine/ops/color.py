@@ -4,7 +4,6 @@ import re
 
 from ...kernels.color import Matrix, plan_mix_channels
 from ...kernels.dtypes import FLOATS, uint8
-from ...kernels.plan import Buffer, Plan
 from ..dispatch import Call, Gradients, Op, apply
 from ..tensor import Tensor
 from .arguments import tensor_argument
@@ -28,8 +27,7 @@ class MixChannels(Op):
     matrix: Matrix
     shifts: tuple[float, ...]
 
-    def plan(self, plan: Plan, x: Buffer) -> Buffer:
-        return plan_mix_channels(plan, x, self.matrix, self.shifts)
+    planner = plan_mix_channels
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         transposed = tuple(zip(*self.matrix, strict=True))

@@ -82,8 +82,7 @@ class CountUp(Op):
     size: int
     dtype: DType
 
-    def plan(self, plan: Plan) -> Buffer:
-        return plan_count_up(plan, self.size, self.dtype)
+    planner = plan_count_up
 
 
 def arange(

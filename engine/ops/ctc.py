@@ -6,7 +6,6 @@ import numpy as np
 
 from ...kernels.ctc import plan_ctc
 from ...kernels.dtypes import float32, int32
-from ...kernels.plan import Buffer, Plan
 from ..dispatch import Call, Gradients, Op, apply
 from ..tensor import Tensor
 from .arguments import as_choice, as_count, check_floats, check_integers, tensor_argument
@@ -24,9 +23,7 @@ _TINY = float(np.finfo(np.float32).tiny)
 class Ctc(Op):
     outputs = "losses", "ending", "starting"
     saved = "scores", *outputs
-
-    def plan(self, plan: Plan, scores: Buffer, *rest: Buffer) -> tuple[Buffer, Buffer, Buffer]:
-        return plan_ctc(plan, scores, *rest)
+    planner = plan_ctc
 
     def backward(self, call: Call, dlosses: Tensor, *of_sums: Tensor | None) -> Gradients:
         """A score's gradient is minus the share of all paths that goes through it."""

@@ -2,7 +2,6 @@
 
 from ...kernels import dropout as kernels
 from ...kernels.layout import Ints
-from ...kernels.plan import Buffer, Plan
 from ..dispatch import Op
 from ..tensor import Tensor, layout_of
 from .arguments import check_floats, check_probability, tensor_argument
@@ -15,8 +14,7 @@ class DrawMask(Op):
     shape: Ints
     order: Ints
 
-    def plan(self, plan: Plan, seed: Buffer, counter: Buffer, threshold: Buffer) -> Buffer:
-        return kernels.plan_mask(plan, seed, counter, threshold, self.shape, self.order)
+    planner = kernels.plan_mask
 
 
 drop: Pointwise = Pointwise(kernels.dropout, x=lambda grad, keep, boost: drop(grad, keep, boost))

@@ -46,7 +46,7 @@ _atan2 = _float(
     y=lambda grad, y, x: _turn(grad, x, y),
     x=lambda grad, y, x: _turn(-grad, y, x),
 )
-_logaddexp = _float(
+LOGADDEXP = _float(
     elementary.logaddexp,
     x=lambda grad, x, y: grad * sigmoid(safe_sub(x, y)),
     y=lambda grad, x, y: grad * sigmoid(safe_sub(y, x)),
@@ -127,7 +127,7 @@ def atan2(y: Value, x: Value) -> Tensor:
 
 def logaddexp(x: Value, y: Value) -> Tensor:
     """log(exp(x) + exp(y)), without its overflow. The shapes broadcast."""
-    return _logaddexp(x, y)
+    return LOGADDEXP(x, y)
 
 
 def isnan(inp: Tensor) -> Tensor:

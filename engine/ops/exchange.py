@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from ...kernels.plan import Buffer, Plan
 from ...kernels.pointwise import plan_dense
 from ..device import DeviceLike, get_device
 from ..dispatch import Op, apply
@@ -12,8 +11,7 @@ from ..tensor import Tensor, layout_of, memory_of, readable, wrap
 
 
 class RowMajor(Op):
-    def plan(self, plan: Plan, x: Buffer) -> Buffer:
-        return plan_dense(plan, x)
+    planner = plan_dense
 
 
 _ROW_MAJOR = RowMajor()

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from ...kernels.dtypes import DType, bool_
-from ...kernels.indexing import index_dtype
+from ...kernels.indexing import index_dtype, plan_put_row
 from ...kernels.layout import Ints, broadcast_shapes
 from ...kernels.plan import Buffer, Plan
 from ...kernels.pointwise import plan_copy
-from ...kernels.put import plan_put_row
 from ..dispatch import Call, Gradients, Op, apply, is_recorded
 from ..mutation import may_write_part, writing_part
 from ..tensor import Tensor

@@ -6,7 +6,6 @@ from typing import Any
 from ...kernels.dtypes import float32
 from ...kernels.layer_norm import plan_layer_norm, plan_layer_norm_backward
 from ...kernels.layout import Ints
-from ...kernels.plan import Buffer, Plan
 from ..dispatch import Call, Gradients, Op, apply, is_recorded
 from ..tensor import Tensor
 from .arguments import as_count, as_shape, check_floats, tensor_argument
@@ -24,11 +23,7 @@ class LayerNorm(Op):
 
     outputs = "y", "statistics"
     saved = "x", "weight", "statistics"
-
-    def plan(
-        self, plan: Plan, x: Buffer, weight: Buffer | None, bias: Buffer | None, eps: Buffer
-    ) -> tuple[Buffer, Buffer]:
-        return plan_layer_norm(plan, x, weight, bias, eps, self.axes, self.center)
+    planner = plan_layer_norm
 
     def backward(self, call: Call, dy: Tensor, _: None) -> Gradients:
         x, weight, _bias, eps = call.inputs
@@ -51,11 +46,7 @@ class LayerNormBackward(Op):
     center: bool
     parameters: bool
 
-    def plan(
-        self, plan: Plan, dy: Buffer, x: Buffer, weight: Buffer | None, statistics: Buffer
-    ) -> tuple[Buffer, ...]:
-        settings = self.axes, self.center, self.parameters
-        return plan_layer_norm_backward(plan, dy, x, weight, statistics, *settings)
+    planner = plan_layer_norm_backward
 
 
 def _parameter(op: str, name: str, value: Any, x: Tensor, shape: Ints) -> Tensor | None:

@@ -5,7 +5,6 @@ from typing import Any
 
 from ...kernels.cross_entropy import plan_cross_entropy, plan_cross_entropy_backward
 from ...kernels.dtypes import FLOATS, float32, int32
-from ...kernels.plan import Buffer, Plan
 from ..conversion import promote
 from ..dispatch import Call, Gradients, Op, apply, is_recorded
 from ..tensor import Tensor
@@ -30,11 +29,7 @@ class CrossEntropy(Op):
 
     outputs = "loss", "statistics", "row_weight"
     saved = "logits", "labels", "statistics", "row_weight"
-
-    def plan(
-        self, plan: Plan, logits: Buffer, labels: Buffer, smoothing: Buffer | None, ignored: Buffer
-    ) -> tuple[Buffer, Buffer, Buffer]:
-        return plan_cross_entropy(plan, logits, labels, smoothing, ignored, self.reduction)
+    planner = plan_cross_entropy
 
     def backward(self, call: Call, dloss: Tensor, *_: None) -> Gradients:
         logits, labels, smoothing, ignored = call.inputs
@@ -49,8 +44,7 @@ class CrossEntropy(Op):
 
 
 class CrossEntropyBackward(Op):
-    def plan(self, plan: Plan, *inputs: Buffer) -> Buffer:
-        return plan_cross_entropy_backward(plan, *inputs)
+    planner = plan_cross_entropy_backward
 
 
 _BACKWARD = CrossEntropyBackward()

@@ -1,7 +1,6 @@
 """Non-maximum suppression."""
 
 from ...kernels.nms import plan_nms
-from ...kernels.plan import Buffer, Plan
 from ..dispatch import Op, apply
 from ..tensor import Tensor
 from .arguments import as_count, tensor_argument
@@ -10,8 +9,7 @@ from .take import nonzero, take
 
 
 class Suppress(Op):
-    def plan(self, plan: Plan, boxes: Buffer, threshold: Buffer) -> Buffer:
-        return plan_nms(plan, boxes, threshold)
+    planner = plan_nms
 
 
 _SUPPRESS = Suppress()

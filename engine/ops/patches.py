@@ -4,7 +4,6 @@ from typing import Any
 
 from ...kernels.dtypes import bool_
 from ...kernels.patches import plan_fold, plan_unfold
-from ...kernels.plan import Buffer, Plan
 from ...kernels.window import Pair, Window
 from ..dispatch import Call, Gradients, Op, apply
 from ..tensor import Tensor
@@ -16,8 +15,7 @@ from .matmul import matmul
 class Unfold(Op):
     window: Window
 
-    def plan(self, plan: Plan, x: Buffer) -> Buffer:
-        return plan_unfold(plan, x, self.window)
+    planner = plan_unfold
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         return (apply(Fold(self.window, call.inputs[0].shape[2:]), dy),)
@@ -27,8 +25,7 @@ class Fold(Op):
     window: Window
     size: Pair
 
-    def plan(self, plan: Plan, patches: Buffer) -> Buffer:
-        return plan_fold(plan, patches, self.window, self.size)
+    planner = plan_fold
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         return (apply(Unfold(self.window), dy),)

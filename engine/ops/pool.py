@@ -4,7 +4,6 @@ from typing import Any
 
 from ...kernels import pool
 from ...kernels.layout import Ints
-from ...kernels.plan import Buffer, Plan
 from ...kernels.window import Window
 from ..dispatch import Call, Gradients, Op, apply
 from ..tensor import Tensor
@@ -18,9 +17,7 @@ class MaxPool(Op):
 
     outputs = "maxima", "winners"
     saved = ("winners",)
-
-    def plan(self, plan: Plan, x: Buffer) -> tuple[Buffer, Buffer]:
-        return pool.plan_max_pool(plan, x, self.window)
+    planner = pool.plan_max_pool
 
     def backward(self, call: Call, dy: Tensor, _: None) -> Gradients:
         return (apply(Unpool(self.window, pool.PICK, call.inputs[0].shape), dy, call.outputs[1]),)
@@ -31,9 +28,7 @@ class Pool(Op):
     mode: Any
 
     saved = ("winners",)
-
-    def plan(self, plan: Plan, x: Buffer, winners: Buffer | None) -> Buffer:
-        return pool.plan_pool(plan, self.mode, x, self.window, winners)
+    planner = pool.plan_pool
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         x, winners = call.inputs
@@ -46,9 +41,7 @@ class Unpool(Op):
     shape: Ints
 
     saved = ("winners",)
-
-    def plan(self, plan: Plan, dy: Buffer, winners: Buffer | None) -> Buffer:
-        return pool.plan_unpool(plan, self.mode, dy, self.shape, self.window, winners)
+    planner = pool.plan_unpool
 
     def backward(self, call: Call, ddx: Tensor) -> Gradients:
         return (apply(Pool(self.window, self.mode), ddx, call.inputs[1]),)

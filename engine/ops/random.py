@@ -12,7 +12,7 @@ import numpy as np
 from ...kernels import scalar
 from ...kernels.dtypes import FLOATS, DType, float32, int32, int64
 from ...kernels.layout import Ints
-from ...kernels.multinomial import plan_race, plan_with_replacement
+from ...kernels.multinomial import plan_multinomial
 from ...kernels.plan import Buffer, Plan
 from ...kernels.pointwise import Step, plan_chain
 from ...kernels.random import plan_draw, plan_integers, plan_permute
@@ -34,23 +34,13 @@ class Draw(Op):
     shape: Ints
     normal: bool
 
-    def plan(
-        self,
-        plan: Plan,
-        seed: Buffer,
-        counter: Buffer,
-        shift: Buffer,
-        scale: Buffer,
-        *bounds: Buffer,
-    ) -> Buffer:
-        return plan_draw(plan, seed, counter, shift, scale, bounds, self.shape, self.normal)
+    planner = plan_draw
 
 
 class DrawIntegers(Op):
     shape: Ints
 
-    def plan(self, plan: Plan, seed: Buffer, counter: Buffer, low: Buffer, span: Buffer) -> Buffer:
-        return plan_integers(plan, seed, counter, low, span, self.shape)
+    planner = plan_integers
 
 
 class Permute(Op):
@@ -58,10 +48,7 @@ class Permute(Op):
 
     size: int
 
-    def plan(
-        self, plan: Plan, seed: Buffer, counter: Buffer, start: Buffer, length: Buffer
-    ) -> Buffer:
-        return plan_permute(plan, seed, counter, start, length, self.size)
+    planner = plan_permute
 
 
 class Multinomial(Op):
@@ -69,12 +56,7 @@ class Multinomial(Op):
     replacement: bool
 
     outputs = "drawn", "keys"
-
-    def plan(
-        self, plan: Plan, seed: Buffer, counter: Buffer, weights: Buffer
-    ) -> tuple[Buffer, Buffer]:
-        planner = plan_with_replacement if self.replacement else plan_race
-        return planner(plan, seed, counter, weights, self.count)
+    planner = plan_multinomial
 
 
 class Advance(Op):

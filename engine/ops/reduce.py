@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from ...kernels import scalar
-from ...kernels.dtypes import FLOATS, DType, float32, int32, int64, working_dtype
+from ...kernels.dtypes import FLOATS, DType, float32, int32, int64, total_dtype
 from ...kernels.layout import Ints
 from ...kernels.plan import Buffer, Plan
 from ...kernels.pointwise import NO_EPILOGUE, Epilogue, plan_reshape
@@ -47,13 +47,9 @@ class Reduction(Op):
         return broadcast_to(y if self.keepdims else reshape(y, self.kept(x.shape)), x.shape)
 
 
-def _total_dtype(dtype: DType) -> DType:
-    return dtype if dtype in FLOATS else working_dtype(dtype)
-
-
 class Sum(Reduction):
     def plan(self, plan: Plan, x: Buffer, rounding: Rounding | None = None) -> Buffer:
-        rounding = rounding or Rounding(_total_dtype(x.dtype))
+        rounding = rounding or Rounding(total_dtype(x.dtype))
         return self.reduce(plan, scalar.add, x, rounding.dtype, rounding.epilogue(), Total())
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
@@ -92,7 +88,7 @@ class Prod(Reduction):
     saved = "x", "unit"
 
     def plan(self, plan: Plan, x: Buffer, unit: Buffer | None = None) -> Buffer:
-        return self.reduce(plan, scalar.mul, x, _total_dtype(x.dtype), total=Total(unit))
+        return self.reduce(plan, scalar.mul, x, total_dtype(x.dtype), total=Total(unit))
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         """The product of the others. Zeros and infinities cannot be divided out, so stand apart."""

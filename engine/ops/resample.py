@@ -7,7 +7,6 @@ import numpy as np
 
 from ...kernels import resample as kernels
 from ...kernels.layout import Ints
-from ...kernels.plan import Buffer, Plan
 from ...kernels.resample import Axis
 from ..dispatch import Call, Gradients, Op, apply
 from ..tensor import Tensor
@@ -32,8 +31,7 @@ class Resample(Op):
     axes: tuple[Axis, ...]
     transposed: bool = False
 
-    def plan(self, plan: Plan, x: Buffer) -> Buffer:
-        return kernels.plan_resample(plan, x, self.filter, self.axes, self.transposed)
+    planner = kernels.plan_resample
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         return (apply(Resample(self.filter, self.axes, not self.transposed), dy),)

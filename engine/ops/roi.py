@@ -3,9 +3,7 @@
 from typing import Any
 
 from ...kernels.layout import Ints
-from ...kernels.plan import Buffer, Plan
-from ...kernels.pool import AVERAGE, MAX, PICK
-from ...kernels.roi import plan_pool_regions, plan_unpool_regions
+from ...kernels.roi import plan_roi_max, plan_roi_pool, plan_roi_unpool
 from ...kernels.window import Pair
 from ..dispatch import Call, Gradients, Op, apply
 from ..tensor import Tensor
@@ -18,9 +16,7 @@ class RoiMax(Op):
 
     outputs = "maxima", "winners"
     saved = "rois", "winners"
-
-    def plan(self, plan: Plan, x: Buffer, rois: Buffer, *mapping: Buffer) -> tuple[Buffer, ...]:
-        return plan_pool_regions(plan, MAX, x, (rois, *mapping), self.size, self.points, None)
+    planner = plan_roi_max
 
     def backward(self, call: Call, dy: Tensor, _: None) -> Gradients:
         x, *regions = call.inputs
@@ -34,12 +30,7 @@ class RoiPool(Op):
     points: Pair | None
 
     saved = "winners", "rois"
-
-    def plan(
-        self, plan: Plan, x: Buffer, winners: Buffer | None, rois: Buffer, *mapping: Buffer
-    ) -> Buffer:
-        mode, regions = PICK if winners else AVERAGE, (rois, *mapping)
-        return plan_pool_regions(plan, mode, x, regions, self.size, self.points, winners)[0]
+    planner = plan_roi_pool
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         return (apply(RoiUnpool(call.inputs[0].shape, self.points), dy, *call.inputs[1:]),)
@@ -50,12 +41,7 @@ class RoiUnpool(Op):
     points: Pair | None
 
     saved = "winners", "rois"
-
-    def plan(
-        self, plan: Plan, dy: Buffer, winners: Buffer | None, rois: Buffer, *mapping: Buffer
-    ) -> Buffer:
-        mode, regions = PICK if winners else AVERAGE, (rois, *mapping)
-        return plan_unpool_regions(plan, mode, dy, regions, self.shape, self.points, winners)
+    planner = plan_roi_unpool
 
     def backward(self, call: Call, ddx: Tensor) -> Gradients:
         return (apply(RoiPool(call.inputs[0].shape[2:], self.points), ddx, *call.inputs[1:]),)

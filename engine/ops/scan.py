@@ -1,7 +1,5 @@
 """Running sums. The gradient of one is another, from the other end."""
 
-from ...kernels.dtypes import FLOATS, working_dtype
-from ...kernels.plan import Buffer, Plan
 from ...kernels.scan import plan_cumsum
 from ..dispatch import Call, Gradients, Op, apply
 from ..tensor import Tensor
@@ -12,12 +10,7 @@ class Cumsum(Op):
     axis: int
     backwards: bool = False
 
-    def plan(self, plan: Plan, x: Buffer) -> Buffer:
-        dtype = x.dtype if x.dtype in FLOATS else working_dtype(x.dtype)
-        out = plan.empty(x.shape, dtype, x.layout.order)
-        walk = range(x.shape[self.axis])[:: -1 if self.backwards else 1]
-        plan_cumsum(plan, x.slice(self.axis, walk), self.axis, out.slice(self.axis, walk))
-        return out
+    planner = plan_cumsum
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         return (apply(Cumsum(self.axis, not self.backwards), dy),)

@@ -32,8 +32,7 @@ class SoftmaxBackward(Op):
     axis: int
     log: bool
 
-    def plan(self, plan: Plan, y: Buffer, dy: Buffer) -> Buffer:
-        return plan_softmax_backward(plan, y, dy, self.axis, self.log)
+    planner = plan_softmax_backward
 
 
 def softmax(inp: Tensor, axis: int | None = None) -> Tensor:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from ...kernels.dtypes import int64
-from ...kernels.plan import Buffer, Plan
 from ...kernels.sort import plan_argsort
 from ..dispatch import Op, apply
 from ..tensor import Tensor
@@ -17,8 +16,7 @@ from .views import expand_dims, squeeze, swapaxes
 class Argsort(Op):
     descending: bool
 
-    def plan(self, plan: Plan, x: Buffer) -> Buffer:
-        return plan_argsort(plan, x, self.descending)
+    planner = plan_argsort
 
 
 def _order(op: str, x: Tensor, descending: bool, axis: int) -> Tensor:

@@ -30,15 +30,13 @@ class RowNumbers(Op):
     bounds: Ints
     blamed: str  # which of `INDEXING_OPS` the error names
 
-    def plan(self, plan: Plan, *indices: Buffer) -> Buffer:
-        return plan_row_numbers(plan, self.blamed, indices, self.bounds)
+    planner = plan_row_numbers
 
 
 class Nonzero(Op):
     count: int
 
-    def plan(self, plan: Plan, mask: Buffer) -> tuple[Buffer, Buffer]:
-        return plan_nonzero(plan, mask, self.count)
+    planner = plan_nonzero
 
 
 def _as_size(count: Tensor) -> int:
@@ -55,8 +53,7 @@ def nonzero(mask: Tensor) -> tuple[Tensor, Tensor]:
 class LastPlaces(Op):
     shape: Ints
 
-    def plan(self, plan: Plan, rows: Buffer) -> Buffer:
-        return plan_last_places(plan, rows, self.shape)
+    planner = plan_last_places
 
 
 class Take(Op):
@@ -87,9 +84,7 @@ class ScatterAdd(Op):
     shape: Ints
 
     saved = ("rows",)
-
-    def plan(self, plan: Plan, values: Buffer, rows: Buffer) -> Buffer:
-        return plan_scatter_add(plan, values, rows, self.shape)
+    planner = plan_scatter_add
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         return (take(dy, call.inputs[1], len(self.shape)),)

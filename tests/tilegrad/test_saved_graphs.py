@@ -247,7 +247,7 @@ def test_every_op_has_a_row_with_its_fields():
         if x.__module__.startswith(("tilegrad.engine.ops.", "tilegrad.engine.jit."))
         and x.__name__ not in ("Converting", "Pointwise", "UserKernel")
         and x.writes == ()
-        and x.plan is not Op.plan
+        and (x.planner or x.plan is not Op.plan)
     ]
     missing = [x.__name__ for x in ops if x not in rows]
     missing += [f"{x.name}/{x.kind}" for x in Pointwise.every if x not in rows]

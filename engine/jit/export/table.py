@@ -132,7 +132,7 @@ _POINTWISE = """
     cosh/float div/float dropout/same equal/compare erf/float erf_inverse/float exp/float
     expm1/float floor/same floor_div/same gelu/float gelu_backward/float gelu_tanh/float
     gelu_tanh_backward/float hsigmoid/float hswish/float keeps_weight/compare left_shift/same
-    less/compare less_equal/compare log/float log1p/float log_of_sum_of_exps/float logaddexp/float
+    less/compare less_equal/compare log/float log1p/float
     logical_and/logic logical_or/logic logical_xor/logic logsigmoid/float maximum/same minimum/same
     mod/same mul/same neg/same normalize/float not_equal/compare pow/same prelu/float
     prelu_backward/float reflect/same reflect_101/same relu/same relu6/same relu_backward/same
@@ -140,6 +140,7 @@ _POINTWISE = """
     sign/same silu/float silu_backward/float sin/float sinh/float softplus/float sqrt/float sub/same
     tan/float tanh/float where/same wrap/same
     hypot/float remainder/same safe_div/float safe_mul/float safe_sub/float
+    log_of_sum_of_exps/float=logaddexp/float logaddexp/float
 """
 
 

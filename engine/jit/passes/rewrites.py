@@ -7,14 +7,13 @@ from typing import Any
 from ....kernels import scalar
 from ....kernels.dtypes import FLOATS
 from ....kernels.plan import Buffer, Plan
-from ....kernels.rewrites import log_of_sum_of_exps
 from ...dispatch import Op
 from ...ops.copies import Cast
+from ...ops.elementary import LOGADDEXP
 from ...ops.pointwise import Pointwise
 from ..graph import Graph, Node
 
 _ONE = Pointwise(scalar.same, "float")  # of anything and itself
-_LOG_OF_SUM_OF_EXPS = Pointwise(log_of_sum_of_exps, "float")
 
 # Gives the inputs from which a function made a value, or () if it did not.
 Operands = Callable[[Buffer, Any], tuple[Any, ...]]
@@ -30,7 +29,7 @@ def _simpler(y: Buffer, operands: Operands) -> tuple[Op, tuple[Buffer, ...]] | N
             x for term in operands(argument, scalar.add) for x in operands(term, scalar.exp)
         ]
         if len(exponents) == 2:
-            return _LOG_OF_SUM_OF_EXPS, tuple(exponents)
+            return LOGADDEXP, tuple(exponents)
     return None
 
 

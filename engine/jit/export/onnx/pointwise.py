@@ -117,7 +117,6 @@ _BY_FUNCTION: dict[str, Rule] = {
     "hsigmoid": lambda w, x: w("HardSigmoid", x, alpha=1 / 6),
     "hypot": lambda w, x, y: w("Sqrt", w("Add", w("Mul", x, x), w("Mul", y, y))),
     "log1p": lambda w, x: w("Log", w("Add", x, 1)),
-    "log_of_sum_of_exps": _logaddexp,
     "logaddexp": _logaddexp,
     "logsigmoid": lambda w, x: w("Neg", w("Softplus", w("Neg", x))),
     "mod": _mod,
