@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 
-from ..engine.autodiff.manager import tensor_list
 from ..engine.device.base import Device
 from ..engine.mutation import warn_if_lost
-from ..engine.ops.arguments import check_floats, check_probability
+from ..engine.ops.arguments import check_floats, check_probability, tensor_list
 from ..engine.ops.copies import as_tensor
 from ..engine.ops.optimizer import update
 from ..engine.tensor import Tensor

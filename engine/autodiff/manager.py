@@ -15,6 +15,7 @@ from ...kernels.dtypes import FLOATS
 from ..mutation import version
 from ..observers import observers
 from ..ops import alias, as_tensor
+from ..ops.arguments import tensor_list
 from ..ops.creation import ones_like, zeros_like
 from ..ops.hooks import as_gradient
 from ..ops.views import broadcast_to, check_broadcasts
@@ -23,15 +24,6 @@ from .tape import Tape
 
 Callback = Callable[[Tensor, Tensor], Tensor | None]
 Tensors = Tensor | Iterable[Tensor]
-
-
-def tensor_list(op: str, tensors: Any) -> list[Tensor]:
-    many = isinstance(tensors, Iterable) and not isinstance(tensors, Tensor)
-    listed = list(tensors) if many else [tensors]
-    for x in listed:
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{op}: expected tensors, got {type(x).__name__}")
-    return listed
 
 
 def seeds(op: str, y: Any, dy: Any) -> tuple[list[Tensor], list[Tensor]]:

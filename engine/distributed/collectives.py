@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...kernels.dtypes import FLOATS, working_dtype
-from ..autodiff.manager import tensor_list
 from ..autodiff.tape import no_grad
 from ..device import DeviceLike, get_device
 from ..ops import reduce
-from ..ops.arguments import as_axis, tensor_argument
+from ..ops.arguments import as_axis, tensor_argument, tensor_list
 from ..ops.copies import as_tensor, assign, astype
 from ..ops.views import flatten, reshape, transpose
 from ..tensor import Tensor

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ipaddress
-import operator
 import socket
 import threading
 import time
@@ -12,6 +11,8 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, Self
+
+from ..ops.arguments import as_integer
 
 # A store answers at once. Whatever listens and stays silent for this long is something else.
 ANSWER_SECONDS = 8
@@ -24,10 +25,7 @@ class RankLost(RuntimeError):
 
 
 def whole_number(op: str, what: str, value: Any, least: int, most: int | None = None) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{op}: {what} must be an integer, got {value!r}") from None
+    number = as_integer(op, what, value)
     if number < least or (most is not None and number > most):
         allowed = f"{least} or more" if most is None else f"from {least} to {most}"
         raise ValueError(f"{op}: {what} must be {allowed}, got {number}")

@@ -1,7 +1,7 @@
 """Reads and checks the arguments that many ops share."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,22 @@ def tensor_argument(x: Any, like: Any = None) -> Tensor:
         return x
     check_constant(x)
     return Tensor(x, device=like.device if isinstance(like, Tensor) else None)
+
+
+def tensor_list(op: str, tensors: Any) -> list[Tensor]:
+    many = isinstance(tensors, Iterable) and not isinstance(tensors, Tensor)
+    listed = list(tensors) if many else [tensors]
+    for x in listed:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{op}: expected tensors, got {type(x).__name__}")
+    return listed
+
+
+def as_integer(op: str, what: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{op}: {what} must be an integer, got {value!r}") from None
 
 
 def as_ints(op: str, what: str, values: Any) -> Ints:
@@ -82,9 +98,21 @@ def check_floats(op: str, **operands: Any) -> None:
         raise TypeError(f"{op}: needs {needs}, but {found}: convert with x.astype(dtype)")
 
 
+def check_axes(op: str, what: str, x: Any, axes: str) -> None:
+    """Raises unless `x` has as many axes as are named, as in "N, C"."""
+    if x.ndim != axes.count(",") + 1:
+        raise ValueError(f"{op}: {what} must have the shape ({axes}), got {x.shape}")
+
+
 def check_images(op: str, x: Any) -> None:
     if x.ndim != 4:
         raise ValueError(f"{op}: the input must have the shape (N, C, H, W), got {x.shape}")
+
+
+def check_shape(op: str, what: str, x: Any, shape: Ints) -> None:
+    """Raises if `x` is there, and has another shape."""
+    if x is not None and x.shape != shape:
+        raise ValueError(f"{op}: {what} must have the shape {shape}, got {x.shape}")
 
 
 def check_integers(op: str, what: str, x: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from ...kernels import attention as kernels
 from ...kernels.dropout import keeps_weight
 from ...kernels.dtypes import FLOATS, bool_, float32
-from ...kernels.layout import Ints, broadcast_shapes
+from ...kernels.layout import broadcast_shapes
 from ...kernels.plan import Buffer, Plan
 from ..dispatch import Call, Gradients, Op, apply, is_recorded
 from ..tensor import Tensor
@@ -22,7 +22,7 @@ from .random import DrawIntegers, global_rng
 from .reduce import sum, sum_to
 from .softmax import softmax
 from .summaries import all
-from .views import broadcast_to, check_broadcasts, expand_dims, reshape
+from .views import broadcast_to, check_broadcasts, expand_dims, flatten, reshape
 
 _NAME = "scaled_dot_product_attention"
 
@@ -118,12 +118,6 @@ def _dropped(weights: Tensor, words: Tensor | None, threshold: int, boost: float
     return drop(weights, _keeps_weight(words[0], words[1], threshold, matrix, query, key), boost)
 
 
-def _check_mask(mask: Tensor, scores: Ints) -> None:
-    if mask.dtype != bool_ and mask.dtype not in FLOATS:
-        raise TypeError(f"{_NAME}: attn_mask must be bool or float, got {mask.dtype}")
-    check_broadcasts(f"{_NAME}: attn_mask", mask.shape, scores)
-
-
 def attention(
     qkv: Sequence[Tensor], mask: Tensor | None, dropout_p: float, causal: bool, scale: float | None
 ) -> Tensor:
@@ -131,7 +125,9 @@ def attention(
     check_probability(_NAME, "dropout_p", dropout_p)
     q_shape, _, v_shape = [x.shape for x in qkv] if len(qkv) == 3 else [qkv[0].shape[1:]] * 3
     if mask is not None:
-        _check_mask(mask, q_shape[:-1] + v_shape[-2:-1])
+        if mask.dtype != bool_ and mask.dtype not in FLOATS:
+            raise TypeError(f"{_NAME}: attn_mask must be bool or float, got {mask.dtype}")
+        check_broadcasts(f"{_NAME}: attn_mask", mask.shape, q_shape[:-1] + v_shape[-2:-1])
     scale = max(q_shape[-1], 1) ** -0.5 if scale is None else float(scale)
     words = None
     if dropout_p:
@@ -144,6 +140,28 @@ def attention(
     return astype(_dropped(attention_weights(q, k, mask, causal, scale), *dropout), v.dtype) @ v
 
 
+def _grouped(qkv: list[Tensor], mask: Tensor | None) -> tuple[list[Tensor], Tensor | None]:
+    """Gives the heads of q that share one of k and v an axis, along which those broadcast."""
+    q, k, v = qkv
+    groups = k.shape[-3] if min(q.ndim, k.ndim, v.ndim) > 2 else 0
+    if not groups or v.shape[-3] != groups or q.shape[-3] % groups:
+        raise ValueError(
+            f"{_NAME}: with enable_gqa, k and v need one number of heads that divides that of q, "
+            f"got {q.shape}, {k.shape} and {v.shape}"
+        )
+    if mask is not None:
+        check_broadcasts(f"{_NAME}: attn_mask", mask.shape[-3:], (*q.shape[-3:-1], k.shape[-2]))
+        mask = _in_groups(mask, groups)
+    return [_in_groups(x, groups) for x in qkv], mask
+
+
+def _in_groups(x: Tensor, groups: int) -> Tensor:
+    """(..., H, rows, columns) -> (..., groups, H / groups, rows, columns). One head stays one."""
+    if x.ndim < 3 or x.shape[-3] == 1:
+        return expand_dims(x, -3) if x.ndim > 2 else x
+    return reshape(x, (*x.shape[:-3], groups, x.shape[-3] // groups, *x.shape[-2:]))
+
+
 def scaled_dot_product_attention(
     q: Tensor,
     k: Tensor,
@@ -152,6 +170,7 @@ def scaled_dot_product_attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
     """softmax(q @ k.mT * scale + mask) @ v: (..., L, E), (..., S, E), (..., S, V) -> (..., L, V).
 
@@ -159,10 +178,20 @@ def scaled_dot_product_attention(
     one is added. With `is_causal`, query i sees keys 0 to i. A query that sees nothing gives
     zeros. `scale` defaults to 1 / sqrt(E).
 
+    With `enable_gqa`, q is (..., H, L, E) and k and v have G heads, each of which serves H / G
+    neighbouring heads of q and is not copied for them.
+
     Memory is linear in L and S, except for heads above 128, for the gradient of a mask and for
     second derivatives, which store the weights.
+
+    >>> q, v = F.zeros((1, 1, 2, 1)), Tensor([[[[2.0], [4.0]]]])
+    >>> F.scaled_dot_product_attention(q, q, v, is_causal=True).tolist()
+    [[[[2.0], [3.0]]]]
     """
     qkv = [tensor_argument(x, q) for x in (q, k, v)]
+    mask = None if attn_mask is None else tensor_argument(attn_mask, qkv[0])
+    if enable_gqa:
+        qkv, mask = _grouped(qkv, mask)
     q, k, v = qkv
     if min(x.ndim for x in qkv) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ValueError(
@@ -171,5 +200,5 @@ def scaled_dot_product_attention(
         )
     batch = broadcast_shapes(_NAME, *(x.shape[:-2] for x in qkv))
     qkv = [x if x.shape[:-2] == batch else broadcast_to(x, batch + x.shape[-2:]) for x in qkv]
-    mask = None if attn_mask is None else tensor_argument(attn_mask, q)
-    return attention(qkv, mask, dropout_p, is_causal, scale)
+    out = attention(qkv, mask, dropout_p, is_causal, scale)
+    return flatten(out, -4, -3) if enable_gqa else out

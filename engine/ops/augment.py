@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ...kernels.indexing import index_dtype
 from ..tensor import Tensor
 from .arguments import (
     as_axis,
@@ -16,7 +15,7 @@ from .arrange import flip
 from .creation import arange
 from .pointwise import where
 from .random import Draw, DrawIntegers, global_rng
-from .take import take
+from .take import take_pixels
 
 
 def crop(inp: Tensor, top: Any, left: Any, size: Any) -> Tensor:
@@ -38,10 +37,8 @@ def crop(inp: Tensor, top: Any, left: Any, size: Any) -> Tensor:
             raise ValueError(f"crop: {name} must be one integer or {count}, got {start.shape}")
         places.append(start.reshape(start.size, 1) + arange(length, device=x.device))
     h, w = places[0][:, :, None], places[1][:, None]
-    image = arange(count, dtype=index_dtype(x.size), device=x.device).reshape(count, 1, 1)
     inside = (h >= 0) & (h < height) & (w >= 0) & (w < width)
-    rows = where(inside, (image * height + h) * width + w, -1)
-    return take(x.transpose(0, 2, 3, 1), rows, 3).transpose(0, 3, 1, 2)
+    return take_pixels(x, h, w, inside).transpose(0, 3, 1, 2)
 
 
 def random_crop(inp: Tensor, size: Any, padding: Any = 0) -> Tensor:

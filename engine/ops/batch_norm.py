@@ -73,13 +73,9 @@ def checked_vectors(
         raise ValueError(
             f"{op}: needs both running_mean and running_var, or neither and training=True"
         )
-    given = {
-        "running_mean": running_mean,
-        "running_var": running_var,
-        "weight": weight,
-        "bias": bias,
-    }
-    vectors = {name: per_channel(v, x) for name, v in given.items() if v is not None}
+    names = "running_mean", "running_var", "weight", "bias"
+    given = zip(names, (running_mean, running_var, weight, bias), strict=True)
+    vectors = {name: per_channel(v, x) for name, v in given if v is not None}
     for name, vector in vectors.items():
         check_floats(op, **{name: vector})
         if vector.shape != x.shape[1:2]:

@@ -6,7 +6,7 @@ from ...kernels.color import Matrix, plan_mix_channels
 from ...kernels.dtypes import FLOATS, uint8
 from ..dispatch import Call, Gradients, Op, apply
 from ..tensor import Tensor
-from .arguments import tensor_argument
+from .arguments import check_axes, tensor_argument
 from .arrange import flip
 from .join import stack
 from .views import broadcast_to
@@ -57,9 +57,8 @@ def _from_planes(x: Tensor, video_range: bool, target: str, order: str) -> Tenso
     else:
         chroma = chroma.reshape(count, 2, half, 1, width // 2, 1).swapaxes(0, 1)
     shape = count, half, 2, width // 2, 2
-    u, v = (
-        broadcast_to(chroma[i], shape) for i in ((0, 1) if order in ("NV12", "YU12") else (1, 0))
-    )
+    planes = (0, 1) if order in ("NV12", "YU12") else (1, 0)
+    u, v = (broadcast_to(chroma[i], shape) for i in planes)
     yuv = stack([luma.reshape(shape), u, v], 5).reshape(count, 2 * half, width, 3)
     matrix, black = (_FROM_VIDEO_RANGE, 16.0) if video_range else (_FROM_FULL_RANGE, 0.0)
     return _from_yuv(yuv, matrix, black, 128.0, target)
@@ -77,8 +76,7 @@ def cvt_color(inp: Tensor, mode: str = "") -> Tensor:
     [[[[76]]]]
     """
     x, name = tensor_argument(inp), str(mode).upper()
-    if x.ndim != 4:
-        raise ValueError(f"{_OP}: the input must have the shape (N, H, W, C), got {x.shape}")
+    check_axes(_OP, "the input", x, "N, H, W, C")
     if x.dtype not in FLOATS and x.dtype != uint8:
         raise TypeError(f"{_OP}: needs floats or uint8, got {x.dtype}")
     if planar := _PLANAR.fullmatch(name):

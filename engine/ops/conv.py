@@ -9,7 +9,15 @@ from ...kernels.plan import Buffer, Plan
 from ...kernels.window import Pair, Window
 from ..dispatch import Call, Gradients, apply
 from ..tensor import Tensor
-from .arguments import as_choice, as_count, as_pair, check_floats, check_images, tensor_argument
+from .arguments import (
+    as_choice,
+    as_count,
+    as_pair,
+    check_floats,
+    check_images,
+    check_shape,
+    tensor_argument,
+)
 from .arrange import pad
 from .converting import Gemm, Rounding, checked_rounding, gradient
 from .matmul import allows_tf32
@@ -55,10 +63,7 @@ class Conv(Convolution):
             )
         if min(self.window.positions(*x.shape[2:])) < 1 or min(self.window.size) < 1:
             raise ValueError(f"conv2d: {self.window} does not fit the input {x.shape}")
-        if bias and bias.shape != w.shape[:1]:
-            raise ValueError(
-                f"conv2d: the bias must have the shape {w.shape[:1]}, got {bias.shape}"
-            )
+        check_shape("conv2d", "the bias", bias, w.shape[:1])
         epilogue = rounding.epilogue(bias and bias.view((*bias.shape, 1, 1), (*bias.strides, 0, 0)))
         return plan_conv(plan, x, w, self.window, self.groups, self.tf32, epilogue, rounding.dtype)
 
@@ -113,8 +118,7 @@ def with_bias(op: str, y: Tensor, bias: Any) -> Tensor:
     """Adds a value for each channel of (N, O, ...), if there are any."""
     if (bias := per_channel(bias, y)) is None:
         return y
-    if bias.shape != y.shape[1:2]:
-        raise ValueError(f"{op}: the bias must have the shape {y.shape[1:2]}, got {bias.shape}")
+    check_shape(op, "the bias", bias, y.shape[1:2])
     return y + reshape(bias.astype(y.dtype), (len(bias),) + (1,) * (y.ndim - 2))
 
 
@@ -128,17 +132,14 @@ def ungrouped(op: str, weight: Any, like: Tensor, groups: int, axes: str) -> Ten
     return weight
 
 
-def _window(op: str, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> Window:
-    return Window(
-        (weight.shape[2], weight.shape[3]),
-        as_pair(op, "stride", stride),
-        as_pair(op, "padding", padding, least=0),
-        as_pair(op, "dilation", dilation),
-    )
+def as_window(op: str, size: Ints, stride: Any, padding: Any, dilation: Any) -> Window:
+    stride, padding = as_pair(op, "stride", stride), as_pair(op, "padding", padding, least=0)
+    return Window((size[-2], size[-1]), stride, padding, as_pair(op, "dilation", dilation))
 
 
-def _padded(x: Tensor, pairs: Sequence[Pair]) -> Tensor:
-    return pad(x, [(0, 0), (0, 0), *pairs]) if any(map(any, pairs)) else x
+def padded_after(x: Tensor, counts: Sequence[int]) -> Tensor:
+    """With so many zeros after each side of (N, C, ...)."""
+    return pad(x, [(0, n) for n in (0, 0, *counts)]) if any(counts) else x
 
 
 def padding_pairs(op: str, padding: Any, sides: Ints, *window: Ints) -> list[Pair]:
@@ -156,16 +157,31 @@ def padding_pairs(op: str, padding: Any, sides: Ints, *window: Ints) -> list[Pai
     return [(total // 2, total - total // 2) for total in totals]
 
 
-def _with_named_padding(
-    op: str, x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any
-) -> tuple[Tensor, Any]:
+def with_named_padding(op: str, x: Tensor, padding: str, *window: Ints) -> tuple[Tensor, Any]:
     """The kernels pad both ends alike, so an odd row or column is added to the input."""
-    if not isinstance(padding, str):
-        return x, padding
-    check_images(op, x)
-    size, stride, _, dilation = _window(op, weight, stride, 0, dilation)
-    pairs = padding_pairs(op, padding, x.shape[2:], size, stride, dilation)
-    return _padded(x, [(0, after - before) for before, after in pairs]), [n for n, _ in pairs]
+    pairs = padding_pairs(op, padding, x.shape[2:], *window)
+    return padded_after(x, [after - before for before, after in pairs]), [n for n, _ in pairs]
+
+
+def check_input(op: str, x: Tensor, weight: Tensor, groups: int, channels: int, sides: str) -> None:
+    if x.ndim != weight.ndim or x.shape[1] != channels:
+        raise ValueError(
+            f"{op}: the weight {weight.shape} with groups={groups} needs an input of shape "
+            f"(N, {channels}, {sides}), got {x.shape}"
+        )
+
+
+def transposed_sides(op: str, blamed: Any, x: Tensor, extra: Ints, *window: Ints) -> list[int]:
+    """The output's, given its padding and the window's size, stride, padding and dilation."""
+    if any(n >= max(step, gap) for n, _, step, _, gap in zip(extra, *window, strict=True)):
+        raise ValueError(f"{op}: output_padding {extra} must be below the stride or the dilation")
+    sides = [
+        (n - 1) * step - 2 * margin + gap * (size - 1) + more + 1
+        for n, more, size, step, margin, gap in zip(x.shape[2:], extra, *window, strict=True)
+    ]
+    if min(*sides, *x.shape[2:], *window[0]) < 1:
+        raise ValueError(f"{op}: {blamed} leaves nothing of the input {x.shape}")
+    return sides
 
 
 def conv2d(
@@ -191,8 +207,11 @@ def conv2d(
     """
     inp = tensor_argument(inp, weight)
     weight = ungrouped("conv2d", weight, inp, groups, "O, C, kh, kw")
-    inp, padding = _with_named_padding("conv2d", inp, weight, stride, padding, dilation)
-    window = _window("conv2d", weight, stride, padding, dilation)
+    if isinstance(padding, str):
+        check_images("conv2d", inp)
+        size, stride, _, dilation = as_window("conv2d", weight.shape, stride, 0, dilation)
+        inp, padding = with_named_padding("conv2d", inp, padding, size, stride, dilation)
+    window = as_window("conv2d", weight.shape, stride, padding, dilation)
     return apply(Conv(window, groups, allows_tf32()), inp, weight, per_channel(bias, inp))
 
 
@@ -209,11 +228,7 @@ def conv1d(
     inp = tensor_argument(inp, weight)
     weight = ungrouped("conv1d", weight, inp, groups, "O, C, k")
     check_floats("conv1d", inp=inp)
-    if inp.ndim != 3 or inp.shape[1] != weight.shape[1] * groups:
-        raise ValueError(
-            f"conv1d: the weight {weight.shape} with groups={groups} needs an input of shape "
-            f"(N, {weight.shape[1] * groups}, L), got {inp.shape}"
-        )
+    check_input("conv1d", inp, weight, groups, weight.shape[1] * groups, "L")
     stride = 1, as_count("conv1d", "stride", stride, least=1)
     dilation = 1, as_count("conv1d", "dilation", dilation, least=1)
     padding = padding if isinstance(padding, str) else (0, as_count("conv1d", "padding", padding))
@@ -242,18 +257,11 @@ def conv_transpose2d(
         raise ValueError(
             f"{op}: the input {x.shape} does not fit the weight {weight.shape} with groups={groups}"
         )
-    window = _window(op, weight, stride, padding, dilation)
+    window = as_window(op, weight.shape, stride, padding, dilation)
     extra = as_pair(op, "output_padding", output_padding, least=0)
-    if any(n >= max(pair) for n, *pair in zip(extra, window.stride, window.dilation, strict=True)):
-        raise ValueError(f"{op}: output_padding {extra} must be below the stride or the dilation")
-    sides = [
-        (n - 1) * step - 2 * margin + gap * (size - 1) + more + 1
-        for n, more, size, step, margin, gap in zip(x.shape[2:], extra, *window, strict=True)
-    ]
-    if min(*sides, *x.shape[2:], *window.size) < 1:
-        raise ValueError(f"{op}: {window} leaves nothing of the input {x.shape}")
+    sides = transposed_sides(op, window, x, extra, *window)
     shape = (len(x), weight.shape[1] * groups, *sides)
     # An output padding of a whole stride makes room for windows that the input lacks.
-    x = _padded(x, [(0, more // step) for more, step in zip(extra, window.stride, strict=True)])
+    x = padded_after(x, [more // step for more, step in zip(extra, window.stride, strict=True)])
     y = apply(ConvInputGradient(window, groups, allows_tf32(), shape), x, weight)
     return with_bias(op, y, bias)

@@ -9,9 +9,8 @@ from ...kernels.layout import Ints
 from ...kernels.window import Window
 from ..dispatch import apply
 from ..tensor import Tensor
+from . import conv
 from .arguments import as_ints, tensor_argument
-from .arrange import pad
-from .conv import conv2d, conv_transpose2d, padding_pairs, ungrouped, with_bias
 from .patches import Fold, Unfold
 
 
@@ -28,11 +27,7 @@ def as_triple(op: str, what: str, value: Any, least: int = 1) -> Ints:
 def _check_input(op: str, x: Tensor, weight: Tensor, groups: int, channels: int) -> None:
     if groups < 1 or len(weight) % groups:
         raise ValueError(f"{op}: the weight {weight.shape} does not divide into {groups} groups")
-    if x.ndim != 5 or x.shape[1] != channels:
-        raise ValueError(
-            f"{op}: the weight {weight.shape} with groups={groups} needs an input of shape "
-            f"(N, {channels}, D, H, W), got {x.shape}"
-        )
+    conv.check_input(op, x, weight, groups, channels, "D, H, W")
 
 
 def _along_depth(size: int, stride: int, padding: int, dilation: int) -> Window:
@@ -58,14 +53,12 @@ def conv3d(
     [[[[[8.0]], [[8.0]]]]]
     """
     op, x = "conv3d", tensor_argument(inp, weight)
-    weight = ungrouped(op, weight, x, groups, "O, C, kd, kh, kw")
+    weight = conv.ungrouped(op, weight, x, groups, "O, C, kd, kh, kw")
     filters, channels, *size = weight.shape
     _check_input(op, x, weight, groups, channels * groups)
     stride, dilation = as_triple(op, "stride", stride), as_triple(op, "dilation", dilation)
     if isinstance(padding, str):
-        pairs = padding_pairs(op, padding, x.shape[2:], tuple(size), stride, dilation)
-        odd, padding = [(0, after - before) for before, after in pairs], [n for n, _ in pairs]
-        x = pad(x, [(0, 0), (0, 0), *odd]) if any(map(any, odd)) else x
+        x, padding = conv.with_named_padding(op, x, padding, tuple(size), stride, dilation)
     padding = as_triple(op, "padding", padding, least=0)
     sides = zip(x.shape[2:], size, padding, dilation, strict=True)
     if any(not k or n + 2 * margin <= gap * (k - 1) for n, k, margin, gap in sides):
@@ -79,7 +72,7 @@ def conv3d(
     images = taps.reshape(count * depth, height, width, groups * size[0] * channels)
     flat = weight.transpose(0, 3, 4, 2, 1).flatten(3).transpose(0, 3, 1, 2)
     settings = stride[1:], padding[1:], dilation[1:], groups
-    y = conv2d(images.transpose(0, 3, 1, 2), flat, bias, *settings)
+    y = conv.conv2d(images.transpose(0, 3, 1, 2), flat, bias, *settings)
     return y.reshape(count, depth, filters, *y.shape[2:]).swapaxes(1, 2)
 
 
@@ -102,33 +95,24 @@ def conv_transpose3d(
     [1.0, 2.0, 1.0]
     """
     op, x = "conv_transpose3d", tensor_argument(inp, weight)
-    weight = ungrouped(op, weight, x, groups, "C, O, kd, kh, kw")
+    weight = conv.ungrouped(op, weight, x, groups, "C, O, kd, kh, kw")
     channels, filters, *size = weight.shape
     _check_input(op, x, weight, groups, channels)
     stride, dilation = as_triple(op, "stride", stride), as_triple(op, "dilation", dilation)
     padding = as_triple(op, "padding", padding, least=0)
     extra = as_triple(op, "output_padding", output_padding, least=0)
-    if any(n >= max(pair) for n, *pair in zip(extra, stride, dilation, strict=True)):
-        raise ValueError(f"{op}: output_padding {extra} must be below the stride or the dilation")
-    sides = [
-        (n - 1) * step - 2 * margin + gap * (k - 1) + more + 1
-        for n, k, step, margin, gap, more in zip(
-            x.shape[2:], size, stride, padding, dilation, extra, strict=True
-        )
-    ]
-    if min(*sides, *x.shape[2:], *size) < 1:
-        raise ValueError(f"{op}: the weight {weight.shape} leaves nothing of the input {x.shape}")
+    blamed = f"the weight {weight.shape}"
+    sides = conv.transposed_sides(op, blamed, x, extra, tuple(size), stride, padding, dilation)
 
     # An output padding of a whole stride makes room for windows that the input lacks.
-    if lacking := extra[0] // stride[0]:
-        x = pad(x, [(0, 0), (0, 0), (0, lacking), (0, 0), (0, 0)])
+    x = conv.padded_after(x, [extra[0] // stride[0], 0, 0])
     count, depth, (height, width) = len(x), x.shape[2], sides[1:]
     flat = weight.transpose(0, 3, 4, 2, 1).flatten(3).transpose(0, 3, 1, 2)
     settings = stride[1:], padding[1:], extra[1:], dilation[1:], groups
-    images = conv_transpose2d(x.swapaxes(1, 2).flatten(0, 1), flat, None, *settings)
+    images = conv.conv_transpose2d(x.swapaxes(1, 2).flatten(0, 1), flat, None, *settings)
     columns = height * width * groups
     taps = images.transpose(0, 2, 3, 1).reshape(count, depth, columns, size[0], 1, filters)
     window = _along_depth(size[0], stride[0], padding[0], dilation[0])
     y = apply(Fold(window, (sides[0], columns)), taps.transpose(0, 5, 1, 2, 3, 4))
     y = y.transpose(0, 2, 3, 1).reshape(count, *sides, groups * filters)
-    return with_bias(op, y.transpose(0, 4, 1, 2, 3), bias)
+    return conv.with_bias(op, y.transpose(0, 4, 1, 2, 3), bias)

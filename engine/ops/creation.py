@@ -119,7 +119,5 @@ def linspace(
     index = arange(count, device=device)
     step = (stop - start) / (count - 1) if count > 2 else 0.0  # that of two ends may not fit
     # Each half is measured from its own end, so that both ends are exact.
-    values = where(
-        index < (count + 1) // 2, index * step + start, stop - (count - 1 - index) * step
-    )
-    return astype(values, dtype)
+    rising, falling = index * step + start, stop - (count - 1 - index) * step
+    return astype(where(index < (count + 1) // 2, rising, falling), dtype)

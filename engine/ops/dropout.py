@@ -23,9 +23,8 @@ drop: Pointwise = Pointwise(kernels.dropout, x=lambda grad, keep, boost: drop(gr
 def threshold_and_boost(probability: float) -> tuple[int, float]:
     """What a mask is drawn with, and the factor for the values that it keeps."""
     probability = float(probability)
-    return round(probability * kernels.RESOLUTION), 1 / (
-        1 - probability
-    ) if probability < 1 else 0.0
+    boost = 1 / (1 - probability) if probability < 1 else 0.0
+    return round(probability * kernels.RESOLUTION), boost
 
 
 def dropout(inp: Tensor, drop_prob: float, training: bool = True) -> Tensor:

@@ -5,18 +5,7 @@ import math
 from ...kernels import elementary
 from ..tensor import Tensor
 from .arguments import check_integers, tensor_argument
-from .pointwise import (
-    Pointwise,
-    Rule,
-    Value,
-    abs,
-    exp,
-    hypot,
-    rsqrt,
-    safe_div,
-    safe_sub,
-    sigmoid,
-)
+from .pointwise import Pointwise, Rule, Value, abs, exp, hypot, rsqrt, safe_div, safe_sub, sigmoid
 
 
 def _turn(grad: Tensor, x: Value, y: Value) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 from ...kernels.dtypes import bool_, int32
 from ..dispatch import apply
 from ..tensor import Tensor
-from .arguments import as_axis, as_count, as_ints, check_integers, tensor_argument
+from .arguments import as_axis, as_count, as_ints, check_axes, check_integers, tensor_argument
 from .copies import as_tensor, astype
 from .creation import arange, full
 from .pointwise import clip, where
@@ -46,8 +46,7 @@ def embedding(
     """
     inp, weight = tensor_argument(inp, weight), tensor_argument(weight, inp)
     check_integers("embedding", "the indices", inp)
-    if weight.ndim != 2:
-        raise ValueError(f"embedding: the weight must have the shape (V, D), got {weight.shape}")
+    check_axes("embedding", "the weight", weight, "V, D")
     if max_norm is not None and not max_norm > 0:
         raise ValueError(f"embedding: max_norm must be above 0, got {max_norm}")
     padding = as_padding_row("embedding", padding_idx, len(weight))
@@ -113,9 +112,8 @@ def scatter_add(inp: Tensor, axis: int, index: Tensor, source: Any) -> Tensor:
     """
     inp, index = tensor_argument(inp, index), tensor_argument(index, inp)
     numbers = _element_numbers("scatter_add", inp, axis, index, blamed="scatter")
-    return inp + apply(
-        ScatterAdd(inp.shape), _scattered("scatter_add", inp, index, source), numbers
-    )
+    source = _scattered("scatter_add", inp, index, source)
+    return inp + apply(ScatterAdd(inp.shape), source, numbers)
 
 
 def index_add(inp: Tensor, axis: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
@@ -134,10 +132,8 @@ def index_add(inp: Tensor, axis: int, index: Tensor, source: Tensor, alpha: floa
         )
     size = (inp.shape[axis],)
     rows = apply(RowNumbers(size, "indexing"), reshape(index, index.size))
-    sums = apply(
-        ScatterAdd(size), swapaxes(source if alpha == 1 else source * alpha, 0, axis), rows
-    )
-    return inp + swapaxes(sums, 0, axis)
+    slices = swapaxes(source if alpha == 1 else source * alpha, 0, axis)
+    return inp + swapaxes(apply(ScatterAdd(size), slices, rows), 0, axis)
 
 
 def indexing_one_hot(src: Tensor, index: Tensor, axis: int = 1, keepdims: bool = False) -> Tensor:

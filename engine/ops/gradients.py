@@ -11,6 +11,7 @@ from ...kernels.plan import Buffer, Plan
 from ..device.base import Device
 from ..dispatch import Op, apply
 from ..tensor import Tensor
+from .arguments import tensor_list
 from .copies import as_tensor
 from .creation import zeros
 from .join import stack
@@ -42,10 +43,7 @@ class MapGradients(Op):
 def with_gradients(op: str, tensors: Tensor | Iterable[Tensor | None]) -> list[Tensor]:
     """Those of the tensors that have a gradient, each once."""
     listed = [tensors] if isinstance(tensors, Tensor) else [x for x in tensors if x is not None]
-    for x in listed:
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{op}: expected tensors, got {type(x).__name__}")
-    return [x for x in dict.fromkeys(listed) if x.grad is not None]
+    return [x for x in dict.fromkeys(tensor_list(op, listed)) if x.grad is not None]
 
 
 def _by_device(tensors: Iterable[Tensor]) -> dict[Device, list[Tensor]]:

@@ -3,14 +3,13 @@
 from typing import Any
 
 from ...kernels.dtypes import float32, int32
-from ...kernels.indexing import index_dtype
 from ...kernels.warp import FARTHEST
 from ..tensor import Tensor
 from .arguments import as_choice, as_shape, check_floats, check_images, tensor_argument
 from .copies import astype
 from .creation import arange
 from .pointwise import abs, clip, floor, mod, round_half_even, where
-from .take import take
+from .take import take_pixels
 from .warp import BORDERS
 
 _TAPS = {"nearest": range(1), "bilinear": range(2), "bicubic": range(-1, 3)}
@@ -81,9 +80,7 @@ def grid_sample(
     grid = astype(grid, float32)
     w, across = _taps(grid[..., 0], width, *settings)
     h, down = (y[:, None] for y in _taps(grid[..., 1], height, *settings))
-    image = arange(count, dtype=index_dtype(x.size), device=x.device).reshape(-1, 1, 1)
-    rows = where((h >= 0) & (w >= 0), (image * height + h) * width + w, -1)
-    values = take(x.transpose(0, 2, 3, 1), rows, 3) * (down * across)[..., None]
+    values = take_pixels(x, h, w, (h >= 0) & (w >= 0)) * (down * across)[..., None]
     return astype(values.sum((0, 1)), x.dtype).transpose(0, 3, 1, 2)
 
 

@@ -25,10 +25,9 @@ class Concat(Op):
 
     def plan(self, plan: Plan, *pieces: Buffer) -> Buffer:
         axis, first = self.axis, pieces[0]
+        others = first.shape[:axis] + first.shape[axis + 1 :]
         for x in pieces:
-            if x.ndim != first.ndim or any(
-                n != first.shape[a] for a, n in enumerate(x.shape) if a != axis
-            ):
+            if x.ndim != first.ndim or x.shape[:axis] + x.shape[axis + 1 :] != others:
                 raise ValueError(
                     f"concat: the shapes may differ only along axis {axis}, "
                     f"got {first.shape} and {x.shape}"

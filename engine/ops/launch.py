@@ -258,9 +258,8 @@ def launch(kernel: Any, grid: Grid, /, *args: Any, **constants: Any) -> tuple[Te
     `num_stages`, `triton.heuristics` and `triton.autotune` work as in Triton; with no GPU, the
     first config that fits is taken.
     """
-    given = [
-        x.tensor if isinstance(x, Strided) else x for x in leaves((*args, *constants.values()))
-    ]
+    every = leaves((*args, *constants.values()))
+    given = [x.tensor if isinstance(x, Strided) else x for x in every]
     outputs = [x for x in given if isinstance(x, Out)]
     tensors = [x for x in (*given, *(y.init for y in outputs)) if isinstance(x, Tensor)]
     place = tensors[0].device if tensors else next((y.device for y in outputs if y.device), None)

@@ -71,10 +71,8 @@ def _over_last_axes(
     check_floats(op, inp=x)
     if not shape or x.shape[-len(shape) :] != shape:
         raise ValueError(f"{op}: the input's shape must end with {shape}, got {x.shape}")
-    weight, bias = (
-        _parameter(op, "weight", weight, x, shape),
-        _parameter(op, "bias", bias, x, shape),
-    )
+    weight = _parameter(op, "weight", weight, x, shape)
+    bias = _parameter(op, "bias", bias, x, shape)
     return apply(LayerNorm(len(shape), op == "layer_norm"), x, weight, bias, float(eps))[0]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...kernels.cross_entropy import plan_cross_entropy, plan_cross_entropy_backward
 from ...kernels.dtypes import FLOATS, float32, int32
+from ...kernels.layout import Ints
 from ..conversion import promote
 from ..dispatch import Call, Gradients, Op, apply, is_recorded
 from ..tensor import Tensor
@@ -36,9 +37,8 @@ class CrossEntropy(Op):
         if not is_recorded(dloss, logits):
             return (apply(_BACKWARD, dloss, *call.inputs, *call.outputs[1:]),)
         labels, classes = expand_dims(labels, -1), logits.shape[-1]
-        target = _smoothed(
-            astype(labels == arange(classes, device=labels.device), float32), smoothing
-        )
+        hits = labels == arange(classes, device=labels.device)
+        target = _smoothed(astype(hits, float32), smoothing)
         weight = expand_dims(dloss * call.outputs[2].detach(), -1)
         return (where(labels == ignored, 0.0, (softmax(logits, -1) - target) * weight),)
 
@@ -57,6 +57,14 @@ def _smoothed(target: Tensor, smoothing: float | None) -> Tensor:
 def _check_reduction(op: str, reduction: str) -> None:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'{op}: the reduction must be "mean", "sum" or "none", got {reduction!r}')
+
+
+def _check_labels(op: str, pred: Tensor, label: Tensor, shape: Ints) -> None:
+    if label.shape != shape:
+        raise ValueError(
+            f"{op}: predictions of shape {pred.shape} need labels of shape {shape}, "
+            f"got {label.shape}"
+        )
 
 
 def _reduced(losses: Tensor, reduction: str) -> Tensor:
@@ -92,11 +100,8 @@ def cross_entropy(
     axis = as_axis("cross_entropy", axis, pred.ndim)
     rows = pred.shape[:axis] + pred.shape[axis + 1 :]
     soft = label.dtype in FLOATS and label.shape == pred.shape
-    if not soft and label.shape != rows:
-        raise ValueError(
-            f"cross_entropy: predictions of shape {pred.shape} need labels of shape {rows}, "
-            f"got {label.shape}"
-        )
+    if not soft:
+        _check_labels("cross_entropy", pred, label, rows)
     if not soft and label.dtype.kind not in "iu":
         raise TypeError(f"cross_entropy: class labels must be integers, got {label.dtype}")
     if axis != pred.ndim - 1:
@@ -167,11 +172,7 @@ def nll_loss(
     check_integers("nll_loss", "the labels", label)
     axis = as_axis("nll_loss", axis, pred.ndim)
     rows = transpose(pred, [a for a in range(pred.ndim) if a != axis] + [axis])
-    if label.shape != rows.shape[:-1]:
-        raise ValueError(
-            f"nll_loss: predictions of shape {pred.shape} need labels of shape {rows.shape[:-1]}, "
-            f"got {label.shape}"
-        )
+    _check_labels("nll_loss", pred, label, rows.shape[:-1])
     weight, counted = _class_weights("nll_loss", weight, rows), label != ignore_index
     classes = _class_numbers(label, counted, rows.shape[-1])
     factors = astype(counted, float32) if weight is None else take(weight, classes)

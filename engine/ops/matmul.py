@@ -8,7 +8,7 @@ from ...kernels.plan import Buffer, Plan
 from ...kernels.pointwise import plan_reshape
 from ..dispatch import Call, Gradients, apply
 from ..tensor import Tensor
-from .arguments import tensor_argument
+from .arguments import check_shape, tensor_argument
 from .converting import Gemm, Rounding, checked_rounding
 from .reduce import sum_to
 from .views import broadcast_to, expand_dims, squeeze
@@ -103,10 +103,7 @@ class Linear(Gemm):
                 f"linear: an input of shape {x.shape} does not fit a weight of shape {w.shape}, "
                 "which is (out_features, in_features)"
             )
-        if bias and bias.shape != b.shape[1:]:
-            raise ValueError(
-                f"linear: the bias must have the shape {b.shape[1:]}, got {bias.shape}"
-            )
+        check_shape("linear", "the bias", bias, b.shape[1:])
         rows, epilogue = _as_rows(plan, x), rounding.epilogue(bias)
         y = plan_matmul(plan, rows, b, (), self.tf32, epilogue, dtype=rounding.dtype)
         return plan_reshape(plan, y, x.shape[:-1] + b.shape[1:])

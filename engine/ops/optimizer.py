@@ -35,9 +35,8 @@ class Update(Op):
                 )
             if any((x.shape, x.strides) != (parameter.shape, parameter.strides) for x in state):
                 raise ValueError("an optimizer's state was replaced: write to it with set_value")
-            members.append(
-                Updated(parameter, gradient, state, next(rest) if self.counts_steps else None)
-            )
+            step = next(rest) if self.counts_steps else None
+            members.append(Updated(parameter, gradient, state, step))
         plan_update(plan, self.rule, settings, skip, members)
         return ()
 

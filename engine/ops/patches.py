@@ -7,8 +7,8 @@ from ...kernels.patches import plan_fold, plan_unfold
 from ...kernels.window import Pair, Window
 from ..dispatch import Call, Gradients, Op, apply
 from ..tensor import Tensor
-from .arguments import as_pair, check_images, tensor_argument
-from .conv import with_bias
+from .arguments import as_pair, check_axes, check_images, tensor_argument
+from .conv import as_window, with_bias
 from .matmul import matmul
 
 
@@ -32,12 +32,7 @@ class Fold(Op):
 
 
 def _window(op: str, image: Any, size: Any, padding: Any, stride: Any, dilation: Any) -> Window:
-    window = Window(
-        as_pair(op, "kernel_size", size),
-        as_pair(op, "stride", stride),
-        as_pair(op, "padding", padding, least=0),
-        as_pair(op, "dilation", dilation),
-    )
+    window = as_window(op, as_pair(op, "kernel_size", size), stride, padding, dilation)
     if min(window.positions(*image)) < 1:
         raise ValueError(f"{op}: {window} does not fit an image of {tuple(image)}")
     return window
@@ -106,11 +101,7 @@ def local_conv2d(
     """
     op, x, weight = "local_conv2d", tensor_argument(inp, weight), tensor_argument(weight, inp)
     check_images(op, x)
-    if weight.ndim != 7:
-        raise ValueError(
-            f"{op}: the weight must have the shape (groups, H', W', C, kh, kw, O), "
-            f"got {weight.shape}"
-        )
+    check_axes(op, "the weight", weight, "groups, H', W', C, kh, kw, O")
     groups, down, across, channels, rows, columns, filters = weight.shape
     window = _window(op, x.shape[2:], (rows, columns), padding, stride, dilation)
     positions = window.positions(*x.shape[2:])

@@ -86,9 +86,8 @@ class Pointwise(Op):
             if self.kind == "compare" and x.by_value and dtype in FLOATS - {float32}:
                 reads[i] = len(operands) + len(steps)
                 steps.append(Step(scalar.identity, (i,), dtype, dtype))
-        steps.append(
-            Step(self.function, tuple(reads), dtype, bool_ if self.kind == "compare" else dtype)
-        )
+        result = bool_ if self.kind == "compare" else dtype
+        steps.append(Step(self.function, tuple(reads), dtype, result))
         return plan_pointwise(plan, steps, operands, shape)
 
     def saves(self, wanted: Sequence[bool]) -> Collection[int]:

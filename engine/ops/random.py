@@ -1,7 +1,6 @@
 """Random numbers. The same seed gives the same numbers."""
 
 import math
-import operator
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +22,7 @@ from ..dispatch import Op, Operand, apply
 from ..mutation import is_state, make_state
 from ..state import check_keys
 from ..tensor import Tensor
-from .arguments import as_count, as_shape, tensor_argument
+from .arguments import as_count, as_integer, as_shape, tensor_argument
 from .copies import astype
 from .sort import argsort
 
@@ -72,13 +71,6 @@ class Advance(Op):
 _ADVANCE = Advance()
 
 
-def _integer(op: str, what: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{op}: {what} must be an integer, got {value!r}") from None
-
-
 def _shape(op: str, size: Any) -> Ints:
     return () if size is None else as_shape(op, size)
 
@@ -96,7 +88,7 @@ def held_within(low: float, high: float, dtype: DType) -> tuple[float, float]:
 
 def as_seed(seed: int) -> int:
     """Any integer, wrapped into int64."""
-    return (_integer("seed", "the seed", seed) + 2**63) % 2**64 - 2**63
+    return (as_integer("seed", "the seed", seed) + 2**63) % 2**64 - 2**63
 
 
 class RNG:
@@ -181,7 +173,7 @@ class RNG:
         if size is None and isinstance(high, tuple | list):
             high, size = None, high
         low, high = (0, low) if high is None else (low, high)
-        low, high = _integer("randint", "low", low), _integer("randint", "high", high)
+        low, high = as_integer("randint", "low", low), as_integer("randint", "high", high)
         if low >= high:
             raise ValueError(f"randint: low must be below high, got {low} and {high}")
         for end in (low, high - 1):
@@ -196,7 +188,7 @@ class RNG:
         """
         if isinstance(n, Tensor) and n.ndim:
             return n[self._draw(Permute(len(n)), 0, len(n), device=n.device)]
-        length = _integer("permutation", "n", n)
+        length = as_integer("permutation", "n", n)
         if not 0 <= length < 2**31:
             raise ValueError(f"permutation: n must be from 0 to 2**31 - 1, got {length}")
         dtype = as_dtype(dtype)

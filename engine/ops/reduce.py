@@ -129,7 +129,7 @@ class Extreme(Reduction):
         return (where(winners, self.spread(dy / sum(winners, self.axes, self.keepdims), x), 0.0),)
 
 
-def _operand(op: str, inp: Any, axis: Axes) -> tuple[Tensor, Ints]:
+def with_axes(op: str, inp: Any, axis: Axes) -> tuple[Tensor, Ints]:
     inp = tensor_argument(inp)
     return inp, as_axes(op, axis, inp.ndim)
 
@@ -147,19 +147,19 @@ def sum(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     >>> F.sum(Tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]), 1, keepdims=True).tolist()
     [[6.0], [15.0]]
     """
-    inp, axes = _operand("sum", inp, axis)
+    inp, axes = with_axes("sum", inp, axis)
     return apply(Sum(axes, keepdims), inp)
 
 
 def prod(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Π x, with axes and shapes as in `sum`."""
-    inp, axes = _operand("prod", inp, axis)
+    inp, axes = with_axes("prod", inp, axis)
     return apply(Prod(axes, keepdims), inp)
 
 
 def mean(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Σ x / n, with axes and shapes as in `sum`. Integers give float32."""
-    inp, axes = _operand("mean", inp, axis)
+    inp, axes = with_axes("mean", inp, axis)
     return apply(Mean(axes, keepdims), _as_float(inp), float(math.prod(inp.shape[a] for a in axes)))
 
 
@@ -177,7 +177,7 @@ def inverse_deviation(centered: Tensor, axes: Ints, eps: float) -> Tensor:
 
 def dispersion(op: str, inp: Tensor, axis: Axes, keepdims: bool, correction: float = 0) -> Tensor:
     """`op` is "var" or "std". The divisor is the count of values, less `correction`."""
-    inp, axes = _operand(op, inp, axis)
+    inp, axes = with_axes(op, inp, axis)
     x, count = astype(inp, float32), math.prod(inp.shape[a] for a in axes) - correction
     # About its first value, a flat row has an exact mean. Halved, no distance overflows.
     first = x.detach()[tuple(slice(1 if a in axes else None) for a in range(x.ndim))]
@@ -202,7 +202,7 @@ def max(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
     Shapes are as in `sum`.
     """
-    inp, axes = _operand("max", inp, axis)
+    inp, axes = with_axes("max", inp, axis)
     return apply(Extreme(axes, keepdims, largest=True), inp)
 
 
@@ -211,7 +211,7 @@ def min(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
     Shapes are as in `sum`.
     """
-    inp, axes = _operand("min", inp, axis)
+    inp, axes = with_axes("min", inp, axis)
     return apply(Extreme(axes, keepdims, largest=False), inp)
 
 

@@ -37,13 +37,12 @@ class Resample(Op):
         return (apply(Resample(self.filter, self.axes, not self.transposed), dy),)
 
 
-def _sizes_and_scales(sides: Ints, size: Any, scale_factor: Any) -> list[tuple[int, float]]:
-    """For each side: its new size, and the input pixels that an output pixel spans."""
+def _sizes_and_scales(sides: Ints, size: Any, scale_factor: Any) -> list[tuple[int, int, float]]:
+    """For each side: its old and its new size, and the input pixels that an output pixel spans."""
     if (size is None) == (scale_factor is None):
         raise ValueError("interpolate: needs either size or scale_factor")
-    given = (
-        np.ravel(scale_factor).tolist() if size is None else as_ints("interpolate", "size", size)
-    )
+    given: Any = None if size is None else as_ints("interpolate", "size", size)
+    given = np.ravel(scale_factor).tolist() if given is None else given
     if not all(isinstance(x, int | float) and math.isfinite(x) for x in given):
         raise ValueError(f"interpolate: scale_factor must be finite numbers, got {scale_factor!r}")
     given = given * len(sides) if len(given) == 1 else given
@@ -52,7 +51,7 @@ def _sizes_and_scales(sides: Ints, size: Any, scale_factor: Any) -> list[tuple[i
         asked = f"size={size}" if scale_factor is None else f"scale_factor={scale_factor}"
         raise ValueError(f"interpolate: cannot resize the sides {sides} with {asked}")
     return [
-        (new, 1 / x if size is None else old / new)
+        (old, new, 1 / x if size is None else old / new)
         for x, old, new in zip(given, sides, sizes, strict=True)
     ]
 
@@ -81,18 +80,15 @@ def interpolate(
     if align_corners and mode == "nearest":
         raise ValueError("interpolate: align_corners does not apply to the mode nearest")
     axes = []
-    for old, (new, scale) in zip(
-        x.shape[2:], _sizes_and_scales(x.shape[2:], size, scale_factor), strict=True
-    ):
+    for old, new, scale in _sizes_and_scales(x.shape[2:], size, scale_factor):
         if align_corners:
             axes.append(Axis(old, new, (old - 1) / (new - 1) if new > 1 else 0.0, 0.0))
         else:
             axes.append(Axis(old, new, scale, 0.0 if mode == "nearest" else (scale - 1) / 2))
     if x.ndim == 4:
         return apply(Resample(_FILTERS[mode], tuple(axes)), x)
-    return squeeze(
-        apply(Resample(_FILTERS[mode], (Axis(1, 1, 1.0, 0.0), *axes)), expand_dims(x, 2)), 2
-    )
+    along_width = Resample(_FILTERS[mode], (Axis(1, 1, 1.0, 0.0), *axes))
+    return squeeze(apply(along_width, expand_dims(x, 2)), 2)
 
 
 def _sides(op: str, x: Tensor, oshp: Any) -> list[tuple[int, int]]:

@@ -86,9 +86,8 @@ def topk_accuracy(logits: Tensor, target: Tensor, topk: Any = 1) -> Any:
             f"topk_accuracy: needs logits (N, C) and labels (N,), got {logits.shape} and "
             f"{target.shape}"
         )
-    counts = [
-        as_count("topk_accuracy", "topk", k, 1) for k in as_ints("topk_accuracy", "topk", topk)
-    ]
+    asked = as_ints("topk_accuracy", "topk", topk)
+    counts = [as_count("topk_accuracy", "topk", k, 1) for k in asked]
     hits = argsort(logits, descending=True) == expand_dims(target, 1)
     shares = [mean(any(hits[:, :k], 1)) for k in counts]
     return shares[0] if len(shares) == 1 else shares

@@ -10,7 +10,7 @@ from ..tensor import Axes, Tensor
 from .arguments import as_axes, tensor_argument
 from .copies import astype
 from .pointwise import abs, clip, exp, log, safe_div, safe_sub, where
-from .reduce import max, min, root_mean_square, sum
+from .reduce import max, min, root_mean_square, sum, with_axes
 from .views import squeeze
 
 _HEADROOM = 2.0**-12
@@ -22,15 +22,13 @@ def _truth(x: Tensor) -> Tensor:
 
 def any(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether some value is not zero, as bools. Shapes are as in `sum`."""
-    inp = tensor_argument(inp)
-    axes = as_axes("any", axis, inp.ndim)
+    inp, axes = with_axes("any", inp, axis)
     return max(_truth(inp), axes, keepdims) if inp.size else sum(inp, axes, keepdims) != 0
 
 
 def all(inp: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether no value is zero, as bools. Shapes are as in `sum`."""
-    inp = tensor_argument(inp)
-    axes = as_axes("all", axis, inp.ndim)
+    inp, axes = with_axes("all", inp, axis)
     return min(_truth(inp), axes, keepdims) if inp.size else sum(inp, axes, keepdims) == 0
 
 
@@ -63,9 +61,8 @@ def _norm(x: Tensor, ord: float | None, axes: Ints, keepdims: bool) -> Tensor:
     unit = where((unit == 0) | (unit == math.inf), 1.0, unit)
     sizes = sizes / unit
     if ord < 1:  # such a power has no finite slope at 0
-        powers = where(
-            sizes == 0, 0.0 if ord > 0 else math.inf, where(sizes == 0, 1.0, sizes) ** ord
-        )
+        nonzero = where(sizes == 0, 1.0, sizes)
+        powers = where(sizes == 0, 0.0 if ord > 0 else math.inf, nonzero**ord)
     else:
         powers = sizes**ord
     total = sum(powers, axes, True)
@@ -86,8 +83,7 @@ def norm(
     >>> F.norm(Tensor([2.0, 3.0, 6.0])).item()
     7.0
     """
-    inp = tensor_argument(inp)
-    axes = as_axes("norm", axis, inp.ndim)
+    inp, axes = with_axes("norm", inp, axis)
     return like_input(_norm(astype(inp, float32), ord, axes, keepdims), inp)
 
 

@@ -5,13 +5,7 @@ A tensor's leading axes count as one axis of rows. The row -1 reads zeros and wr
 
 import numpy as np
 
-from ...kernels.indexing import (
-    index_dtype,
-    plan_last_places,
-    plan_nonzero,
-    plan_row_numbers,
-    plan_take,
-)
+from ...kernels import indexing as kernels
 from ...kernels.layout import Ints
 from ...kernels.plan import Buffer, Plan
 from ...kernels.scatter import plan_scatter_add
@@ -30,13 +24,13 @@ class RowNumbers(Op):
     bounds: Ints
     blamed: str  # which of `INDEXING_OPS` the error names
 
-    planner = plan_row_numbers
+    planner = kernels.plan_row_numbers
 
 
 class Nonzero(Op):
     count: int
 
-    planner = plan_nonzero
+    planner = kernels.plan_nonzero
 
 
 def _as_size(count: Tensor) -> int:
@@ -53,7 +47,7 @@ def nonzero(mask: Tensor) -> tuple[Tensor, Tensor]:
 class LastPlaces(Op):
     shape: Ints
 
-    planner = plan_last_places
+    planner = kernels.plan_last_places
 
 
 class Take(Op):
@@ -64,7 +58,7 @@ class Take(Op):
     saved = "rows", "places"
 
     def plan(self, plan: Plan, x: Buffer, rows: Buffer, places: Buffer | None) -> Buffer:
-        return plan_take(plan, x, rows, self.axes)
+        return kernels.plan_take(plan, x, rows, self.axes)
 
     def backward(self, call: Call, dy: Tensor) -> Gradients:
         x, rows, places = call.inputs
@@ -90,12 +84,19 @@ class ScatterAdd(Op):
         return (take(dy, call.inputs[1], len(self.shape)),)
 
 
+def take_pixels(x: Tensor, h: Tensor, w: Tensor, inside: Tensor) -> Tensor:
+    """x[n, :, h, w] where `inside`, and else zeros: (..., N, H', W') -> (..., N, H', W', C)."""
+    count, _, height, width = x.shape
+    image = arange(count, dtype=kernels.index_dtype(x.size), device=x.device).reshape(count, 1, 1)
+    return take(x.transpose(0, 2, 3, 1), where(inside, (image * height + h) * width + w, -1), 3)
+
+
 def put(x: Tensor, rows: Tensor, values: Tensor, axes: int = 1) -> Tensor:
     """What `x` holds after `x[rows] = values`. Where a row repeats, the last value wins."""
     places, winners = apply(LastPlaces(x.shape[:axes]), rows), None
     if is_recorded(values):  # a value that was overwritten gets no gradient
-        own = reshape(arange(rows.size, dtype=index_dtype(rows.size), device=x.device), rows.shape)
-        winners = where(take(places, rows, axes) == own, rows, -1)
+        own = arange(rows.size, dtype=kernels.index_dtype(rows.size), device=x.device)
+        winners = where(take(places, rows, axes) == reshape(own, rows.shape), rows, -1)
     return where_rows(places >= 0, take(values, places, rows.ndim, winners), x)
 
 

@@ -4,22 +4,15 @@ from typing import Any
 
 from ...kernels import warp as kernels
 from ...kernels.dtypes import FLOATS, bool_, float32, int32
-from ...kernels.indexing import index_dtype
 from ...kernels.plan import Buffer, Plan
 from ...kernels.window import Pair
 from ..dispatch import Op, apply, is_recorded
 from ..tensor import Tensor
-from .arguments import (
-    as_choice,
-    as_pair,
-    check_images,
-    check_integers,
-    tensor_argument,
-)
+from .arguments import as_choice, as_pair, check_images, check_integers, tensor_argument
 from .copies import astype
 from .creation import arange
 from .pointwise import Pointwise, clip, floor, round_half_even, where
-from .take import RowNumbers, take
+from .take import RowNumbers, take, take_pixels
 
 BORDERS = {
     name: Pointwise(getattr(kernels, name))
@@ -50,19 +43,16 @@ class Warp(Op):
 
     def composed(self, x: Tensor, matrices: Tensor, fill: float) -> Tensor:
         """The same in plain ops, whose gradient adds into the image in a fixed order."""
-        count, _, height, width = x.shape
         points = self._points(astype(matrices, float32))
         points = clip(points, -kernels.FARTHEST.value, kernels.FARTHEST.value)
         # The taps lie along two new leading axes: above or below, and left or right.
         tap = arange(1 + self.linear, device=x.device).reshape(-1, 1, 1, 1, 1)
         whole = floor(points.detach() if self.linear else points.detach() + 0.5)
         places = astype(whole, int32) + tap
-        h = BORDERS[self.border](places[:, None, :, 1], height)
-        w = BORDERS[self.border](places[:, :, 0], width)
-        image = arange(count, dtype=index_dtype(x.size), device=x.device).reshape(-1, 1, 1)
-        rows = where((h >= 0) & (w >= 0), (image * height + h) * width + w, -1)
-        values = astype(take(x.transpose(0, 2, 3, 1), rows, 3), float32)
-        values = where(rows[..., None] >= 0, values, fill)
+        h = BORDERS[self.border](places[:, None, :, 1], x.shape[2])
+        w = BORDERS[self.border](places[:, :, 0], x.shape[3])
+        inside = (h >= 0) & (w >= 0)
+        values = where(inside[..., None], astype(take_pixels(x, h, w, inside), float32), fill)
         if self.linear:
             shares = where(tap == 1, points - whole, 1.0 - (points - whole))[..., None]
             values = values * shares[:, None, :, 1] * shares[:, :, 0]

@@ -13,6 +13,9 @@ from ..engine.ops.activation import silu as silu
 from ..engine.ops.activation import softplus as softplus
 from ..engine.ops.arrange import pad as pad
 from ..engine.ops.arrange import pixel_shuffle as pixel_shuffle
+from ..engine.ops.attention import (
+    scaled_dot_product_attention as scaled_dot_product_attention,
+)
 from ..engine.ops.batch_norm import batch_norm as batch_norm
 from ..engine.ops.color import cvt_color as cvt_color
 from ..engine.ops.conv import conv1d as conv1d
@@ -26,9 +29,6 @@ from ..engine.ops.gather import indexing_one_hot as indexing_one_hot
 from ..engine.ops.gather import one_hot as one_hot
 from ..engine.ops.grid import affine_grid as affine_grid
 from ..engine.ops.grid import grid_sample as grid_sample
-from ..engine.ops.grouped_attention import (
-    scaled_dot_product_attention as scaled_dot_product_attention,
-)
 from ..engine.ops.layer_norm import group_norm as group_norm
 from ..engine.ops.layer_norm import instance_norm as instance_norm
 from ..engine.ops.layer_norm import layer_norm as layer_norm
