@@ -4,45 +4,14 @@ The strings here are the file format, and never change. The classes and their fi
 since fields are matched by position. A new field goes last, with a default for the older files.
 """
 
+from collections.abc import Iterator
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from ....kernels import gradients as gradient_functions
 from ....kernels import resample as filters
 from ....kernels.window import Window
-from ...ops import (  # noqa: F401 (some for their pointwise ops alone)
-    activation,
-    attention,
-    batch_norm,
-    cells,
-    color,
-    conv,
-    copies,
-    creation,
-    ctc,
-    dropout,
-    elementary,
-    exchange,
-    gradients,
-    indexing,
-    inverse,
-    join,
-    layer_norm,
-    loss,
-    nms,
-    patches,
-    pool,
-    random,
-    reduce,
-    resample,
-    roi,
-    scan,
-    softmax,
-    sort,
-    take,
-    views,
-    warp,
-)
-from ...ops.matmul import Linear, LinearWeightGradient, Matmul
+from ...ops import activation, elementary  # noqa: F401 (for their pointwise ops)
 from ...ops.pointwise import Pointwise
 from ..passes import rewrites  # noqa: F401
 
@@ -58,72 +27,59 @@ def _rows(kinds: dict[str, Any]) -> dict[str, Row]:
     return {(words := key.split())[0]: Row(words[0], words[1:], x) for key, x in kinds.items()}
 
 
+# By their files in engine/ops. After a class is renamed, write "SavedName=NewName fields".
 _CLASSES = {
-    "Alias": views.Alias,
-    "Argsort descending": sort.Argsort,
-    "Attention causal tf32": attention.Attention,
-    "AttentionBackward causal tf32": attention.AttentionBackward,
-    "BatchNorm": batch_norm.BatchNorm,
-    "BatchNormBackward": batch_norm.BatchNormBackward,
-    "Broadcast shape": views.Broadcast,
-    "Cast dtype": copies.Cast,
-    "Concat axis order": join.Concat,
-    "Conv window groups tf32": conv.Conv,
-    "ConvInputGradient window groups tf32 shape": conv.ConvInputGradient,
-    "ConvWeightGradient window groups tf32": conv.ConvWeightGradient,
-    "CountUp size dtype": creation.CountUp,
-    "CrossEntropy reduction": loss.CrossEntropy,
-    "CrossEntropyBackward": loss.CrossEntropyBackward,
-    "Ctc": ctc.Ctc,
-    "Cumsum axis backwards": scan.Cumsum,
-    "Draw shape normal": random.Draw,
-    "DrawIntegers shape": random.DrawIntegers,
-    "DrawMask shape order": dropout.DrawMask,
-    "Extreme axes keepdims largest": reduce.Extreme,
-    "Fill shape dtype order": creation.Fill,
-    "Fold window size": patches.Fold,
-    "GruCell": cells.GruCell,
-    "GruCellBackward": cells.GruCellBackward,
-    "Inverse": inverse.Inverse,
-    "LastPlaces shape": take.LastPlaces,
-    "LayerNorm axes center": layer_norm.LayerNorm,
-    "LayerNormBackward axes center parameters": layer_norm.LayerNormBackward,
-    "Linear tf32 transposed": Linear,
-    "LinearWeightGradient tf32 with_bias": LinearWeightGradient,
-    "LstmCell": cells.LstmCell,
-    "LstmCellBackward": cells.LstmCellBackward,
-    "MapGradients function numbers": gradients.MapGradients,
-    "Matmul tf32": Matmul,
-    "MaxPool window": pool.MaxPool,
-    "Mean axes keepdims": reduce.Mean,
-    "MeanSquare axes keepdims root": reduce.MeanSquare,
-    "MeasureGradients order root": gradients.MeasureGradients,
-    "MixChannels matrix shifts": color.MixChannels,
-    "Multinomial count replacement": random.Multinomial,
-    "Nonzero count": take.Nonzero,
-    "Paste picks shape dtype": indexing.Paste,
-    "Permute size": random.Permute,
-    "Pool window mode": pool.Pool,
-    "Prod axes keepdims": reduce.Prod,
-    "Resample filter axes transposed": resample.Resample,
-    "Reshape shape": views.Reshape,
-    "RoiMax size points": roi.RoiMax,
-    "RoiPool size points": roi.RoiPool,
-    "RoiUnpool shape points": roi.RoiUnpool,
-    "RowMajor": exchange.RowMajor,
-    "RowNumbers bounds blamed": take.RowNumbers,
-    "ScatterAdd shape": take.ScatterAdd,
-    "Slice picks": indexing.Slice,
-    "Softmax axis log": softmax.Softmax,
-    "SoftmaxBackward axis log": softmax.SoftmaxBackward,
-    "Split axis cuts": join.Split,
-    "Sum axes keepdims": reduce.Sum,
-    "Suppress": nms.Suppress,
-    "Take axes": take.Take,
-    "Transpose axes": views.Transpose,
-    "Unfold window": patches.Unfold,
-    "Unpool window mode shape": pool.Unpool,
-    "Warp size border linear": warp.Warp,
+    "attention": ["Attention causal tf32", "AttentionBackward causal tf32"],
+    "batch_norm": ["BatchNorm", "BatchNormBackward"],
+    "cells": ["GruCell", "GruCellBackward", "LstmCell", "LstmCellBackward"],
+    "color": ["MixChannels matrix shifts"],
+    "conv": [
+        "Conv window groups tf32",
+        "ConvInputGradient window groups tf32 shape",
+        "ConvWeightGradient window groups tf32",
+    ],
+    "copies": ["Cast dtype"],
+    "creation": ["CountUp size dtype", "Fill shape dtype order"],
+    "ctc": ["Ctc"],
+    "dropout": ["DrawMask shape order"],
+    "exchange": ["RowMajor"],
+    "gradients": ["MapGradients function numbers", "MeasureGradients order root"],
+    "indexing": ["Paste picks shape dtype", "Slice picks"],
+    "inverse": ["Inverse"],
+    "join": ["Concat axis order", "Split axis cuts"],
+    "layer_norm": ["LayerNorm axes center", "LayerNormBackward axes center parameters"],
+    "loss": ["CrossEntropy reduction", "CrossEntropyBackward"],
+    "matmul": ["Linear tf32 transposed", "LinearWeightGradient tf32 with_bias", "Matmul tf32"],
+    "nms": ["Suppress"],
+    "patches": ["Fold window size", "Unfold window"],
+    "pool": ["MaxPool window", "Pool window mode", "Unpool window mode shape"],
+    "random": [
+        "Draw shape normal",
+        "DrawIntegers shape",
+        "Multinomial count replacement",
+        "Permute size",
+    ],
+    "reduce": [
+        "Extreme axes keepdims largest",
+        "Mean axes keepdims",
+        "MeanSquare axes keepdims root",
+        "Prod axes keepdims",
+        "Sum axes keepdims",
+    ],
+    "resample": ["Resample filter axes transposed"],
+    "roi": ["RoiMax size points", "RoiPool size points", "RoiUnpool shape points"],
+    "scan": ["Cumsum axis backwards"],
+    "softmax": ["Softmax axis log", "SoftmaxBackward axis log"],
+    "sort": ["Argsort descending"],
+    "take": [
+        "LastPlaces shape",
+        "Nonzero count",
+        "RowNumbers bounds blamed",
+        "ScatterAdd shape",
+        "Take axes",
+    ],
+    "views": ["Alias", "Broadcast shape", "Reshape shape", "Transpose axes"],
+    "warp": ["Warp size border linear"],
 }
 # Each is a scalar function and a kind. After a function is renamed, write "saved_name=new_name".
 _POINTWISE = """
@@ -144,12 +100,25 @@ _POINTWISE = """
 """
 
 
+def _both_names(entry: str) -> tuple[str, str]:
+    """The name in files, and the one in the code."""
+    return entry.partition("=")[0], entry.rpartition("=")[2]
+
+
+def _classes() -> Iterator[tuple[str, type]]:
+    for file, keys in _CLASSES.items():
+        module = import_module(f"...ops.{file}", __package__)
+        for name, *fields in map(str.split, keys):
+            saved, in_code = _both_names(name)
+            yield " ".join([saved, *fields]), getattr(module, in_code)
+
+
 def _pointwise() -> dict[str, Pointwise]:
     ops = {f"{x.name}/{x.kind}": x for x in Pointwise.every}
-    return {x.partition("=")[0]: ops[x.rpartition("=")[2]] for x in _POINTWISE.split()}
+    return {saved: ops[in_code] for saved, in_code in map(_both_names, _POINTWISE.split())}
 
 
-OPS = _rows(_CLASSES | _pointwise())
+OPS = _rows(dict(_classes()) | _pointwise())
 RECORDS = _rows(
     {"Axis inputs outputs scale shift": filters.Axis, "Window size stride padding dilation": Window}
 )
