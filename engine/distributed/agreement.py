@@ -16,8 +16,10 @@ from typing import TYPE_CHECKING, Any
 from .server import RankLost
 
 if TYPE_CHECKING:
-    from .point_to_point import Header, PointToPoint
-    from .transport import Ranks
+    from .point_to_point import PointToPoint
+
+Ranks = tuple[int, ...]
+Header = dict[str, Any]
 
 _STANDSTILL_SECONDS = 0.5
 _ANSWER_SECONDS = 3.0

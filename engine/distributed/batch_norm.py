@@ -20,6 +20,7 @@ from ..ops.join import stack
 from ..ops.pointwise import maximum, rsqrt, square, where
 from ..ops.views import reshape
 from ..tensor import Tensor
+from .agreement import Ranks
 from .exchange import Exchange
 from .groups import WORLD, Group, members
 
@@ -62,7 +63,7 @@ class _Normalised(External):
     statistics: list[Tensor]
     eps: float
     affine: list[int]  # which of the weight and the bias are inputs
-    ranks: tuple[int, ...]
+    ranks: Ranks
     shared: bool  # whether some rank wants the gradient of its x, which takes them all
 
     def _total(self, sums: Tensor) -> Tensor:
@@ -102,12 +103,7 @@ class _Normalised(External):
 
 
 def _fused(
-    x: Tensor,
-    affine: list[Any],
-    running: list[Tensor],
-    momentum: float,
-    eps: float,
-    ranks: tuple[int, ...],
+    x: Tensor, affine: list[Any], running: list[Tensor], momentum: float, eps: float, ranks: Ranks
 ) -> Tensor:
     """`affine` is the weight and the bias, or a number in the place of each."""
     gather = Exchange(_OP, f"{_OP}({x.shape[1]} channels)", "all_gather", ranks, x.device)
@@ -130,7 +126,7 @@ def _fused(
     return y
 
 
-def _moments(x: Tensor, ranks: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+def _moments(x: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor, Tensor]:
     """For each channel: the count of values, their mean, and their squared distances from it.
 
     It is in plain ops. Each rank measures about its own mean. About zero, a large mean would

@@ -5,7 +5,6 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from ...kernels.buckets import plan_pack, plan_unpack
 from ...kernels.dtypes import float32
@@ -17,20 +16,9 @@ from ..dispatch import Op, apply, is_recorded, outside
 from ..mutation import is_state
 from ..ops.copies import astype
 from ..tensor import Tensor, layout_of
+from .agreement import Ranks
 from .exchange import Exchange, start, with_route
-from .groups import (
-    WORLD,
-    Group,
-    check_backend,
-    check_same_call,
-    get_backend,
-    members,
-    repeatable,
-    the_world,
-)
-
-if TYPE_CHECKING:
-    from .transport import Ranks
+from .groups import WORLD, Group, check_backend, check_same_call, get_backend, members, the_world
 
 # A small first bucket starts the exchange early. Later ones double, since each costs a round trip.
 _FIRST_BYTES, _MOST_BYTES = 1 << 19, 1 << 25
@@ -131,7 +119,7 @@ class _Pass:
     def finish(self) -> bool:
         if self._silent:  # or the others would take this rank's next backward for the present one
             self._silent, header = False, {"call": "a backward with no gradients"}
-            repeatable(_OP, lambda: check_same_call(_OP, self._ranks, header, _ADVICE))
+            check_same_call(_OP, self._ranks, header, _ADVICE)
         for device in list(self._filling):
             self._send(device)
         finishes, self._finishes = self._finishes, []

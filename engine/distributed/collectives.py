@@ -3,8 +3,6 @@
 Gradients are those of the sum of all the ranks' losses.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 

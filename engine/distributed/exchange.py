@@ -4,26 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ...kernels.dtypes import DType, working_dtype
 from ...kernels.layout import Ints, Layout
-from ...kernels.plan import Buffer, Plan
-from ...kernels.pointwise import plan_copy
 from ..autodiff.tape import External, is_recording, no_grad
 from ..device.base import Device, Storage
 from ..dispatch import Call, Gradients, Op, apply, is_recorded, observers, outside
 from ..ops.copies import astype
-from ..ops.creation import zeros
+from ..ops.creation import Fill, zeros
 from ..ops.views import reshape
 from ..tensor import Tensor, wrap
-from .groups import check_same_call, get_rank, repeatable, the_world
-
-if TYPE_CHECKING:
-    from .point_to_point import Header
-    from .transport import Ranks
+from .agreement import Header, Ranks
+from .groups import check_same_call, get_rank, the_world
 
 
 @dataclass(frozen=True)
@@ -49,18 +44,10 @@ PATTERNS = {
 }
 
 
-class RowMajor(Op):
-    """A new row-major copy, which is what a backend may read and overwrite."""
-
-    dtype: DType
-
-    def plan(self, plan: Plan, x: Buffer) -> Buffer:
-        return plan_copy(plan, x, plan.empty(x.shape, self.dtype))
-
-
 def row_major(x: Tensor, dtype: DType) -> Tensor:
+    """A new row-major copy, which is what a backend may read and overwrite."""
     with no_grad():
-        return apply(RowMajor(dtype), x)
+        return apply(Fill(x.shape, dtype), x)
 
 
 def empty(shape: Ints, dtype: DType, device: Device) -> Tensor:
@@ -116,7 +103,7 @@ class Exchange(External):
         header = describe(x) | {"call": with_route(self.call, self.device), "tracked": tracked}
         header["recording"] = is_recording()
         source = None if x is None else row_major(x, self._carried(x.dtype))
-        headers = repeatable(self.op, lambda: check_same_call(self.op, self.ranks, header))
+        headers = check_same_call(self.op, self.ranks, header)
         given = next((header for header in headers if header["shape"] is not None), None)
         if given is None:
             return None, headers
@@ -145,11 +132,7 @@ class Exchange(External):
         """If any rank's input is tracked, all must take part in backward, with a loss or not."""
         if not any(header["tracked"] for header in headers):
             return
-        idle = [
-            rank
-            for rank, header in zip(self.ranks, headers, strict=True)
-            if not header["recording"]
-        ]
+        idle = [rank for rank, x in zip(self.ranks, headers, strict=True) if not x["recording"]]
         for tape in observers.tapes:
             if idle:
                 tape.record(_Unanswered(self.op, idle[0]), inputs, outputs)

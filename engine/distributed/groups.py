@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from ..device import get_default_device, get_device, get_device_count, set_default_device
 from ..dispatch import outside
+from .agreement import Header, Ranks
 from .server import whole_number
 
 if TYPE_CHECKING:
-    from .point_to_point import Header
-    from .transport import Ranks
     from .world import World
 
 _P = ParamSpec("_P")
@@ -218,16 +217,13 @@ def repeatable(op: str, fetch: Callable[[], _T]) -> _T:
 
 
 def check_same_call(op: str, ranks: Ranks, header: Header, advice: str = "") -> list[Header]:
-    return the_world(op).agreement(ranks).check(op, ranks, header, advice)
+    return repeatable(op, lambda: the_world(op).agreement(ranks).check(op, ranks, header, advice))
 
 
 def group_barrier(group: Group | None = WORLD) -> None:
     """Waits until every rank of the group has called it. Outside a run it does nothing."""
     if _world and len(ranks := members("group_barrier", group)) > 1:
-        repeatable(
-            "group_barrier",
-            lambda: check_same_call("group_barrier", ranks, {"call": "group_barrier"}),
-        )
+        check_same_call("group_barrier", ranks, {"call": "group_barrier"})
 
 
 def synchronized(func: Callable[_P, _T]) -> Callable[_P, _T]:

@@ -76,9 +76,8 @@ class _Process:
             "leaving": "had returned from its function",
             "returned": "had returned from its function",
         }
-        return (
-            f"rank {self.rank} {words.get(self.state, f'raised:{os.linesep}{self.text}')}".strip()
-        )
+        raised = f"raised:\n{self.text}"
+        return f"rank {self.rank} {words.get(self.state, raised)}".strip()
 
     def end(self) -> None:
         try:
@@ -176,9 +175,8 @@ def _run(job: bytes, ranks: range, settings: dict[str, Any]) -> list[Any]:
                 stack.callback(processes[-1].end)
             for device, process in enumerate(processes):
                 process.tell((sys.path, sys.argv))
-                process.tell(
-                    (settings | {"port": port, "rank": process.rank, "device": device}, job)
-                )
+                own = {"port": port, "rank": process.rank, "device": device}
+                process.tell((settings | own, job))
             _watch(processes, machines.failure if machines else lambda: None)
             if machines:
                 machines.gather("returned", len(ranks), size, timeout, machines.failure)

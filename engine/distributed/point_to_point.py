@@ -20,11 +20,9 @@ from typing import Any
 import torch
 
 from ..device.base import Storage
-from .agreement import MEMORY
+from .agreement import MEMORY, Header
 from .server import RankLost
 from .transport import Transport
-
-Header = dict[str, Any]
 
 _HEADER_BYTES = 4096  # the receiver must know the size beforehand
 _MOST_UNREAD = 256  # a rank that is this far ahead of its receiver waits

@@ -1,7 +1,5 @@
 """What runs in each process that `launcher` starts."""
 
-from __future__ import annotations
-
 import gc
 import io
 import os
@@ -45,9 +43,8 @@ def main(pipe: Connection) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # whole lines, so that the ranks' do not mingle
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     lock = threading.Lock()
-    attendant = threading.Thread(
-        target=_attend, args=(pipe, lock, threading.get_ident()), daemon=True
-    )
+    watched = pipe, lock, threading.get_ident()
+    attendant = threading.Thread(target=_attend, args=watched, daemon=True)
     attendant.start()
 
     try:

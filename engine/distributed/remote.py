@@ -7,7 +7,7 @@ of the message that it answers, so the two ranks need not walk back in the same 
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,12 +20,10 @@ from ..ops.arguments import as_shape, tensor_argument
 from ..ops.copies import as_tensor
 from ..ops.views import alias
 from ..tensor import Tensor
+from .agreement import Header
 from .exchange import describe, empty, row_major
 from .groups import repeatable, the_world
 from .server import whole_number
-
-if TYPE_CHECKING:
-    from .point_to_point import Header
 
 _new_number = itertools.count().__next__
 

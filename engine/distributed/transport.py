@@ -17,8 +17,7 @@ import torch.distributed as c10d
 
 from ...kernels.dtypes import DType
 from ..device.base import Device, Storage
-
-Ranks = tuple[int, ...]
+from .agreement import Ranks
 
 
 def _gloo(store: Any, rank: int, size: int, timeout: timedelta, address: str) -> Any:
@@ -68,8 +67,12 @@ def _begin(backend: Any, pattern: str, dtype: DType, source: Any, target: Any) -
     return backend.alltoall_base(target, source, [], [])
 
 
+def _host_bytes(nbytes: int) -> Any:
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+
 def _on_host(storage: Storage) -> Any:
-    copy = torch.empty(storage.nbytes, dtype=torch.uint8, device="cpu")
+    copy = _host_bytes(storage.nbytes)
     storage.device.read(storage, 0, copy.numpy())
     return copy
 
@@ -155,9 +158,7 @@ class Transport:
 
     def receive(self, peer: int, nbytes: int, nccl: bool) -> Callable[[Storage], None]:
         """Takes the next bytes that `peer` sends, and returns what copies them into a storage."""
-        data = (
-            self._on_gpu(nbytes) if nccl else torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-        )
+        data = self._on_gpu(nbytes) if nccl else _host_bytes(nbytes)
         self.backend("messages", (peer, self.rank), nccl).recv([data], 0, 0).wait()
         if nccl:
             return lambda storage: storage.memory.copy_(data)

@@ -13,10 +13,10 @@ from typing import Any
 
 from torch.distributed import PrefixStore
 
-from .agreement import Agreement
+from .agreement import Agreement, Ranks
 from .point_to_point import PointToPoint
 from .server import RankLost, Server, connect, in_background, own_address
-from .transport import Ranks, Transport
+from .transport import Transport
 
 
 def _host(master_ip: str, port: int) -> Server | None:

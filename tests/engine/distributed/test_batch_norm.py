@@ -13,9 +13,8 @@ from tilegrad.testing import checked
 def test_the_moments_of_uneven_shares_merge_into_those_of_the_whole():
     x, eps = np.random.default_rng(0).normal(5, 2, size=(6, 4)), 1e-5
     with checked():
-        shares = [
-            apply(LocalMoments(), Tensor(rows), float(len(rows)), eps) for rows in (x[:2], x[2:])
-        ]
+        parts = x[:2], x[:0], x[2:]
+        shares = [apply(LocalMoments(), Tensor(rows), float(len(rows)), eps) for rows in parts]
         y, mean, rstd, share = apply(
             SyncBatchNorm(), Tensor(x), F.stack(shares), 1.0, 0.0, eps, 0.1
         )
