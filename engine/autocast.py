@@ -1,7 +1,5 @@
 """`autocast`, which picks the precision of each op."""
 
-from __future__ import annotations
-
 import copy
 from contextlib import ContextDecorator
 from dataclasses import dataclass

@@ -28,10 +28,8 @@ def as_dtype(dtype: Any) -> DType:
 def on_host(data: Any) -> np.ndarray:
     """Numbers, lists or any library's array as a NumPy array, in their own dtype."""
     # NumPy alone refuses arrays that are on a GPU, are bfloat16 or require a gradient.
-    converts_itself = isinstance(data, np.ndarray) or isinstance(
-        getattr(data, "device", None), Device
-    )
-    if hasattr(data, "__dlpack__") and not converts_itself:
+    is_ours = isinstance(getattr(data, "device", None), Device)
+    if hasattr(data, "__dlpack__") and not (isinstance(data, np.ndarray) or is_ours):
         from .device import foreign  # it imports torch
 
         return foreign.to_host(data)

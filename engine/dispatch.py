@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, dataclass_transform
 
@@ -39,7 +39,7 @@ class Call:
     autocast: Any = None  # what was in force, and so is for the VJP too
 
 
-@dataclass_transform()
+@dataclass_transform(field_specifiers=(field,))
 class Op:
     """A computation, with its planner and its VJP.
 
@@ -58,7 +58,7 @@ class Op:
 
     def __init_subclass__(cls) -> None:
         if any("ClassVar" not in str(kind) for kind in inspect.get_annotations(cls).values()):
-            dataclass(cls, unsafe_hash=True)  # type: ignore[call-overload]
+            dataclass(cls, unsafe_hash=True)
         inputs = list(inspect.signature(cls.planner or cls.plan).parameters)
         inputs = inputs[inputs.index("plan") + 1 :]
         places = {name: i for i, name in enumerate(inputs)}

@@ -43,11 +43,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_bytes(f: File, *data: Any) -> None:
-    with (
-        replacing(Path(f).expanduser())
-        if isinstance(f, str | os.PathLike)
-        else nullcontext(f) as file
-    ):
+    opened = replacing(Path(f).expanduser()) if isinstance(f, str | os.PathLike) else nullcontext(f)
+    with opened as file:
         for piece in data:
             file.write(piece)
 

@@ -48,16 +48,12 @@ class profile:
     @property
     def launches(self) -> list[TimedLaunch]:
         origins: dict[Device, Any] = {}
-        return [
-            TimedLaunch(
-                kernel,
-                op,
-                device.describe(),
-                device.seconds_between(origins.setdefault(device, start), start),
-                device.seconds_between(start, end),
-            )
-            for kernel, op, device, start, end in self._marks
-        ]
+        launches = []
+        for kernel, op, device, start, end in self._marks:
+            since = device.seconds_between(origins.setdefault(device, start), start)
+            seconds = device.seconds_between(start, end)
+            launches.append(TimedLaunch(kernel, op, device.describe(), since, seconds))
+        return launches
 
     def __str__(self) -> str:
         launches = self.launches
@@ -65,15 +61,12 @@ class profile:
         for launch in launches:
             times.setdefault((launch.kernel, launch.op), []).append(launch.seconds)
         total = sum(launch.seconds for launch in launches)
-        rows = [
-            f"{'kernel':<26}{'op':<24}{'launches':>9}{'total ms':>11}{'mean µs':>11}{'share':>8}"
-        ]
+        row = "{:<26}{:<24}{:>9}{:>11}{:>11}{:>8}".format
+        rows = [row("kernel", "op", "launches", "total ms", "mean µs", "share")]
         for (kernel, op), each in sorted(times.items(), key=lambda item: -sum(item[1])):
-            spent = sum(each)
-            figures = (
-                f"{spent * 1e3:>11.3f}{spent / len(each) * 1e6:>11.1f}{spent / (total or 1):>8.1%}"
-            )
-            rows.append(f"{kernel:<26}{op:<24}{len(each):>9}{figures}")
+            spent, share = sum(each), f"{sum(each) / (total or 1):.1%}"
+            mean = f"{spent / len(each) * 1e6:.1f}"
+            rows.append(row(kernel, op, len(each), f"{spent * 1e3:.3f}", mean, share))
         devices = ", ".join(dict.fromkeys(launch.device for launch in launches)) or "no device"
         return "\n".join([*rows, f"{len(launches)} launches in {total * 1e3:.3f} ms on {devices}"])
 

@@ -22,6 +22,7 @@ from .observers import observers
 
 if TYPE_CHECKING:
     from . import ops
+    from .ops import pointwise
     from .ops.hooks import Handle
 
 Axes = int | tuple[int, ...] | list[int] | None
@@ -33,14 +34,17 @@ NOT_OPERANDS: set[type] = {type(None), str}  # operators leave these to the othe
 
 def bind_ops(module: Any) -> None:
     """Gives the methods below their ops, which are themselves written in terms of tensors."""
-    globals()["ops"] = module
+    globals().update(ops=module, pointwise=module.pointwise)
 
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    is_pointwise = name != "matmul"
+
     def method(self: Tensor, other: Any) -> Any:
         if type(other) in NOT_OPERANDS:
             return NotImplemented
-        return getattr(ops, name)(other, self) if swapped else getattr(ops, name)(self, other)
+        operate = getattr(pointwise if is_pointwise else ops, name)
+        return operate(other, self) if swapped else operate(self, other)
 
     return method
 
@@ -177,9 +181,8 @@ class Tensor:
         order = source._layout.order
         out = np.empty([self.shape[axis] for axis in order], self.dtype)
         self.device.download(storage, offset, out)
-        return np.asarray(
-            out.transpose([order.index(axis) for axis in range(self.ndim)]), order="C"
-        )
+        places = [order.index(axis) for axis in range(self.ndim)]
+        return np.asarray(out.transpose(places), order="C")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -349,16 +352,16 @@ class Tensor:
     # Operators
 
     def __neg__(self) -> Tensor:
-        return ops.neg(self)
+        return pointwise.neg(self)
 
     def __pos__(self) -> Tensor:
         return ops.alias(self)
 
     def __abs__(self) -> Tensor:
-        return ops.abs(self)
+        return pointwise.abs(self)
 
     def __invert__(self) -> Tensor:
-        return ops.logical_not(self)
+        return pointwise.logical_not(self)
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)

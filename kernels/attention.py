@@ -296,7 +296,7 @@ def _launch(
 
     def fill(plan: Plan, blocks: Blocks) -> None:
         own, other, warps, stages = blocks
-        each, sizes = cdiv(queries, own), {"OWN": own, "OTHER": other}
+        each, sizes = cdiv(queries, own), dict[str, Any](OWN=own, OTHER=other)
         if not forward:
             sizes["ONE_TILE"] = 0 < keys <= own
             each = 1 if sizes["ONE_TILE"] else each + cdiv(keys, own)

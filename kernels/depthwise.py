@@ -129,7 +129,7 @@ def plan_depthwise_weight_gradient(
     programs *= cdiv(dy.shape[3], tile["CHANNELS"])
     chunk = plan.target.split(pixels, programs // 4, tile["PIXELS"], least=8 * tile["PIXELS"])
     partial = plan.empty((max(1, cdiv(pixels, chunk)), *dw.shape), float32)
-    args = {"partial": partial, "pixels": pixels, "chunk": Multiple(chunk, tile["PIXELS"])}
-    args |= tile | _walk(x, dw, dy, walk, dtype)
+    args = tile | _walk(x, dw, dy, walk, dtype)
+    args |= {"partial": partial, "pixels": pixels, "chunk": Multiple(chunk, tile["PIXELS"])}
     plan.launch(depthwise_weight_gradient, partial.shape[0] * programs, **args)
     plan_sum_parts(plan, partial, dw, dtype)

@@ -150,8 +150,9 @@ def _plan_rows(plan: Plan, kernel: Any, axis: int, log: bool, **buffers: Buffer)
     row_axes = [a for a in x.layout.order if a != axis]
     args = row_arguments([*buffers.values()], axis, row_axes)
     programs = cdiv(args["rows"], args["ROWS"]) if x.size else 0
-    args["joining"] = Joining(by_rows(row_axes, args["ROWS"], 1, **buffers))
-    plan.launch(kernel, programs, **buffers, **args, LOG=log, LONG=x.shape[axis] > LONGEST_BLOCK)
+    args.update(buffers, LOG=log, LONG=x.shape[axis] > LONGEST_BLOCK)
+    rows = by_rows(row_axes, args["ROWS"], 1, **buffers)
+    plan.launch(kernel, programs, joining=Joining(rows), **args)
 
 
 def plan_softmax(plan: Plan, x: Buffer, axis: int, log: bool) -> Buffer:

@@ -4,6 +4,7 @@ Values become integer keys in the same order. Short runs are sorted by counting,
 """
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -143,8 +144,8 @@ def plan_argsort(plan: Plan, x: Buffer, descending: bool) -> Buffer:
     lanes = fit(run, (32, _LONGEST_RUN))
     each = _LONGEST_RUN // lanes
     source, sizes = (x, row_sizes, (x.strides[-1], *strides)), (length, run, runs_in_row, runs)
-    constants = {"DESCENDING": descending, "LAST": _LAST[keys.dtype], "RUNS": each, "RUN": lanes}
+    keyed: dict[str, Any] = {"DESCENDING": descending, "LAST": _LAST[keys.dtype]}
     programs = cdiv(runs, each) if length else 0
-    plan.launch(sort_runs, programs, keys, order, *source, *sizes, **constants)
+    plan.launch(sort_runs, programs, keys, order, *source, *sizes, **keyed, RUNS=each, RUN=lanes)
     _, order = plan_merges(plan, keys, order, run, length)
     return order.slice(x.ndim - 1, range(length))

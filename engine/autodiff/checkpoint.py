@@ -1,7 +1,5 @@
 """`checkpoint`, which trades memory for a second forward pass."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing

@@ -1,7 +1,5 @@
 """`Function`: an op whose forward and backward a user writes."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -63,9 +61,8 @@ class Function:
     def _add_guards(self, guards: Any, name: str) -> None:
         """A static trace depends on its settings, and not on the tensors that a call leaves."""
         own = vars(self)
-        guards.attributes(
-            self, [k for k, x in own.items() if isinstance(x, int | float | str)], name
-        )
+        settings = [key for key, x in own.items() if isinstance(x, int | float | str)]
+        guards.attributes(self, settings, name)
         for key, x in own.items():
             if not any(isinstance(y, Tensor) for y in leaves(x)):
                 guards.reach(x, f"{name}.{key}")
@@ -96,19 +93,12 @@ class Function:
             _check_outputs(f"{self._rule_name()} would never run", values)
         for i, y in enumerate(values):
             if isinstance(y, Tensor):
-                values[i] = (
-                    y._snapshot() if y._key > first_key and y._key not in taken else y.detach()
-                )
+                is_new = y._key > first_key and y._key not in taken
+                values[i] = y._snapshot() if is_new else y.detach()
                 taken.add(y._key)
-        op = _FunctionCall(
-            self,
-            state,
-            len(args),
-            {i: x.device for i, x in zip(places, inputs, strict=True)},
-            [isinstance(y, Tensor) for y in values],
-            tracked,
-            derived - taken,
-        )
+        devices = {i: x.device for i, x in zip(places, inputs, strict=True)}
+        is_tensor = [isinstance(y, Tensor) for y in values]
+        op = _FunctionCall(self, state, len(args), devices, is_tensor, tracked, derived - taken)
         for tape in observers.tapes:
             tape.record(op, inputs, [y for y in values if isinstance(y, Tensor)])
         return with_leaves(result, values)

@@ -193,9 +193,8 @@ class GradManager:
                 if hasattr(callback, "_begin_backward") and (x := reference()) is not None:
                     late.setdefault(id(callback), (callback, []))[1].append(x)
         try:
-            passes.update(
-                {key: callback._begin_backward(xs) for key, (callback, xs) in late.items()}
-            )
+            for key, (callback, tensors) in late.items():
+                passes[key] = callback._begin_backward(tensors)
             reached = tape.backward(ys, dys)
             with tape.alone():
                 while any(each.finish() for each in passes.values()):  # one may feed another
@@ -319,18 +318,19 @@ class Grad:
         self._manager = GradManager()
         self._manager.record()
 
-    def wrt(self, *xs: Tensor, callback: Callback | None = None) -> Self:
-        """Asks for the gradients of these tensors. `callback(tensor, grad)` gets each one."""
+    def _under_way(self) -> GradManager:
         if not self._manager._tape:
             raise RuntimeError("this Grad has ended: make a new one")
-        self._manager.attach(xs, callback)
+        return self._manager
+
+    def wrt(self, *xs: Tensor, callback: Callback | None = None) -> Self:
+        """Asks for the gradients of these tensors. `callback(tensor, grad)` gets each one."""
+        self._under_way().attach(xs, callback)
         return self
 
     def __call__(self, ys: Tensors, dys: Any = None) -> None:
         """Runs backward from `ys`, whose gradients are `dys`."""
-        if not self._manager._tape:
-            raise RuntimeError("this Grad has ended: make a new one")
-        self._manager.backward(ys, dys)
+        self._under_way().backward(ys, dys)
 
     def __enter__(self) -> Self:
         return self

@@ -204,9 +204,8 @@ class Specialization:
         backend, context = _backend(target)
         options = backend.parse_options({**self._options, "num_ctas": 1})
         functions = backend.get_codegen_implementation(options)
-        module = self._source().make_ir(
-            target, options, functions, backend.get_module_map(), context
-        )
+        modules = backend.get_module_map()
+        module = self._source().make_ir(target, options, functions, modules, context)
         return _generic_text(backend.make_ttir(module, {}, options, target.arch), context)
 
     def binary(self, arch: int) -> Binary:
@@ -246,9 +245,8 @@ class Specialization:
         run(1, 1, 1, 0, *handles, *marks)
         run.launch = direct
         packed = isinstance(passed[-1], tuple) and passed[-1] == marks
-        return Launcher(
-            direct, tuple(passed[: len(passed) - (1 if packed else len(marks))]), packed
-        )
+        count = len(passed) - (1 if packed else len(marks))
+        return Launcher(direct, tuple(passed[:count]), packed)
 
 
 def pruned_configs(tuner: Any, arguments: dict[str, Any], keywords: dict[str, Any]) -> list[Any]:

@@ -132,9 +132,8 @@ class CudaDevice(Device):
     def copy(self, source: Storage, start: int, target: Storage, place: int, nbytes: int) -> None:
         # A slice costs as much of the host's time as a launch.
         into = target.memory if nbytes == target.nbytes else target.memory[place : place + nbytes]
-        into.copy_(
-            source.memory if nbytes == source.nbytes else source.memory[start : start + nbytes]
-        )
+        part = source.memory if nbytes == source.nbytes else source.memory[start : start + nbytes]
+        into.copy_(part)
 
     def _capture(self, launch_all: Callable[[], None]) -> Callable[[], None]:
         """`torch.cuda.graph` would also synchronise, and empty the allocator's cache."""

@@ -52,13 +52,6 @@ def report(binary: Binary) -> KernelReport:
     instructions = tuple(name for text, name in _TENSOR_CORES.items() if text in ptx)
     widths = [int(count or 1) * int(bits) for count, bits in _LOAD.findall(ptx)]
     widths += [8 * int(size, 0) for size in _ASYNC_COPY.findall(ptx)]
-    return KernelReport(
-        binary.name,
-        registers,
-        stack,
-        shared,
-        _occupancy(binary.arch, binary.metadata["num_warps"], registers, shared),
-        bool(instructions),
-        instructions,
-        max(widths, default=0),
-    )
+    occupancy = _occupancy(binary.arch, binary.metadata["num_warps"], registers, shared)
+    takes, widest = (registers, stack, shared, occupancy), max(widths, default=0)
+    return KernelReport(binary.name, *takes, bool(instructions), instructions, widest)

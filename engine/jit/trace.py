@@ -1,7 +1,5 @@
 """`trace`, as users see it: its options, and `dump`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial

@@ -3,32 +3,12 @@
 The names here are those that `Tensor`'s methods, and the earlier families' rules, reach late.
 """
 
+from . import pointwise
 from .copies import as_tensor, assign, astype, copy
 from .creation import full, zeros_like
 from .exchange import dlpack_device, to_dlpack
 from .hooks import register_hook
 from .indexing import get_item, set_item
 from .matmul import matmul
-from .pointwise import (
-    abs,
-    add,
-    div,
-    equal,
-    floor_div,
-    greater,
-    greater_equal,
-    less,
-    less_equal,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    mod,
-    mul,
-    neg,
-    not_equal,
-    pow,
-    sub,
-)
 from .reduce import max, mean, min, prod, sum, sum_to, var
 from .views import alias, flatten, reshape, swapaxes, transpose

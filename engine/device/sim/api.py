@@ -236,13 +236,7 @@ def from_numpy(ndarray: np.ndarray) -> Tensor:
     return Tensor(ndarray)
 
 
-cuda = SimpleNamespace(
-    **{
-        x.__name__: x
-        for x in (
-            *(current_device, set_device, device, get_device_properties, get_device_capability),
-            *(synchronize, Stream, current_stream, stream, Event, CUDAGraph),
-        )
-    }
-)
+_OF_DEVICES = current_device, set_device, device, get_device_properties, get_device_capability
+_OF_STREAMS = synchronize, Stream, current_stream, stream, Event, CUDAGraph
+cuda = SimpleNamespace(**{x.__name__: x for x in (*_OF_DEVICES, *_OF_STREAMS)})
 _C = SimpleNamespace(_cuda_getDevice=current_device, _cuda_getCurrentRawStream=_raw_stream)

@@ -93,13 +93,10 @@ def _enqueue(launch: _Launch, handle: int, parameters: Any, device: int) -> None
     queue.add((thread.executor or _unchecked)(function, grid, cells))
 
 
-@ctypes.CFUNCTYPE(
-    ctypes.c_int,
-    ctypes.POINTER(_Launch),
-    ctypes.c_ssize_t,
-    ctypes.POINTER(ctypes.c_void_p),
-    ctypes.c_int,
-)
+_LAUNCH, _PARAMETERS = ctypes.POINTER(_Launch), ctypes.POINTER(ctypes.c_void_p)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, _LAUNCH, ctypes.c_ssize_t, _PARAMETERS, ctypes.c_int)
 def _on_launch(launch: Any, handle: int, parameters: Any, device: int) -> int:
     try:
         _enqueue(launch.contents, handle, parameters, device)
@@ -132,9 +129,8 @@ def stand_in() -> ctypes.CDLL:
         )
     folder = _folder_with_library()
     loaded = build.load(folder / _NAME, ctypes.RTLD_GLOBAL)
-    ctypes.c_void_p.in_dll(loaded, "sim_launch").value = ctypes.cast(
-        _on_launch, ctypes.c_void_p
-    ).value
+    callback = ctypes.cast(_on_launch, ctypes.c_void_p)
+    ctypes.c_void_p.in_dll(loaded, "sim_launch").value = callback.value
     compiler.use_driver(
         folder,
         build.cache_folder() / "simulated",

@@ -1,7 +1,5 @@
 """Simulated device memory, which is handed out as torch's caching allocator does it."""
 
-from __future__ import annotations
-
 import weakref
 from collections import defaultdict, deque
 

@@ -36,14 +36,10 @@ def probe(traced: Traced, recorded: Listing, names: Any, settings: Any) -> Probe
     # Not 1, which broadcasts, nor the recorded size, for which a model may keep its own program.
     length, probes = lengths[names[0]], {}
     for size in [n for n in (2, 3, 4) if n != length][:2] + [max(length, 16) + 1]:
-        zeros = [
-            Tensor(
-                np.zeros((size, *x.shape[1:]) if name in names else x.shape),
-                x.dtype,
-                recorded.device,
-            )
-            for name, x in recorded.inputs.items()
-        ]
+        zeros = []
+        for name, x in recorded.inputs.items():
+            shape = (size, *x.shape[1:]) if name in names else x.shape
+            zeros.append(Tensor(np.zeros(shape), x.dtype, recorded.device))
         try:
             probes[size] = listing_of(called_again(traced, zeros), *settings)
         except Exception as error:
@@ -87,9 +83,7 @@ def _joined(values: Any, sizes: list[int], op: str) -> Any:
     """One value for these, with a `PerBatch` wherever they differ."""
     first = values[0]
     if isinstance(first, Tensor):
-        if all(
-            x is first or (x.shape == first.shape and _bytes(x) == _bytes(first)) for x in values
-        ):
+        if all(x is first or _contents(x) == _contents(first) for x in values):
             return first
     elif isinstance(first, range) and all(isinstance(x, range) for x in values):
         return slice(*_joined([(x.start, x.stop, x.step) for x in values], sizes, op))
@@ -106,8 +100,8 @@ def _joined(values: Any, sizes: list[int], op: str) -> Any:
     raise _not_free(f"{op} gets a value that depends on the batch size, and not in proportion")
 
 
-def _bytes(x: Tensor) -> bytes:
-    return x.numpy().tobytes()
+def _contents(x: Tensor) -> tuple[Any, bytes]:
+    return x.shape, x.numpy().tobytes()
 
 
 def with_free_batch(probes: Probes) -> Listing:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ....kernels.dtypes import float16, float32
@@ -14,6 +14,7 @@ from ...ops.matmul import Linear
 from ...tensor import Tensor
 from ..graph import Node
 from .listing import Listing
+from .table import fields_of
 
 
 def fold_constants(listing: Listing, varying: Collection[int] = ()) -> Listing:
@@ -40,25 +41,18 @@ def fold_batch_norm(listing: Listing) -> Listing:
             return new.add(node.work, *inputs)
         y, *statistics = inputs
         layer = next((x for x in reversed(new.nodes) if y in x.outputs), None)
-        is_linear = (
-            layer and isinstance(layer.work, Linear) and layer.work.transposed and y.ndim == 2
-        )
-        if not (layer and (is_linear or isinstance(layer.work, Conv))) or not all(
-            x is None or x in new.constants for x in (*layer.inputs[1:], *statistics)
-        ):
+        op, constants = layer and layer.work, {None, *new.constants}
+        folds = isinstance(op, Conv) or (isinstance(op, Linear) and op.transposed and y.ndim == 2)
+        if not (layer and folds and constants.issuperset((*layer.inputs[1:], *statistics))):
             return new.add(node.work, *inputs)
         given: list[Any] = [x and new.constants[x] for x in (*layer.inputs[1:], *statistics)]
         given = [x.astype(float32) if isinstance(x, Tensor) else x for x in given]
         weight, bias, mean, scale, shift = given
         bias = 0.0 if bias is None else bias.reshape(mean.shape)
-        folded = weight * scale[:, None], ((bias - mean) * scale + shift).reshape(-1)
-        constants = (new.constant(x.astype(y.dtype)) for x in folded)
-        (result,) = new.add(layer.work, layer.inputs[0], *constants)
-        return (
-            [result]
-            if y.dtype == node.outputs[0].dtype
-            else new.add(Cast(node.outputs[0].dtype), result)
-        )
+        folded: Any = weight * scale[:, None], ((bias - mean) * scale + shift).reshape(-1)
+        folded = tuple(new.constant(x.astype(y.dtype)) for x in folded)
+        result, dtype = new.add(layer.work, layer.inputs[0], *folded), node.outputs[0].dtype
+        return result if y.dtype == dtype else new.add(Cast(dtype), *result)
 
     return listing.translated(translate)
 
@@ -79,10 +73,8 @@ def store_float16(listing: Listing) -> Listing:
 
     def translate(new: Listing, node: Node, inputs: list[Any]) -> Sequence[Buffer]:
         op = node.work
-        if is_dataclass(op) and not isinstance(op, type):
-            op = replace(
-                op, **{f.name: float16 for f in fields(op) if getattr(op, f.name) is float32}
-            )
+        if halved := {name: float16 for name, x in fields_of(op).items() if x is float32}:
+            op = replace(op, **halved)
         return new.add(op, *(half(new, x) for x in inputs))
 
     new = listing.translated(translate)

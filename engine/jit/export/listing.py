@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ....kernels.layout import Layout
@@ -75,9 +75,7 @@ class Listing:
 
     def translated(self, translate: Translate) -> Listing:
         """A new listing, built node by node, without what its outputs do not need."""
-        new = Listing(
-            self.device, self.inputs, dict(self.constants), [], {}, self.single, self.slots
-        )
+        new = replace(self, constants=dict(self.constants), nodes=[], shapes={})
         values: dict[Any, Buffer] = {}
         for node in eliminate_dead_code(self.as_graph()).nodes:
             outputs = translate(new, node, [values.get(x, x) for x in node.inputs])
@@ -89,9 +87,7 @@ class Listing:
         return new
 
     def run(self, *inputs: Tensor) -> list[Tensor]:
-        values: dict[Any, Any] = self.constants | dict(
-            zip(self.inputs.values(), inputs, strict=True)
-        )
+        values = self.constants | dict(zip(self.inputs.values(), inputs, strict=True))
         for node in self.nodes:
             values.update(zip(node.outputs, self.compute(node, values), strict=True))
         return [+values[y] for y in self.outputs.values()]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from ...dispatch import is_recorded
 from ...tensor import NOT_OPERANDS, Tensor
-from .probes import Change, Probes, are_identical, is_same
+from .probes import Change, Probes, Read, are_identical, is_same
 
 Group = dict[str, Any]
 _AS_OPERANDS = operator.add, operator.sub, operator.mul, operator.truediv  # pass a number on as is
@@ -29,21 +30,19 @@ class Formulas:
         self.is_open = True
 
 
+@dataclass(eq=False)
 class Settings:
     """A guard on an optimizer's group. `varying` has the keys of it that have been seen to move."""
 
-    def __init__(
-        self,
-        group: Group,
-        name: str,
-        read: Callable[[], Iterable[Any]],
-        send: Callable[[], bool],
-        is_read: Callable[[], bool],
-        varying: set[str],
-    ) -> None:
-        self.group, self.name, self.varying = group, name, varying
-        self._read, self._send, self._is_read = read, send, is_read
-        self._then, self._last = dict(group), [*read()]
+    group: Group
+    name: str
+    _read: Read
+    _send: Callable[[], bool]
+    _is_read: Callable[[], bool]
+    varying: set[str]
+
+    def __post_init__(self) -> None:
+        self._then, self._last = dict(self.group), [*self._read()]
         self.followed: set[str] = set()
         self.frozen: set[str] = set()
 

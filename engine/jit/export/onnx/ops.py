@@ -217,9 +217,8 @@ def _attention(w: Writer, mask: Value | None, scale: Value, *inputs: Any) -> Val
 
 @_rule("LstmCell")
 def _lstm(w: Writer, inputs: Value, states: Value, memory: Value) -> list[Value]:
-    keep, forget, new, show = w.several(
-        "Split", 4, w("Add", inputs, states), axis=-1, num_outputs=4
-    )
+    gates = w("Add", inputs, states)
+    keep, forget, new, show = w.several("Split", 4, gates, axis=-1, num_outputs=4)
     kept = w("Mul", w("Sigmoid", keep), w("Tanh", new))
     memory = w("Add", w("Mul", w("Sigmoid", forget), memory), kept)
     return [w("Mul", w("Sigmoid", show), w("Tanh", memory)), memory]
