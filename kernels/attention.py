@@ -210,7 +210,8 @@ def attend_backward(
             dkept = tl.dot(own_v, tl.trans(douts), None, PRECISION)
             dscores = (kept * dkept - weights * mean[None, :]).to(qs.dtype)
             dk_sum = tl.dot(dscores, qs, dk_sum, PRECISION)
-            if ONE_TILE:
+            # Chained dots share one layout of warps. In a branch, this one gets its own.
+            if ONE_TILE and start < queries:
                 dq_sum = tl.dot(tl.trans(dscores), own_k, None, PRECISION)
                 store_heads(dq, batch, other, dq_sum * scale)
         store_heads(dk, batch, own, dk_sum * scale)
@@ -304,8 +305,8 @@ def _launch(
 
     table = _FORWARD_BLOCKS if forward else _BACKWARD_BLOCKS
     default = table[q.dtype.itemsize, head] if on_gpu else Blocks(32, 32)
-    if on_gpu and not forward and keys <= default.own and (q.dtype.itemsize, head) == (2, 32):
-        default = default._replace(other=64)  # so that dq's narrow tile has rows for every warp
+    if not forward and default.own == 64 < head and plan.target.arch not in (90, 100):
+        default = default._replace(own=32, other=32)  # without `wgmma`, warps lie along the head
     kind = precision if precision.startswith("tf32") else q.dtype.name
     name = f"{kernel.__name__} {kind} {math.prod(batch)}x{queries}x{keys}x{head}"
     name += "".join(f", {x.lower()}" for x in ("CAUSAL", "mask", "dropout") if args[x])

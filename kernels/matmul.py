@@ -117,6 +117,9 @@ def plan_matmul(
     (m, k), n = a.shape[-2:], b.shape[-1]
     problem = Problem(plan.target, dtype or a.dtype, tf32, m, n, k, math.prod(batch))
     default = problem.default()
+    if plan.target.arch == 90 and problem.dtype != float32:
+        # A join folds a loop of one turn, and ptxas serialises a lone `wgmma` onto zeros (C7514).
+        default = default._replace(k=max(default.k, 32))
     # Two programs share one of a GPU's multiprocessors, and a core runs one.
     programs = problem.tiles(default, bool(row_sums)) * (1 if plan.target.is_gpu else 2)
     candidates = problem.candidates(problem.split(default, programs), splits=True)
