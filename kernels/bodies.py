@@ -126,7 +126,7 @@ def join(branches: Sequence[Branch]) -> Launch:
         "arguments": members,
         "starts": tuple(start for _, start in steps),
         "counts": tuple(counts),
-        "tickets": TICKETS if tickets_of(branches) else None,
+        "tickets": TICKETS.slice(0, range(tickets_of(branches))) if tickets_of(branches) else None,
         "BODIES": tuple(x.kernel for x in members),
         "BEFORE": tuple(before for before, _ in steps),
     }

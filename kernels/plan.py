@@ -198,6 +198,10 @@ class Launch:
         return tuple(buffers_in(self.args.values()))
 
     @cached_property
+    def slots(self) -> frozenset[int]:
+        return frozenset(x.slot for x in self.buffers)
+
+    @cached_property
     def written(self) -> tuple[Buffer, ...]:
         own = buffers_in(x for name, x in self.args.items() if name in self.writes)
         return *own, *(x for member in self.members for x in member.written)

@@ -41,7 +41,7 @@ class Planning(CpuDevice):
     """Keeps a chip's launches, each with its plan, and runs none."""
 
     def __init__(self, chip, compiles=False):
-        super().__init__(CHIPS[chip])
+        super().__init__(TARGETS[chip])
         self.name, self.launches, self._compiles = f"plans for {chip}", [], compiles
 
     def compile(self, launch):
@@ -71,6 +71,11 @@ def static_step(name, bfloat16, opt_level=0, compiles=False):
         for _ in range(2):
             step(*map(Tensor, training.batch(0)))
     return device.launches[-1][0]
+
+
+def bodies(launches):
+    """The launches, with the members of each join in its place."""
+    return [x for launch in launches for x in launch.members or [launch]]
 
 
 def simulated(name):

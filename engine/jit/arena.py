@@ -1,6 +1,8 @@
 """Packs temporaries into one block of memory, by their lifetimes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
 
 from ...kernels.layout import VECTOR_BYTES
 from ...kernels.target import cdiv
@@ -10,27 +12,53 @@ _LINE_BYTES = 128  # a GPU's cache line
 _SMALL_BYTES = 4096  # a temporary below this may straddle one more line, and needs no padding
 
 
-def packed(sizes: Mapping[int, int], lives: Mapping[int, range]) -> tuple[dict[int, int], int]:
+class Lifetimes:
+    """A temporary lives from the first to the last of the steps that use its slot."""
+
+    def __init__(self, steps: Sequence[Collection[int]], sizes: Mapping[int, int]) -> None:
+        uses = [(slot, i) for i, slots in enumerate(steps) for slot in slots if slot in sizes]
+        slots, self._users = np.array(sorted(uses), int).reshape(-1, 2).T
+        self.slots, self._starts = np.unique(slots, return_index=True)
+        self.sizes = np.array([sizes[slot] for slot in self.slots], int)
+
+    def ends(self, times: np.ndarray | None = None) -> list[np.ndarray]:
+        """Each one's first time and its last, if the steps run at these, or else in their order."""
+        uses = self._users if times is None else times[self._users]
+        return [f.reduceat(uses, self._starts) for f in (np.minimum, np.maximum)]
+
+    def peak(self, times: np.ndarray | None = None) -> int:
+        order = np.argsort(np.concatenate(self.ends(times)), kind="stable")
+        return int(np.concatenate([self.sizes, -self.sizes])[order].cumsum().max(initial=0))
+
+
+def packed(lives: Lifetimes) -> tuple[dict[int, int], int]:
     """An offset for each slot, and the size of the whole.
 
-    The largest goes first, each into the lowest gap that is free for the whole of its life.
+    Each goes into the lowest gap that is free for the whole of its life. Two orders are tried: the
+    largest first, and before all others those that live when the most is in use.
     """
-    spans: dict[int, range] = {}
-    for slot in sorted(sizes, key=lambda slot: -sizes[slot]):
-        unit = _LINE_BYTES if sizes[slot] >= _SMALL_BYTES else VECTOR_BYTES
-        life, size, offset = lives[slot], sizes[slot], 0
-        neighbours = (
-            span
-            for other, span in spans.items()
-            if lives[other].start < life.stop and life.start < lives[other].stop
-        )
-        for span in sorted(neighbours, key=lambda span: span.start):
-            if offset + size <= span.start:
-                break
-            offset = max(offset, cdiv(span.stop, unit) * unit)
-        spans[slot] = range(offset, offset + size)
-    total = max((span.stop for span in spans.values()), default=0)
-    return {slot: span.start for slot, span in spans.items()}, total
+    (first, last), sizes = lives.ends(), lives.sizes
+    in_use = np.zeros(last.max(initial=0) + 1, int)
+    for start, end, size in zip(first, last, sizes, strict=True):
+        in_use[start : end + 1] += size
+    crowds = np.array([in_use[a : b + 1].max() for a, b in zip(first, last, strict=True)])
+
+    def stops_for(order: np.ndarray) -> np.ndarray:
+        stops = np.zeros_like(sizes)
+        for i in order:
+            unit, offset = _LINE_BYTES if sizes[i] >= _SMALL_BYTES else VECTOR_BYTES, 0
+            beside = (first <= last[i]) & (first[i] <= last) & (stops > 0)
+            for start, stop in sorted(np.array([stops - sizes, stops]).T[beside].tolist()):
+                if offset + sizes[i] <= start:
+                    break
+                offset = max(offset, cdiv(stop, unit) * unit)
+            stops[i] = offset + sizes[i]
+        return stops
+
+    orders = np.lexsort((first, -sizes)), np.lexsort((first, -sizes, -crowds))
+    stops = min(map(stops_for, orders), key=lambda x: x.max(initial=0))
+    offsets = zip(lives.slots.tolist(), (stops - sizes).tolist(), strict=True)
+    return dict(offsets), int(stops.max(initial=0))
 
 
 class Arena:

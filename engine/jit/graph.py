@@ -37,9 +37,14 @@ class Graph:
     made: dict[int, Buffer]  # each slot that a node allocates, as a whole
     kept: frozenset[int]  # the slots that matter afterwards: results, state and fault flags
     exact: bool = True  # whether every bit must stay as eager ops give it
+    eager_bytes: int = 0  # the least memory in which those ops would run one by one
 
     def with_nodes(self, nodes: list[Node]) -> Graph:
         return replace(self, nodes=nodes)
+
+    def temporaries(self) -> dict[int, int]:
+        """The bytes of each, by slot."""
+        return {slot: x.layout.nbytes for slot, x in self.made.items() if slot not in self.kept}
 
     def positions(self, relation: str) -> defaultdict[int, list[int]]:
         """For each slot, the nodes whose "reads" or "writes" hold it."""

@@ -18,8 +18,8 @@ from ...kernels.pointwise import Chain, Product, Reader, plan_chain
 from ..device.base import Device, KernelFault, Run, Storage, open_scopes
 from ..dispatch import load_each, run_timed
 from ..observers import observers
-from .arena import Arena, packed
-from .graph import Graph, renamed
+from .arena import Arena, Lifetimes, packed
+from .graph import Graph, bytes_of, renamed
 from .joining import joined
 from .passes.expand import plan_from
 
@@ -27,7 +27,6 @@ from .passes.expand import plan_from
 _LARGE_BYTES = 1 << 20
 _MOST_GRAPHS = 8  # of each kind
 _MEETINGS_BEFORE_CAPTURE = 16  # of a graph that only saves copies, since a capture costs many
-_NO_TICKETS_TAKEN = np.zeros(TICKETS.shape, TICKETS.dtype)
 
 Window = tuple[Storage, int]  # a storage, and where in it an input starts
 Graphs = dict[Any, Any]  # by what they freeze: a replay, or how often that has been met
@@ -78,18 +77,16 @@ class Program:
         inputs = [*interface.windows, *interface.fixed]
         launches, made = lowered(graph, interface)
         launches = [replace(x, frozen=frozen) for x in launches]
+        graph = replace(graph, made=made)
         if frozen or not graph.exact:
-            launches = joined(launches, device, graph.exact)
-        lives: dict[int, range] = {}
-        for i, launch in enumerate(launches):
-            for x in launch.buffers:
-                lives[x.slot] = range(lives.get(x.slot, range(i, i)).start, i + 1)
+            launches = joined(launches, graph, device)
         self._tickets: Storage | None = None
-        if TICKETS.slot in lives:
-            inputs.append(TICKETS)
-            self._tickets = device.upload(_NO_TICKETS_TAKEN)
-        sizes = {s: made[s].layout.nbytes for s in lives if s in made and s not in graph.kept}
-        self._offsets, self.arena_bytes = packed(sizes, lives)
+        if tickets := [x for launch in launches for x in launch.buffers if x.slot == TICKETS.slot]:
+            inputs.append(max(tickets, key=bytes_of))
+            self._tickets = device.upload(np.zeros(inputs[-1].shape, TICKETS.dtype))
+        # A lone program has barriers between its bodies, so each may reuse what the last has freed.
+        steps = [x.slots for y in launches for x in (y.grid[0] == 1 and y.members) or [y]]
+        self._offsets, self.arena_bytes = packed(Lifetimes(steps, graph.temporaries()))
 
         own = [
             *interface.results,
@@ -156,7 +153,7 @@ class Program:
                     self._run(values)
             except KernelFault:  # which ends a launch with some of its tickets taken
                 if self._tickets:
-                    device.write(self._tickets, _NO_TICKETS_TAKEN)
+                    device.write(self._tickets, np.zeros(self._tickets.nbytes, np.uint8))
                 raise
         if self.interface.faults:
             device.may_have_faulted = True

@@ -15,17 +15,13 @@ from tilegrad.engine.device.report import report
 from tilegrad.jit import trace
 from tilegrad.models import WORKLOADS
 
-from ..devices import Planning, default_device, static_step
+from ..devices import Planning, bodies, default_device, static_step
 from .binaries import divisions, ptxas_warnings, repeated_dots, sum_orders
 from .test_chips import shortcomings
 
 
 def compiled(launch, arch=90):
     return Specialization(launch).binary(arch)
-
-
-def apart(launches):
-    return [x for launch in launches for x in launch.members or [launch]]
 
 
 def launches_of(f, chip="sm_90"):
@@ -61,8 +57,8 @@ def faults_of(plan, launches, folder):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_the_bodies_of_a_static_step_waste_nothing(name, bfloat16, tmp_path):
     plan = static_step(name, bfloat16)
-    assert {"matmul", "update"} <= {launch.name for launch in apart(plan.launches)}
-    assert not [*faults_of(plan, apart(plan.launches), tmp_path)]
+    assert {"matmul", "update"} <= {launch.name for launch in bodies(plan.launches)}
+    assert not [*faults_of(plan, bodies(plan.launches), tmp_path)]
 
 
 def joined_steps():
@@ -88,7 +84,7 @@ def test_autocast_adds_at_most_two_launches(name):
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_few_programs_never_run_a_long_loop(name):
-    for x in apart(static_step(name, False).launches):
+    for x in bodies(static_step(name, False).launches):
         if x.kernel.__name__ == "matmul" and x.grid[0] < 132:
             assert min(x.args["chunk"].value, x.args["K"].value) <= 16 * x.args["BLOCK_K"]
 
@@ -168,7 +164,7 @@ def test_no_sum_changes_its_order_in_a_static_trace(m, k, n, transposed):
             f(*map(F.zeros, shapes))
 
         launches = [x for x in launches_of(call) if x.name != "pointwise"]
-        assert "add_parts" in [x.name for x in apart(launches)]
+        assert "add_parts" in [x.name for x in bodies(launches)]
         return {order for x in launches for order in sum_orders(compiled(x))}
 
     assert orders(step) == orders(trace(step, static=True)) != set()
@@ -176,7 +172,7 @@ def test_no_sum_changes_its_order_in_a_static_trace(m, k, n, transposed):
 
 @pytest.mark.parametrize("name", ["cnn", pytest.param("gpt", marks=pytest.mark.full)])
 def test_freezing_changes_no_layout(name):
-    launches = {x.kernel: x for x in apart(static_step(name, False).launches)}.values()
+    launches = {x.kernel: x for x in bodies(static_step(name, False).launches)}.values()
     orders = [[sum_orders(compiled(replace(x, frozen=f))) for x in launches] for f in (False, True)]
     assert orders[0] == orders[1]
     assert sum(map(bool, orders[0])) > 3

@@ -11,6 +11,7 @@ from ....kernels.plan import Choice, Launch, Plan
 from ...device.base import Device
 from ...device.compiler import in_parallel
 from ...device.report import fits
+from ..graph import Graph
 from .rules import Rules
 from .schedule import grouped
 
@@ -40,9 +41,9 @@ def _choice(branches: Sequence[Branch], apart: Sequence[Launch]) -> Choice:
 _JOINS = Join(1), Join(0)
 
 
-def joined(launches: Sequence[Launch], device: Device, exact: bool) -> list[Launch]:
+def joined(launches: Sequence[Launch], graph: Graph, device: Device) -> list[Launch]:
     """Fewer launches that do the same. A join that would spill is cut in two, and tried again."""
-    rules = Rules(device.target, exact)
+    rules = Rules(device.target, graph.exact)
 
     def planned(branches: Sequence[Branch]) -> list[Launch]:
         apart = rules.originals([x for branch in branches for x in branch.launches])
@@ -55,5 +56,6 @@ def joined(launches: Sequence[Launch], device: Device, exact: bool) -> list[Laun
         halves = apart[: len(apart) // 2], apart[len(apart) // 2 :]
         return [x for half in halves for group in grouped(half, rules) for x in planned(group)]
 
-    groups = grouped([x for launch in launches for x in _pieces(launch)], rules)
+    pieces = [x for launch in launches for x in _pieces(launch)]
+    groups = grouped(pieces, rules, graph.temporaries(), graph.eager_bytes)
     return [x for found in in_parallel(planned, groups) for x in found]

@@ -26,7 +26,7 @@ def alone(launch: Launch) -> Branch:
     return Branch(Run(launch.grid[0], (launch,), (1,)))
 
 
-def _in_turn(launches: Sequence[Launch]) -> Run:
+def in_turn(launches: Sequence[Launch]) -> Run:
     return Run(1, tuple(launches), tuple(x.grid[0] for x in launches))
 
 
@@ -93,7 +93,7 @@ class Rules:
     def _heads(self, launches: Sequence[Launch]) -> Iterator[Run]:
         launches = self.originals(launches)
         runs = self._by_rows(launches), self._by_rows([*map(self._strips, launches)])
-        return filter(None, (*runs, _in_turn(launches)))
+        return filter(None, (*runs, in_turn(launches)))
 
     def extended(self, branches: Sequence[Branch], launch: Launch, in_tail: bool) -> Branch | None:
         """One branch with these and then `launch`, if that costs less than a launch of its own."""
@@ -106,7 +106,7 @@ class Rules:
             launches = [*(x for branch in branches for x in branch.head.launches), launch]
             found += [Branch(run, tail) for run in self._heads(launches)]
         if len(branches) == 1 and head.programs > 1:
-            found.append(Branch(head, _in_turn([*(tail.launches if tail else ()), launch])))
+            found.append(Branch(head, in_turn([*(tail.launches if tail else ()), launch])))
         limit = sum(map(self._delay, branches)) + LAUNCH_BYTES
         # A tail ends a run by rows, which a later launch might lengthen.
         return next((x for x in sorted(found, key=self._rank) if self._delay(x) <= limit), None)

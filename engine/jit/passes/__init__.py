@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ..arena import Lifetimes
 from ..graph import Graph
 from .casts import fuse_casts
 from .chains import fuse_chains
@@ -15,6 +16,8 @@ from .rewrites import rewrite
 
 def optimized(graph: Graph, opt_level: int) -> Graph:
     """Turns a graph of ops into one of launches. Level 0 changes no bit of any result."""
+    lives = Lifetimes([x.reads | x.writes for x in graph.nodes], graph.temporaries())
+    graph = replace(graph, eager_bytes=lives.peak())
     graph = eliminate_common_subexpressions(eliminate_dead_code(graph))
     if opt_level:
         graph = replace(rewrite(graph), exact=False)

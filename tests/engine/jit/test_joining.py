@@ -1,5 +1,6 @@
 """Joined launches: how few they are, and that they do what the launches apart do."""
 
+import gc
 import re
 from itertools import pairwise
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import tilegrad
 import tilegrad.functional as F
+from bench.training import Training
 from tilegrad import Tensor, nn, optim
 from tilegrad.autodiff import GradManager
 from tilegrad.engine.device.compiler import Specialization
@@ -24,7 +26,7 @@ from tilegrad.kernels.layout import Layout
 from tilegrad.kernels.plan import Buffer, Launch
 from tilegrad.testing import KernelFault, checked
 
-from ...devices import Planning, default_device, planning_for, static_step
+from ...devices import Planning, bodies, default_device, planning_for, static_step
 from .modes import bits
 
 MOST_LAUNCHES = {"xor": 2, "mlp": 6, "cnn": 18, "resnet": 110, "gpt": 60}
@@ -38,6 +40,29 @@ def test_a_step_on_sm_90_has_few_launches(name, bfloat16, compiles):
     launches = static_step(name, bfloat16, 1, compiles).launches
     assert len(launches) <= MOST_LAUNCHES[name]
     assert name != "cnn" or sum(map(bytes_moved, launches)) <= 200e6
+
+
+# What `python -m bench steps --filter costs` finds for torch 2.14 on the CPU.
+PYTORCHS_PEAK = {
+    "xor": 14_464,
+    "mlp": 1_253_216,
+    "cnn": 70_654_256,
+    "resnet": 203_433_136,
+    "gpt": 75_776_008,
+}
+
+
+@pytest.mark.parametrize("name", PYTORCHS_PEAK)
+def test_a_step_needs_no_more_memory_than_pytorchs(name):
+    with default_device(Planning("cpu")):
+        training = Training(name)
+        batch = [*map(Tensor, training.batch(0))]
+        training.step(*batch)  # which gives the optimizer its state
+        gc.collect()
+        tilegrad.reset_max_memory_stats()
+        held = tilegrad.get_allocated_memory()
+        trace(training.step, static=True, opt_level=1)(*batch)
+        assert 0 < tilegrad.get_max_allocated_memory() - held <= PYTORCHS_PEAK[name]
 
 
 ACTIVATIONS = {"relu": F.relu, "tanh": F.tanh, "gelu": F.gelu, "sigmoid": F.sigmoid}
@@ -104,10 +129,6 @@ def planned(*args, **mode):
     return device.launches[-1][0].launches
 
 
-def members(launches):
-    return [x for launch in launches for x in launch.members or [launch]]
-
-
 activations, optimizers = st.sampled_from(list(ACTIVATIONS)), st.sampled_from(list(OPTIMIZERS))
 widths = st.lists(st.integers(2, 130), min_size=2, max_size=5)
 dense = st.tuples(st.just(Dense), widths, activations, st.booleans())
@@ -123,7 +144,7 @@ TINY = (Dense, [3, 9, 2], "tanh", False), "sgd", 7
 def test_any_small_dense_network_takes_few_launches(network, optimizer, batch_size):
     launches = planned(network, optimizer, batch_size, opt_level=1)
     assert len(launches) <= 2 * len(network[1])
-    assert len(launches) < len(members(launches))
+    assert len(launches) < len(bodies(launches))
 
 
 def test_drawn_networks_train_as_in_eager_code(pytestconfig):
@@ -155,7 +176,7 @@ def test_a_join_keeps_the_order_of_sums_on_a_gpu_and_reads_nothing_as_constant()
     """The CPU can show neither: a sum follows its tile's layout, and `.nc` misses fresh stores."""
     launches = planned((Dense, [16, 32, 4], "relu", True), "sgd", 40, opt_level=0)
     joins = [x for x in launches if x.members]
-    apart = [x for launch in members(joins) for x in layouts_of_sums(launch)]
+    apart = [x for launch in bodies(joins) for x in layouts_of_sums(launch)]
     assert apart
     assert sorted(x for launch in joins for x in layouts_of_sums(launch)) == sorted(apart)
     assert not any("global.nc" in Specialization(x).binary(90).ptx() for x in joins)
@@ -203,7 +224,7 @@ def test_a_join_that_spills_is_cut_up(monkeypatch):
     cut = planned(*TINY, opt_level=1)
     assert len(whole) == 1
     assert max(len(x.members) for x in cut) in (3, 4)
-    assert sorted(x.name for x in members(cut)) == sorted(x.name for x in members(whole))
+    assert sorted(x.name for x in bodies(cut)) == sorted(x.name for x in bodies(whole))
 
 
 def test_a_second_stage_takes_tickets_only_from_its_own_first_stage():

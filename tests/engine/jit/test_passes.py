@@ -9,7 +9,7 @@ import tilegrad
 import tilegrad.functional as F
 from tilegrad import Parameter, Tensor
 from tilegrad.autodiff import GradManager
-from tilegrad.engine.jit.arena import packed
+from tilegrad.engine.jit.arena import Lifetimes, packed
 from tilegrad.jit import trace
 from tilegrad.testing import checked
 
@@ -109,9 +109,9 @@ def test_rewrites_wait_for_opt_level_1(f, x, rescued):
 def test_temporaries_that_live_together_never_overlap(temporaries):
     sizes = {i: size for i, (size, _, _) in enumerate(temporaries)}
     lives = {i: range(start, start + length) for i, (_, start, length) in enumerate(temporaries)}
-    offsets, total = packed(sizes, lives)
-    for moment in range(15):
-        alive = [i for i in sizes if moment in lives[i]]
+    steps = [[i for i in sizes if moment in lives[i]] for moment in range(15)]
+    offsets, total = packed(Lifetimes(steps, sizes))
+    for alive in steps:
         used = [byte for i in alive for byte in range(offsets[i], offsets[i] + sizes[i])]
         assert len(set(used)) == len(used)
         assert max(used, default=-1) < total
