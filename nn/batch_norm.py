@@ -1,7 +1,7 @@
 """Batch normalisation layers."""
 
 import warnings
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ..engine.mutation import make_state
 from ..engine.ops.batch_norm import batch_norm
@@ -12,6 +12,7 @@ from .module import Module
 
 class _BatchNorm(Module):
     _shapes: ClassVar[dict[int, str]]  # what the input may look like, by its number of dimensions
+    _norm_function: Any = staticmethod(batch_norm)
 
     def __init__(
         self,
@@ -52,7 +53,7 @@ class _BatchNorm(Module):
         training = (self.training and not self.freeze) or self.running_mean is None
         tracked = self.track_running_stats or not training
         running = (self.running_mean, self.running_var) if tracked else (None, None)
-        return batch_norm(x, *running, weight, bias, training, self.momentum, self.eps)
+        return self._norm_function(x, *running, weight, bias, training, self.momentum, self.eps)
 
     def _settings(self) -> str:
         return f"{self.num_features}, eps={self.eps}, momentum={self.momentum}"

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any
+from itertools import count
+from typing import Any, Self
 
 from ..engine.ops.views import alias, flatten
 from ..engine.tensor import Tensor
@@ -32,6 +33,13 @@ class Sequential(Module):
         if not isinstance(layer, Module):
             raise TypeError(f"Sequential: takes modules one by one, got {type(layer).__name__}")
         setattr(self, key, layer)
+
+    def _append(self, layer: Module, name: str | None = None) -> Self:
+        """Without a name, it takes the first free number from its place on."""
+        key = name or next(str(i) for i in count(len(self)) if str(i) not in self._order)
+        self._set_layer(key, layer)
+        self._order = list(dict.fromkeys([*self._order, key]))
+        return self
 
     def _shown_children(self) -> list[tuple[str, Module]]:
         others = [(key, child) for key, child in self.named_children() if key not in self._order]

@@ -16,6 +16,13 @@ from .module import Module
 _MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
+def check_groups(layer: str, in_channels: int, out_channels: int, groups: int) -> None:
+    if groups < 1 or in_channels % groups or out_channels % groups:
+        raise ValueError(
+            f"{layer}: {in_channels} and {out_channels} channels do not divide into {groups} groups"
+        )
+
+
 class _Conv(Module):
     _sides: ClassVar[int] = 2
     _transposed: ClassVar[bool] = False
@@ -37,11 +44,7 @@ class _Conv(Module):
     ) -> None:
         super().__init__(name)
         layer = type(self).__name__
-        if groups < 1 or in_channels % groups or out_channels % groups:
-            raise ValueError(
-                f"{layer}: {in_channels} and {out_channels} channels "
-                f"do not divide into {groups} groups"
-            )
+        check_groups(layer, in_channels, out_channels, groups)
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.kernel_size = self._sizes("kernel_size", kernel_size)
         self.stride = self._sizes("stride", stride)

@@ -1,5 +1,6 @@
 """Recurrent layers. Their parameters have PyTorch's names, shapes and order of gates."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from ..engine.ops.arguments import as_choice, as_count, check_probability, tensor_argument
@@ -16,12 +17,56 @@ from .module import Module
 
 State = tuple[Tensor, ...]
 
-_NONLINEARITIES = {"tanh": tanh, "relu": relu}
+Cell = Callable[[Tensor, Tensor, State], State]  # of the two projections, and the state
+
+CELLS: dict[str, Cell] = {
+    "gru": lambda inputs, states, state: (gru_cell(inputs, states, state[0]),),
+    "lstm": lambda inputs, states, state: lstm_cell(inputs, states, state[1]),
+    "rnn_relu": lambda inputs, states, state: (relu(inputs + states),),
+    "rnn_tanh": lambda inputs, states, state: (tanh(inputs + states),),
+}
+_NONLINEARITIES = "tanh", "relu"
+_WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+
+
+def run_cell(cell: Cell, x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, *biases: Any) -> Any:
+    """The next state, which is bare if it has one part."""
+    b_ih, b_hh = (*biases, None, None)[:2]
+    state = cell(linear(x, w_ih, b_ih), linear(state[0], w_hh, b_hh), state)
+    return state if len(state) > 1 else state[0]
+
+
+def run_layers(
+    cell: Cell, x: Tensor, first: State, weights: list[Sequence[Any]], *settings: Any
+) -> State:
+    """The output, and then the parts of the last state.
+
+    `weights` has w_ih, w_hh, b_ih, b_hh and any projection, for each layer in each direction. All
+    of a layer's inputs are projected at once, in one large product.
+    """
+    layers, rate, training, bidirectional, batch_first = settings
+    walks, time = (1, -1) if bidirectional else (1,), int(batch_first)
+    starts = zip(zip(*map(unstack, first), strict=True), weights, strict=True)
+    lasts = []
+    for layer in range(layers):
+        x, runs = dropout(x, rate if layer else 0.0, training), []
+        for walk in walks:
+            state, (w_ih, w_hh, b_ih, b_hh, *projection) = next(starts)
+            outputs = []
+            for inputs in unstack(linear(x, w_ih, b_ih), time)[::walk]:
+                state = cell(inputs, linear(state[0], w_hh, b_hh), state)
+                state = (linear(state[0], *projection), state[1]) if projection else state
+                outputs.append(state[0])
+            runs.append(stack(outputs[::walk], time))
+            lasts.append(state)
+        x = concat(runs, 2) if bidirectional else runs[0]
+    return x, *map(stack, zip(*lasts, strict=True))
 
 
 class _Recurrent(Module):
     _gates: ClassVar[int]
     _state_parts: ClassVar[int] = 1
+    _cell_name: Any  # in `CELLS`
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool, name: str | None) -> None:
         super().__init__(name)
@@ -30,20 +75,12 @@ class _Recurrent(Module):
 
     def _add_weights(self, suffix: str, inputs: int) -> None:
         rows, bound = self._gates * self.hidden_size, self.hidden_size**-0.5
-        shapes: dict[str, Ints] = {
-            "weight_ih": (rows, inputs),
-            "weight_hh": (rows, self.hidden_size),
-        }
-        shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)} if self.bias else {}
-        for name, shape in shapes.items():
+        shapes = (rows, inputs), (rows, self.hidden_size), *[(rows,)] * (2 if self.bias else 0)
+        for name, shape in zip(_WEIGHTS, shapes, strict=False):
             setattr(self, name + suffix, Parameter(global_rng.uniform(-bound, bound, shape)))
 
-    def _project(self, x: Tensor, which: str) -> Tensor:
-        return linear(x, getattr(self, f"weight_{which}"), getattr(self, f"bias_{which}", None))
-
-    def _step(self, inputs: Tensor, states: Tensor, state: State) -> State:
-        """The next state, from the projections of the input and of the state."""
-        raise NotImplementedError
+    def _weights_of(self, suffix: str) -> Sequence[Any]:
+        return [getattr(self, name + suffix, None) for name in _WEIGHTS]
 
     def _check_input(self, x: Tensor, axes: str) -> None:
         if x.shape[len(axes.split()) :] != (self.input_size,):
@@ -73,22 +110,17 @@ class _Plain(_Recurrent):
     _gates = 1
     nonlinearity: str
 
-    def _step(self, inputs: Tensor, states: Tensor, state: State) -> State:
-        return (_NONLINEARITIES[self.nonlinearity](inputs + states),)
+    @property
+    def _cell_name(self) -> str:
+        return f"rnn_{self.nonlinearity}"
 
 
 class _Lstm(_Recurrent):
-    _gates, _state_parts = 4, 2
-
-    def _step(self, inputs: Tensor, states: Tensor, state: State) -> State:
-        return lstm_cell(inputs, states, state[1])
+    _cell_name, _gates, _state_parts = "lstm", 4, 2
 
 
 class _Gru(_Recurrent):
-    _gates = 3
-
-    def _step(self, inputs: Tensor, states: Tensor, state: State) -> State:
-        return (gru_cell(inputs, states, state[0]),)
+    _cell_name, _gates = "gru", 3
 
 
 class _Cell(_Recurrent):
@@ -102,8 +134,7 @@ class _Cell(_Recurrent):
         x = tensor_argument(input)
         self._check_input(x, "N")
         state = self._first_state(hx, (len(x), self.hidden_size), x)
-        state = self._step(self._project(x, "ih"), self._project(state[0], "hh"), state)
-        return state if len(state) > 1 else state[0]
+        return run_cell(CELLS[self._cell_name], x, state, *self._weights_of(""))
 
 
 class _Layers(_Recurrent):
@@ -129,30 +160,19 @@ class _Layers(_Recurrent):
                 inputs = hidden_size * len(self._directions) if layer else input_size
                 self._add_weights(f"_l{layer}{direction}", inputs)
 
-    def _run(self, x: Tensor, suffix: str, state: State) -> tuple[Tensor, State]:
-        """One layer in one direction. All inputs are projected at once, in one large product."""
-        time, walk = int(self.batch_first), -1 if suffix.endswith("reverse") else 1
-        outputs = []
-        for inputs in unstack(self._project(x, f"ih{suffix}"), time)[::walk]:
-            state = self._step(inputs, self._project(state[0], f"hh{suffix}"), state)
-            outputs.append(state[0])
-        return stack(outputs[::walk], time), state
-
     def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
         x, time = tensor_argument(input), int(self.batch_first)
         self._check_input(x, "N, L" if time else "L, N")
         if not x.shape[time]:
             raise ValueError(f"{type(self).__name__}: the input {x.shape} has no steps")
-        shape = (self.num_layers * len(self._directions), x.shape[1 - time], self.hidden_size)
-        firsts = zip(*map(unstack, self._first_state(hx, shape, x)), strict=True)
-        lasts = []
-        for layer in range(self.num_layers):
-            x = dropout(x, self.dropout if layer else 0.0, self.training)
-            runs = [self._run(x, f"_l{layer}{way}", next(firsts)) for way in self._directions]
-            x = concat([y for y, _ in runs], 2) if self.bidirectional else runs[0][0]
-            lasts += [state for _, state in runs]
-        last = tuple(stack(parts) for parts in zip(*lasts, strict=True))
-        return x, last if len(last) > 1 else last[0]
+        layers = range(self.num_layers)
+        weights = [
+            self._weights_of(f"_l{layer}{way}") for layer in layers for way in self._directions
+        ]
+        first = self._first_state(hx, (len(weights), x.shape[1 - time], self.hidden_size), x)
+        settings = self.num_layers, self.dropout, self.training, self.bidirectional, time
+        out, *last = run_layers(CELLS[self._cell_name], x, first, weights, *settings)
+        return out, tuple(last) if len(last) > 1 else last[0]
 
 
 class RNNCell(_Cell, _Plain):

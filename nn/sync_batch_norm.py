@@ -1,6 +1,6 @@
 """Batch normalisation across ranks."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ..engine.distributed.batch_norm import sync_batch_norm
 from ..engine.distributed.groups import WORLD, Group
@@ -33,12 +33,5 @@ class SyncBatchNorm(_BatchNorm):
         )
         self.group = group
 
-    def forward(self, x: Tensor) -> Tensor:
-        training = (self.training and not self.freeze) or self.running_mean is None
-        if not training or x.ndim not in self._shapes:
-            return super().forward(x)
-        tracked = self.track_running_stats
-        mean, var = (self.running_mean, self.running_var) if tracked else (None, None)
-        return sync_batch_norm(
-            x, mean, var, self.weight, self.bias, True, self.momentum, self.eps, group=self.group
-        )
+    def _norm_function(self, x: Tensor, *settings: Any) -> Tensor:
+        return sync_batch_norm(x, *settings, group=self.group)  # type: ignore[misc]

@@ -1,7 +1,6 @@
 """PyTorch's spellings for modules, optimizers, data, and the top of the package."""
 
 import functools
-import itertools
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -111,13 +110,6 @@ def _set_requires_grad(module: nn.Module, requires_grad: bool = True) -> nn.Modu
     return module
 
 
-def _append(layers: nn.Sequential, layer: nn.Module, name: str | None = None) -> nn.Sequential:
-    key = name or next(str(i) for i in itertools.count(len(layers)) if str(i) not in layers._order)
-    layers._set_layer(key, layer)
-    layers._order = list(dict.fromkeys([*layers._order, key]))
-    return layers
-
-
 def _top_advice(name: str) -> str | None:
     if name in vars(F):
         return f"write F.{name}, after import tilegrad.functional as F"
@@ -145,11 +137,8 @@ def _install_modules() -> None:
         ),
     }
     add_methods(nn.Module, methods, {})
-    add_methods(
-        nn.Sequential,
-        {"append": _append, "add_module": lambda layers, name, layer: _append(layers, layer, name)},
-        {},
-    )
+    adding = {"add_module": lambda layers, name, layer: layers._append(layer, name)}
+    add_methods(nn.Sequential, {"append": nn.Sequential._append, **adding}, {})
     utils = SimpleNamespace(
         clip_grad_norm_=lambda ps, max_norm, norm_type=2.0: optim.clip_grad_norm(
             ps, max_norm, norm_type

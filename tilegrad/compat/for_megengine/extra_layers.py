@@ -8,6 +8,7 @@ from ... import Parameter, Tensor, nn
 from ... import functional as F
 from ...engine.ops.arguments import as_choice, as_pair
 from ...kernels.window import Window
+from ...nn.conv import check_groups
 from . import resets
 from .functions import concat
 from .layers import layer
@@ -81,11 +82,7 @@ class LocalConv2d(Module):
         super().__init__(name)
         op = "LocalConv2d"
         without_modes(op, 0, (), (), {"conv_mode": conv_mode})
-        if groups < 1 or in_channels % groups or out_channels % groups:
-            raise ValueError(
-                f"{op}: {in_channels} and {out_channels} channels "
-                f"do not divide into {groups} groups"
-            )
+        check_groups(op, in_channels, out_channels, groups)
         window = self.kernel_size, self.stride, self.padding, self.dilation = Window(
             as_pair(op, "kernel_size", kernel_size),
             as_pair(op, "stride", stride),

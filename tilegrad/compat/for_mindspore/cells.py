@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -74,9 +73,7 @@ class SequentialCell(nn.Sequential, Cell):
 
     def append(self, cell: Cell) -> None:
         """Adds a cell at the end."""
-        key = next(str(i) for i in itertools.count(len(self)) if str(i) not in self._order)
-        self._set_layer(key, cell)
-        self._order.append(key)
+        self._append(cell)
 
 
 class CellList(SequentialCell):

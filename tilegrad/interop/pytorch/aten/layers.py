@@ -1,20 +1,16 @@
 """Norms, dropout, attention and recurrent layers, each of which stays one fused op."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from .... import functional as F
 from ....engine.dispatch import apply
+from ....engine.nested import leaves
 from ....engine.ops.batch_norm import CountingBatchNorm
-from ....engine.ops.cells import gru_cell, lstm_cell
-from ....engine.ops.join import unstack
 from ....engine.tensor import Tensor
 from ....kernels.layout import Ints
+from ....nn.recurrent import CELLS, Cell, State, run_cell, run_layers
 from .table import TABLE, maps
-
-State = tuple[Tensor, ...]
-Cell = Callable[[Tensor, Tensor, State], State]  # of the two projections, and the state
 
 _COUNTING = CountingBatchNorm()
 
@@ -74,44 +70,19 @@ def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / F.norm(v, 2, [axis for axis in range(v.ndim) if axis != dim], True))
 
 
-_CELLS: dict[str, Cell] = {
-    "gru": lambda inputs, states, state: (gru_cell(inputs, states, state[0]),),
-    "lstm": lambda inputs, states, state: lstm_cell(inputs, states, state[1]),
-    "rnn_relu": lambda inputs, states, state: (F.relu(inputs + states),),
-    "rnn_tanh": lambda inputs, states, state: (F.tanh(inputs + states),),
-}
-
-
 def _one_step(cell: Cell, x: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *biases: Any) -> Any:
-    b_ih, b_hh = (*biases, None, None)[:2]
-    state = tuple(hx) if isinstance(hx, list) else (hx,)
-    state = cell(F.linear(x, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
-    return state if len(state) > 1 else state[0]
+    return run_cell(cell, x, tuple(leaves(hx)), w_ih, w_hh, *biases)
 
 
 def _sequence(cell: Cell, x: Tensor, hx: Any, weights: list[Tensor], *settings: Any) -> State:
     """The weights of a layer in one direction are w_ih, w_hh, any biases, and any projection."""
-    has_biases, layers, dropout, train, bidirectional, batch_first = settings
-    walks, time = (1, -1) if bidirectional else (1,), int(batch_first)
-    each = len(weights) // (layers * len(walks))
-    firsts = list(zip(*map(unstack, hx if isinstance(hx, list) else [hx]), strict=True))
-    lasts: list[State] = []
-    for layer in range(layers):
-        x, runs = F.dropout(x, dropout if layer else 0.0, train), []
-        for walk in walks:
-            state, outputs = firsts[len(lasts)], []
-            w_ih, w_hh, *rest = weights[len(lasts) * each :][:each]
-            b_ih, b_hh, *projection = rest if has_biases else (None, None, *rest)
-            for inputs in unstack(F.linear(x, w_ih, b_ih), time)[::walk]:
-                state = cell(inputs, F.linear(state[0], w_hh, b_hh), state)
-                state = (F.linear(state[0], *projection), state[1]) if projection else state
-                outputs.append(state[0])
-            runs.append(F.stack(outputs[::walk], time))
-            lasts.append(state)
-        x = F.concat(runs, 2) if bidirectional else runs[0]
-    return x, *map(F.stack, zip(*lasts, strict=True))
+    first, has_biases = tuple(leaves(hx)), settings[0]
+    each = len(weights) // len(first[0])
+    parts: list[Any] = [weights[start : start + each] for start in range(0, len(weights), each)]
+    parts = parts if has_biases else [(*part[:2], None, None, *part[2:]) for part in parts]
+    return run_layers(cell, x, first, parts, *settings[1:])
 
 
-for _name, _cell in _CELLS.items():
+for _name, _cell in CELLS.items():
     TABLE[f"{_name}.input"] = partial(_sequence, _cell)
     TABLE[f"{_name}_cell"] = partial(_one_step, _cell)
