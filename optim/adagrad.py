@@ -14,7 +14,7 @@ class Adagrad(FusedOptimizer):
     t counts the earlier steps. `eps` is under the root, as in MegEngine; PyTorch adds it after.
     """
 
-    _rule = adagrad
+    _rule, _state_keys = adagrad, ("square_avg",)
     _counts_steps = True
 
     def __init__(
@@ -25,15 +25,11 @@ class Adagrad(FusedOptimizer):
         eps: float = 1e-10,
         weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(
-            params, {"lr": lr, "lr_decay": lr_decay, "eps": eps, "weight_decay": weight_decay}
-        )
+        settings = {"lr": lr, "lr_decay": lr_decay, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, settings)
 
     def _settings(self, group: Group) -> tuple[float, ...]:
         return self._not_negative(group, "lr", "weight_decay", "eps", "lr_decay")
-
-    def _state_names(self, group: Group) -> tuple[str, ...]:
-        return ("square_avg",)
 
 
 class Adadelta(FusedOptimizer):
@@ -42,7 +38,7 @@ class Adadelta(FusedOptimizer):
     v and u are moving means of g ** 2 and of d ** 2, in which `rho` weights the old value.
     """
 
-    _rule = adadelta
+    _rule, _state_keys = adadelta, ("square_avg", "acc_delta")
     _counts_steps = True  # the rule has no use for it, but saved states hold the count
 
     def __init__(
@@ -59,6 +55,3 @@ class Adadelta(FusedOptimizer):
         if not 0 <= group["rho"] <= 1:
             raise ValueError(f"Adadelta: rho must be from 0 to 1, got {group['rho']}")
         return *self._not_negative(group, "lr", "weight_decay", "eps"), float(1 - group["rho"])
-
-    def _state_names(self, group: Group) -> tuple[str, ...]:
-        return "square_avg", "acc_delta"

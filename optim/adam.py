@@ -14,7 +14,7 @@ class Adam(FusedOptimizer):
     The weight decay is added to the gradient: g += weight_decay * p.
     """
 
-    _rule = adam
+    _rule, _state_keys = adam, ("exp_avg", "exp_avg_sq")
     _counts_steps = True
     _decoupled = False
 
@@ -26,17 +26,13 @@ class Adam(FusedOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(
-            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        )
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, settings)
 
     def _settings(self, group: Group) -> tuple[float, ...]:
         lr, eps, decay = self._not_negative(group, "lr", "eps", "weight_decay")
         decays = (0.0, decay) if self._decoupled else (decay, 0.0)
         return lr, *decays, eps, *self._rates(group)
-
-    def _state_names(self, group: Group) -> tuple[str, ...]:
-        return "exp_avg", "exp_avg_sq"
 
 
 class AdamW(Adam):

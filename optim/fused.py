@@ -23,6 +23,7 @@ class FusedOptimizer(Optimizer):
     """A subclass names its rule in kernels/optimizer.py, the rule's settings, and its state."""
 
     _rule: Any
+    _state_keys: tuple[str, ...]  # their names, unless those depend on a group's settings
     _counts_steps = False
 
     def __init__(self, params: Iterable[Any], defaults: Mapping[str, Any]) -> None:
@@ -43,33 +44,28 @@ class FusedOptimizer(Optimizer):
         return math.nan, *self._settings(group | {"lr": 0.0})[1:]
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
-        raise NotImplementedError
+        return self._state_keys
 
     def _form(self, group: Group) -> Any:
         """What decides the launches, and so cannot change under a replay as the settings can."""
         return self._state_names(group)
 
     def _not_negative(self, group: Group, *names: str) -> tuple[float, ...]:
+        kind = type(self).__name__
         for name in names:
             if not hasattr(value := group[name], "__float__"):
-                raise TypeError(
-                    f"{type(self).__name__}: {name} must be a number, got {value!r:.60}"
-                )
+                raise TypeError(f"{kind}: {name} must be a number, got {value!r:.60}")
             if not value >= 0:
-                raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, got {value}")
+                raise ValueError(f"{kind}: {name} must be 0 or more, got {value}")
             if value > _FLOAT32_MAX:
-                raise ValueError(
-                    f"{type(self).__name__}: {name} is past float32's limit of {_FLOAT32_MAX:.2g}"
-                )
+                raise ValueError(f"{kind}: {name} is past float32's limit of {_FLOAT32_MAX:.2g}")
         return tuple(float(group[name]) for name in names)
 
     def _rates(self, group: Group) -> tuple[float, float]:
         """The distances of the two betas from 1."""
-        betas = group["betas"]
+        kind, betas = type(self).__name__, group["betas"]
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(
-                f"{type(self).__name__}: betas must be two numbers in [0, 1), got {betas}"
-            )
+            raise ValueError(f"{kind}: betas must be two numbers in [0, 1), got {betas}")
         return float(1 - betas[0]), float(1 - betas[1])
 
     def _create_state(self, group: Group) -> None:
@@ -108,10 +104,7 @@ class FusedOptimizer(Optimizer):
         # Sending now also keeps today's numbers from being recorded as constants.
         before = send()
         firsts = [p for p in group["params"] if p in self._sent]
-        return (
-            lambda: (*group.values(), *map(self._sent.get, firsts)),
-            lambda: send() == before,
-        )
+        return lambda: (*group.values(), *map(self._sent.get, firsts)), lambda: send() == before
 
     def _updates(self, group: Group) -> None:
         settings, names = self._send_settings(group), self._state_names(group)

@@ -14,7 +14,7 @@ class Lion(FusedOptimizer):
     m is a moving mean of the earlier gradients, in which beta2 weights the old value.
     """
 
-    _rule = lion
+    _rule, _state_keys = lion, ("exp_avg",)
 
     def __init__(
         self,
@@ -27,6 +27,3 @@ class Lion(FusedOptimizer):
 
     def _settings(self, group: Group) -> tuple[float, ...]:
         return *self._not_negative(group, "lr", "weight_decay"), *self._rates(group)
-
-    def _state_names(self, group: Group) -> tuple[str, ...]:
-        return ("exp_avg",)

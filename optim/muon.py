@@ -42,6 +42,8 @@ class Muon(FusedOptimizer):
     with `adjust_lr_fn="match_rms_adamw"`, which suits AdamW's learning rate.
     """
 
+    _state_keys = ("momentum_buffer",)
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -56,18 +58,14 @@ class Muon(FusedOptimizer):
     ) -> None:
         settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
         iteration = {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "eps": eps}
-        super().__init__(
-            params, settings | iteration | {"nesterov": nesterov, "adjust_lr_fn": adjust_lr_fn}
-        )
+        choices = {"nesterov": nesterov, "adjust_lr_fn": adjust_lr_fn}
+        super().__init__(params, settings | iteration | choices)
 
     def _settings(self, group: Group) -> tuple[float, ...]:
         lr, decay, momentum, _ = self._not_negative(group, "lr", "weight_decay", "momentum", "eps")
         if momentum >= 1:
             raise ValueError(f"Muon: momentum must be below 1, got {momentum}")
         return lr, decay, 0.0, 0.0, 1 - momentum  # those of plain `sgd`, and the mean's rate
-
-    def _state_names(self, group: Group) -> tuple[str, ...]:
-        return ("momentum_buffer",)
 
     def _form(self, group: Group) -> Any:
         names = ("nesterov", "ns_steps", "eps", "adjust_lr_fn")

@@ -63,15 +63,12 @@ class Optimizer:
             self.add_param_group(group)
 
     def _listed(self, params: Any) -> list[Any]:
+        name = type(self).__name__
         if isinstance(params, set | frozenset):
-            raise TypeError(
-                f"{type(self).__name__}: a set has no order to number saved state by: pass a list"
-            )
+            raise TypeError(f"{name}: a set has no order to number saved state by: pass a list")
         if not isinstance(params, Iterable):
-            raise TypeError(
-                f"{type(self).__name__}: needs parameters, as model.parameters() gives, "
-                f"got {type(params).__name__}"
-            )
+            got = type(params).__name__
+            raise TypeError(f"{name}: needs parameters, as model.parameters() gives, got {got}")
         return [params] if isinstance(params, Tensor | dict) else list(params)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -204,9 +201,8 @@ class Optimizer:
         """Restores what `state_dict` gave. Nothing changes if this raises."""
         check_keys("an optimizer's", state, "param_groups", "state")
         saved_groups = state["param_groups"]
-        sizes, own_sizes = (
-            [len(g["params"]) for g in gs] for gs in (saved_groups, self.param_groups)
-        )
+        sizes = [len(group["params"]) for group in saved_groups]
+        own_sizes = [len(group["params"]) for group in self.param_groups]
         if sizes != own_sizes:
             raise ValueError(
                 f"load_state_dict: the groups hold {own_sizes} parameters, the saved ones {sizes}"

@@ -20,6 +20,7 @@ from ..kernels.gradients import scaled
 from ..kernels.loss_scale import LEAST_SCALE, MOST_SCALE
 from .optimizer import found_inf, set_found_inf
 
+_SETTINGS = "growth_factor", "backoff_factor", "growth_interval"
 _SCALE = "_grad_scale"  # on a tensor, while its gradient awaits `unscale`
 _UNSCALED = "_is_unscaled"  # on a gradient. Dividing it again would silently shrink the step
 
@@ -50,11 +51,9 @@ class GradScaler:
         growth_interval: int = 2000,
     ) -> None:
         self._configure(growth_factor, backoff_factor, growth_interval)
-        self._scale = Tensor(_checked_scale(init_scale))
-        self._good_steps = Tensor(0)
-        self._overflowed = Tensor(False)  # since the last update
-        for state in (self._scale, self._good_steps, self._overflowed):
-            make_state(state)
+        self._scale = make_state(Tensor(_checked_scale(init_scale)))
+        self._good_steps = make_state(Tensor(0))
+        self._overflowed = make_state(Tensor(False))  # since the last update
         # One `found_inf` for each set of tensors, by the id of its first: a GAN has two at a time.
         self._flags: dict[int, Tensor] = {}
 
@@ -149,20 +148,14 @@ class GradScaler:
 
     def state_dict(self) -> dict[str, Any]:
         """The scale, the settings and the count of good steps, as plain numbers."""
-        return {
-            "scale_factor": self.scale_factor,
-            "growth_factor": self.growth_factor,
-            "backoff_factor": self.backoff_factor,
-            "growth_interval": self.growth_interval,
-            "_growth_tracker": int(self._good_steps),
-        }
+        state = {name: getattr(self, name) for name in ("scale_factor", *_SETTINGS)}
+        return state | {"_growth_tracker": int(self._good_steps)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores what `state_dict` gave. Nothing changes if this raises."""
-        settings = ("growth_factor", "backoff_factor", "growth_interval")
-        check_keys("a GradScaler's", state, "scale_factor", *settings, "_growth_tracker")
+        check_keys("a GradScaler's", state, "scale_factor", *_SETTINGS, "_growth_tracker")
         scale, good_steps = _checked_scale(state["scale_factor"]), int(state["_growth_tracker"])
-        self._configure(*(state[name] for name in settings))
+        self._configure(*(state[name] for name in _SETTINGS))
         self._scale.set_value(scale)
         self._good_steps.set_value(good_steps)
         self._overflowed.set_value(False)

@@ -32,10 +32,8 @@ class SGD(FusedOptimizer):
     ) -> None:
         if nesterov and not momentum:
             raise ValueError("SGD: nesterov=True needs a momentum")
-        super().__init__(
-            params,
-            {"lr": lr, "momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay},
-        )
+        settings = {"momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
+        super().__init__(params, {"lr": lr} | settings)
 
     def _settings(self, group: Group) -> tuple[float, ...]:
         return self._not_negative(group, "lr", "weight_decay", "momentum", "nesterov")
