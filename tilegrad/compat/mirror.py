@@ -35,6 +35,16 @@ class Names:
         return {name: getattr(module, name) for name in getattr(module, "__all__", ())}
 
 
+def by_name(*things: Any) -> dict[str, Any]:
+    return {x.__name__: x for x in things}
+
+
+def defined_in(module: str) -> dict[str, Any]:
+    """The functions and classes that a module has defined so far, but for its private ones."""
+    own = (x for x in vars(sys.modules[module]).items() if not x[0].startswith("_"))
+    return {name: x for name, x in own if getattr(x, "__module__", None) == module}
+
+
 class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Imports any module below the libraries in `table`. One that is not listed is empty."""
 

@@ -9,6 +9,7 @@ from ... import functional as F
 from ...engine.ops.arguments import as_choice, as_pair
 from ...kernels.window import Window
 from ...nn.conv import check_groups
+from ..mirror import defined_in
 from . import resets
 from .functions import concat
 from .layers import layer
@@ -169,18 +170,12 @@ class DequantStub(nn.Identity, Module):
 
 
 EXTRA_LAYERS = (
-    ConvBn2d,
-    ConvTransposeBn2d,
+    *defined_in(__name__).values(),
     _with_relu("ConvRelu2d", Conv2d),
     _with_relu("ConvBnRelu2d", ConvBn2d),
     _with_relu("ConvTransposeRelu2d", ConvTranspose2d),
     _with_relu("ConvTransposeBnRelu2d", ConvTransposeBn2d),
     _with_relu("LinearRelu", Linear),
-    LocalConv2d,
     _as_layer("SlidingWindow", F.sliding_window),
     _as_layer("SlidingWindowTranspose", F.sliding_window_transpose),
-    Elemwise,
-    Concat,
-    QuantStub,
-    DequantStub,
 )

@@ -7,6 +7,7 @@ from typing import Any
 from ... import Tensor
 from ... import functional as F
 from ...engine.ops.arguments import as_axes, as_choice, as_ints, check_images, tensor_argument
+from ..mirror import by_name, defined_in
 from .logger import get_logger
 from .products import PRODUCTS
 
@@ -28,9 +29,8 @@ def _adaptive(op: str, pool: Callable[..., Tensor], inp: Tensor, oshp: Any) -> T
     inp = tensor_argument(inp)
     check_images(op, inp)
     asked = list(oshp) if isinstance(oshp, tuple | list) else as_ints(op, "oshp", oshp)
-    pairs = [
-        (n, n if m is None else int(m)) for n, m in zip(inp.shape[2:], asked * 2, strict=False)
-    ]
+    sides = zip(inp.shape[2:], asked * 2, strict=False)
+    pairs = [(n, n if m is None else int(m)) for n, m in sides]
     if len(asked) not in (1, 2) or not all(0 < m <= n for n, m in pairs):
         raise ValueError(f"{op}: cannot pool the shape {inp.shape} to {oshp}")
     return pool(inp, [n - (m - 1) * (n // m) for n, m in pairs], [n // m for n, m in pairs])
@@ -186,27 +186,4 @@ def cross_entropy_with_softmax(
     return F.cross_entropy(pred, label, axis, label_smooth=label_smooth)
 
 
-FUNCTIONS = PRODUCTS | {
-    f.__name__: f
-    for f in (
-        arange,
-        softmax,
-        adaptive_avg_pool2d,
-        adaptive_max_pool2d,
-        pad,
-        concat,
-        stack,
-        broadcast_to,
-        topk,
-        *map(_axis_by_axis, (F.argmax, F.argmin)),
-        cvt_color,
-        roi_align,
-        warp_affine,
-        warp_perspective,
-        cross_entropy_with_softmax,
-    )
-}
-
-
-def function(name: str, value: Any) -> Any:
-    return FUNCTIONS.get(name, value)
+FUNCTIONS = PRODUCTS | defined_in(__name__) | by_name(*map(_axis_by_axis, (F.argmax, F.argmin)))

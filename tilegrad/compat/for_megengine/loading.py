@@ -13,6 +13,7 @@ from ...data.transform.base import Fields, ImageTransform, Order, Ordered, in_dt
 from ...data.transform.geometry import Resizing
 from ...engine.nested import map_leaves
 from ...engine.ops.arguments import as_choice
+from ..mirror import defined_in
 
 
 class DataLoader(data.DataLoader):
@@ -192,13 +193,6 @@ def _jitter(what: str) -> type:
     return type(f"{what.title()}Transform", (ColorJitter,), members | {"__init__": __init__})
 
 
-_OWN = (
-    PseudoTransform,
-    VisionTransform,
-    ShortestEdgeResize,
-    RandomResize,
-    GaussianNoise,
-    Lighting,
-    *map(_jitter, ("brightness", "contrast", "saturation", "hue")),
-)
-TRANSFORMS = [transform(x.__name__, x) for x in _OWN]
+_OWN: list[Any] = [x for x in defined_in(__name__).values() if isinstance(x, type)]
+_OWN += map(_jitter, ("brightness", "contrast", "saturation", "hue"))
+TRANSFORMS = {x.__name__: transform(x.__name__, x) for x in _OWN if issubclass(x, Transform)}

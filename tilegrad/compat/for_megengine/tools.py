@@ -1,4 +1,4 @@
-"""What MegEngine's programs call around their training: files, the hub, settings and tests."""
+"""What MegEngine's programs use around their training: files, the hub, ranks and tests."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ... import Tensor, checkpoint
+from ... import Tensor, checkpoint, distributed
+
+
+class Server(distributed.Server):
+    """tilegrad's, with MegEngine's name for the port."""
+
+    @property
+    def py_server_port(self) -> int:
+        return self.port
 
 
 def save(obj: Any, f: Any, pickle_module: Any = None, pickle_protocol: int | None = None) -> None:

@@ -11,7 +11,7 @@ from ... import functional as F
 from ...autodiff import Grad
 from ...engine.nested import leaves, map_leaves
 from ...kernels.dtypes import FLOATS, TRITON_TYPES, bool_
-from ..mirror import Names
+from ..mirror import Names, by_name
 
 
 def extend_tensors() -> None:
@@ -168,10 +168,8 @@ _PLAIN = [
     *("Abs", "Neg", "Sign", "Floor", "Square", "Sqrt", "Rsqrt", "Exp", "Log", "Sin", "Cos"),
     *("ReLU", "Sigmoid", "Tanh", "Reshape", "Transpose"),
 ]
-_FUNCTIONS = {name.lower(): getattr(F, name.lower()) for name in _PLAIN} | {
-    name: getattr(F, name)
-    for name in ("concat", "expand_dims", "matmul", "ones_like", "stack", "tile", "zeros_like")
-}
+_OTHERS = by_name(F.concat, F.expand_dims, F.matmul, F.ones_like, F.stack, F.tile, F.zeros_like)
+_FUNCTIONS = {name.lower(): getattr(F, name.lower()) for name in _PLAIN} | _OTHERS
 _RENAMED: dict[str, Callable[..., Any]] = {
     "Cast": Tensor.astype,
     "ExpandDims": F.expand_dims,
@@ -198,20 +196,11 @@ _OPERATIONS: dict[str, Any] = {
 }
 
 _DTYPES = {"bool_" if dtype == bool_ else dtype.name: dtype for dtype in TRITON_TYPES}
-_COMMON = {
-    "Tensor": Tensor,
-    "Parameter": Parameter,
-    "ParameterTuple": tuple,
-    "set_seed": random.seed,
-}
-_CONTEXT = {
-    "GRAPH_MODE": GRAPH_MODE,
-    "PYNATIVE_MODE": PYNATIVE_MODE,
-    "get_context": get_context,
-    "set_context": set_context,
-}
-_GRADIENTS = {"grad": grad, "value_and_grad": value_and_grad}
-_COMPOSITE = {"GradOperation": GradOperation}
+_COMMON = by_name(Tensor, Parameter) | {"ParameterTuple": tuple, "set_seed": random.seed}
+_MODES = {"GRAPH_MODE": GRAPH_MODE, "PYNATIVE_MODE": PYNATIVE_MODE}
+_CONTEXT = _MODES | by_name(get_context, set_context)
+_GRADIENTS = by_name(grad, value_and_grad)
+_COMPOSITE = by_name(GradOperation)
 _FUNCTIONAL = {
     **_FUNCTIONS,
     **_GRADIENTS,

@@ -11,6 +11,7 @@ from ... import functional as F
 from ...engine.ops.arguments import as_pair
 from ...engine.ops.conv import padding_pairs
 from ...engine.ops.hooks import Handle
+from ..mirror import defined_in
 from . import value_and_grad
 
 
@@ -93,10 +94,10 @@ _INITIALISERS: dict[str, Callable[[Tensor], None]] = {
 def _initialise(parameter: Parameter | None, init: Any) -> None:
     if parameter is None or init is None:
         return
-    if not isinstance(init, str):
-        parameter.set_value(init)
-    else:
+    if isinstance(init, str):
         _chosen("initialiser", _INITIALISERS, init)(parameter)
+    else:
+        parameter.set_value(init)
 
 
 def _chosen(what: str, choices: dict[str, Any], name: str) -> Any:
@@ -238,9 +239,8 @@ class Conv2d(Cell):
                 f"right), got {padding} with {pad_mode!r}"
             )
         self._sides = _chosen("pad_mode", {"same": None, "valid": sides, "pad": sides}, pad_mode)
-        layer = nn.Conv2d(
-            in_channels, out_channels, kernel_size, stride, 0, dilation, group, has_bias
-        )
+        window = kernel_size, stride, 0, dilation
+        layer = nn.Conv2d(in_channels, out_channels, *window, group, has_bias)
         self.weight, self.bias = layer.weight, layer.bias
         self.stride, self.dilation, self.group = layer.stride, layer.dilation, group
         _initialise(self.weight, weight_init)
@@ -250,9 +250,8 @@ class Conv2d(Cell):
         sides = self._sides or _same_padding(x, self.weight.shape[2:], self.stride, self.dilation)
         if sides[::2] != sides[1::2]:
             x, sides = _padded(x, sides, 0.0), [0] * 4
-        return F.conv2d(
-            x, self.weight, self.bias, self.stride, sides[::2], self.dilation, self.group
-        )
+        window = self.stride, sides[::2], self.dilation
+        return F.conv2d(x, self.weight, self.bias, *window, self.group)
 
 
 class _Pool(Cell):
@@ -444,5 +443,4 @@ class TrainOneStepCell(Cell):
         return loss
 
 
-_CLASSES = [x for x in globals().values() if isinstance(x, type) and x.__module__ == __name__]
-__all__ = [x.__name__ for x in _CLASSES if not x.__name__.startswith("_")]
+__all__ = list(defined_in(__name__))
