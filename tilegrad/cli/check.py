@@ -5,16 +5,14 @@ import json
 import os
 import sys
 from contextlib import ExitStack
-from typing import Any
 
-from ..engine.device import get_default_device, set_default_device
+from .. import Tensor, get_default_device, set_default_device
 from ..engine.device.base import KernelFault
 from ..engine.device.compiler import Binary
 from ..engine.device.cpu.checks import checked
 from ..engine.device.cpu.watch import parse_waiver, waived
 from ..engine.device.report import KernelReport, report
 from ..engine.device.sim import driver
-from ..engine.tensor import Tensor
 from ..kernels.target import CHIPS
 from . import script
 from .errors import blaming_the_input
@@ -30,15 +28,12 @@ _JSON_KEYS = (
 _ROW = "{:<28}{:>10}{:>13}{:>14}{:>11}{:>14}{:>13}"
 
 
-def add_parser(commands: Any) -> None:
-    summary = "run a script on a simulated GPU, check its kernels, and list what they compile to"
-    parser = commands.add_parser("check", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", choices=list(CHIPS), default="sm_90", help="default: sm_90")
     parser.add_argument("--json", action="store_true", help="end the output with a line of JSON")
     waiver = "turn one kind of check off for one kernel; may be repeated"
     parser.add_argument("--waive", action="append", default=[], metavar="KERNEL:CHECK", help=waiver)
     script.add_arguments(parser)
-    parser.set_defaults(run=run)
 
 
 def _table(reports: list[KernelReport]) -> str:

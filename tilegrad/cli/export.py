@@ -6,27 +6,24 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .. import Tensor
 from .. import functional as F
 from ..engine.jit.export.saved import is_onnx
-from ..engine.tensor import Tensor
 from ..jit import TraceError, trace
 from ..nn import Module
-from .errors import UserError, blaming_the_input
+from .errors import UserError, blaming_the_input, reporting
 from .text import show
 from .train import options
-from .train.folder import check_spares, reporting
+from .train.folder import check_spares
 from .train.language import CONTEXT, text_logits
 from .train.networks import blaming_the_model, output_of
 from .train.preparation import Features, Preparation
 from .trained import add_run_arguments, open_run
 
 
-def add_parser(commands: Any) -> None:
-    summary = "write a trained network as ONNX, or as a saved graph"
-    parser = commands.add_parser("export", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
     parser.add_argument("file", type=options.path, metavar="FILE", help="*.onnx or *.safetensors")
-    parser.set_defaults(run=run)
 
 
 def _whole(network: Module, preparation: Preparation) -> Callable[[Tensor], list[Tensor]]:
@@ -63,11 +60,8 @@ def run(args: argparse.Namespace) -> int:
         x, names = F.zeros((2, *preparation.shape)), ["logits", "probabilities"]
         names = names if preparation.classes else ["value"]
     else:
-        function, x, names = (
-            partial(text_logits, network),
-            F.zeros((2, CONTEXT), "int32"),
-            ["logits"],
-        )
+        function = partial(text_logits, network)
+        x, names = F.zeros((2, CONTEXT), "int32"), ["logits"]
     metadata = _metadata(preparation) if preparation and not is_graph else None
     with blaming_the_input(), blaming_the_model(settings.model), reporting("write", args.file):
         try:

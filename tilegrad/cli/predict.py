@@ -16,12 +16,11 @@ from ..amp import autocast
 from ..data.files import ARRAYS, channels_first, read_samples, reading
 from ..data.labels import Labels, some
 from ..data.pictures import is_picture, read_pictures, walk
-from ..engine.files import replacing
 from ..nn import Module
 from .errors import UserError, blaming_the_input
 from .text import as_csv, printable, show, shown_measures, warn
 from .train import options
-from .train.folder import check_spares, reporting
+from .train.folder import check_spares, write_file
 from .train.language import SAMPLE_BYTES, continued
 from .train.networks import blaming_the_model
 from .train.preparation import Preparation
@@ -30,9 +29,7 @@ from .train.supervised import answers, measures, outputs
 from .trained import add_run_arguments, open_run
 
 
-def add_parser(commands: Any) -> None:
-    summary = "write what a trained network predicts, as CSV"
-    parser = commands.add_parser("predict", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
     option = parser.add_argument
     option("input", metavar="INPUT", help="a table, a picture, a folder, an array, or a prompt")
@@ -41,7 +38,6 @@ def add_parser(commands: Any) -> None:
     option = parser.add_argument_group("text").add_argument
     option("--length", type=options.at_least(1, int), default=SAMPLE_BYTES, help="bytes to draw")
     option("--seed", type=options.at_least(0, int), default=0, help="for the draws")
-    parser.set_defaults(run=run)
 
 
 @dataclass
@@ -149,14 +145,11 @@ def run(args: argparse.Namespace) -> int:
         elif not (prompt := os.fsencode(args.input)):
             raise UserError("the prompt is empty")
         else:
-            text = prompt.decode(errors="replace") + continued(
-                network, prompt, args.length, args.seed
-            )
-            content = f"{printable(text)}\n".encode()
-    if not args.out:
+            drawn = continued(network, prompt, args.length, args.seed)
+            content = f"{printable(prompt.decode(errors='replace') + drawn)}\n".encode()
+    if args.out:
+        write_file(args.out, content)
+    else:
         sys.stdout.buffer.write(content)
         sys.stdout.flush()
-        return 0
-    with reporting("write", args.out), replacing(args.out) as file:
-        file.write(content)
     return 0

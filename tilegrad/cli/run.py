@@ -5,7 +5,6 @@ import ast
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import triton
 
@@ -18,16 +17,10 @@ from .errors import blaming_the_input
 _FRAMEWORKS = {"megengine", "mindspore"}
 
 
-def add_parser(commands: Any) -> None:
-    summary = (
-        "run a script in which megengine and mindspore are tilegrad, and, with no GPU, "
-        "Triton's kernels and torch's cuda are on the CPU"
-    )
-    parser = commands.add_parser("run", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     generation = "the version of MegEngine that it was written for (default: 1.x)"
     parser.add_argument("--megengine", choices=["0.x", "1.x"], default="1.x", help=generation)
     script.add_arguments(parser)
-    parser.set_defaults(run=run)
 
 
 def _imports(file: Path) -> set[str]:

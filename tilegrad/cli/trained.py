@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from .. import Tensor, set_default_device
 from ..data.files import ARRAYS, channels_first, read_samples
-from ..engine.device import set_default_device
-from ..engine.tensor import Tensor
 from ..nn import Module
 from .text import warn
 from .train import options

@@ -9,32 +9,22 @@ from dataclasses import replace
 from typing import Any
 
 from ... import distributed as dist
-from ... import random
-from ...engine.device import get_default_device, set_default_device
+from ... import get_default_device, random, set_default_device
 from ..errors import UserError, blaming_the_input
 from ..text import show
 from .folder import RunFolder
 from .language import Language
 from .loop import Stopped, describe, fit
 from .networks import start_from
-from .options import add_options
+from .options import add_arguments as add_arguments
 from .ranks import run_on_ranks
 from .settings import Settings, new_settings, saved_settings
-from .sources import read_data
 from .supervised import Supervised
-from .task import Task
-from .trainer import Trainer
+from .trainer import Task, Trainer
 from .tuning import own_table, resume_tuning
 
 # With no --epochs, a small data set is passed over until about this many steps are made.
 _ENOUGH_STEPS = 400
-
-
-def add_parser(commands: Any) -> None:
-    summary = "train a network and report how it does on the test set"
-    parser = commands.add_parser("train", help=summary, description=summary)
-    add_options(parser)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -53,12 +43,6 @@ def _open_folder(args: argparse.Namespace) -> tuple[RunFolder | None, dict[str, 
     if folder and not (args.resume and args.resume.resolve() == args.out.resolve()):
         folder.check_unused()
     return folder, saved
-
-
-def _task(settings: Settings, saved: dict[str, Any] | None) -> Task:
-    if settings.has_text:
-        return Language(settings)
-    return Supervised(settings, read_data(settings, saved))
 
 
 def _usual_epochs(settings: Settings, task: Task) -> int:
@@ -85,7 +69,7 @@ def _train_on_device(args: argparse.Namespace) -> int:
         if folder:
             folder.check_spares(settings.files)
         random.seed(settings.seed)
-        task = _task(settings, saved)
+        task = Language(settings) if settings.has_text else Supervised(settings, saved)
         show(f"device: {device}\ndata: " + "\n  ".join(task.summary))
         settings = replace(settings, epochs=settings.epochs or _usual_epochs(settings, task))
         tuned_for = resume_tuning(saved and saved.get("tuning"))
@@ -108,8 +92,8 @@ def _train_on_device(args: argparse.Namespace) -> int:
         return 128 + stop.signal
 
     show(describe(trainer))
-    if sample := task.sample(trainer.model.eval()):
-        show(f"sample:\n{sample}")
+    if isinstance(task, Language):
+        show(f"sample:\n{task.sample(trainer.model.eval())}")
     seconds = time.perf_counter() - started
     show(f"done in {seconds:.1f} s" + (f", and saved in {folder.path}" if folder else ""))
     if args.json:

@@ -23,9 +23,8 @@ class Data:
     def fingerprint(self) -> str:
         digest = hashlib.sha256(str(self.train.x.shape).encode())
         for x, y in (self.train, self.test):
-            digest.update(
-                np.ascontiguousarray(x, np.uint8 if x.dtype == np.uint8 else np.float32).data
-            )
+            dtype = np.uint8 if x.dtype == np.uint8 else np.float32
+            digest.update(np.ascontiguousarray(x, dtype).data)
             digest.update(y.data)
         return digest.hexdigest()
 
@@ -49,9 +48,8 @@ def with_targets(where: str, y: np.ndarray, notes: list[str]) -> np.ndarray:
 
 
 def assembled(train: Split, test: Split, classes: list[str], notes: list[str]) -> Data:
-    train, test = (
-        Split(x, y.astype(np.int32 if classes else np.float64)) for x, y in (train, test)
-    )
+    dtype = np.int32 if classes else np.float64
+    train, test = (Split(x, y.astype(dtype)) for x, y in (train, test))
     preparation = Preparation(train.x.shape[1:], *measure(train.x), classes)
     if not classes:
         if train.y.min() == train.y.max():

@@ -8,20 +8,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ...checkpoint import load, save
+from ... import load, save
 from ...engine.files import replacing
-from ..errors import UserError
+from ..errors import UserError, reporting
 from .reports import REPORTS, draw_curves
 from .trainer import Trainer
 
 
-@contextmanager
-def reporting(action: str, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        where = error.filename or path
-        raise UserError(f"cannot {action} {where}: {error.strerror or error}") from None
+def write_file(path: Path, content: bytes) -> None:
+    with reporting("write", path), replacing(path) as file:
+        file.write(content)
 
 
 def check_spares(out: Path, inputs: Iterable[Path]) -> None:
@@ -86,15 +82,14 @@ class RunFolder:
         with reporting("write", self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             save(trainer.state_dict(), self._checkpoint)
-            # Written whole, so that a resumed run neither repeats a line nor leaves half of one.
-            with replacing(self.path / "metrics.jsonl") as file:
-                file.writelines(f"{json.dumps(record)}\n".encode() for record in trainer.history)
+        # Written whole, so that a resumed run neither repeats a line nor leaves half of one.
+        lines = "".join(f"{json.dumps(record)}\n" for record in trainer.history)
+        write_file(self.path / "metrics.jsonl", lines.encode())
 
     def draw(self, history: list[dict[str, float]]) -> None:
         if history:
-            self.write({"curves.png": draw_curves(history)})
+            write_file(self.path / "curves.png", draw_curves(history))
 
     def write(self, files: dict[str, bytes]) -> None:
         for name, content in files.items():
-            with reporting("write", self.path), replacing(self.path / name) as file:
-                file.write(content)
+            write_file(self.path / name, content)

@@ -1,48 +1,39 @@
 """The task of predicting the next byte of a text."""
 
-import codecs
 import hashlib
+import json
 from pathlib import Path
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ... import Tensor
 from ... import functional as F
 from ...data import DeviceLoader
 from ...data.limits import read_fitting
 from ...data.resident_loader import ResidentLoader
-from ...engine.tensor import Tensor
 from ...models import WORKLOADS
 from ...nn import Module
 from ...random import RNG
 from .networks import build_network, output_of
 from .settings import TABLE_OPTIONS, Settings
-from .task import Batches
 
 _LEAST_BYTES = 20  # the tenth that is held out needs a byte and the one after it
 SAMPLE_BYTES = 300
 (CONTEXT,), BYTES = WORKLOADS["gpt"].shape, WORKLOADS["gpt"].classes
 
-# UTF-32's mark starts as UTF-16's does, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_MARKED = "utf-8-sig", "utf-16", "utf-32"  # the encodings that a file's first bytes name
 
 
 def read_text(path: Path) -> bytes:
     """A file's text in UTF-8 with plain line ends. An unknown encoding is left as it is."""
     try:
         data = read_fitting(path, 8)
-        if encoding := next((name for mark, name in _MARKS.items() if data.startswith(mark)), None):
+        if (encoding := json.detect_encoding(data)) in _MARKED:
             data = data.decode(encoding).encode()
     except OSError as error:
-        raise ValueError(
-            f"gpt needs a text file, but cannot read {path}: {error.strerror}"
-        ) from None
+        reason = f"cannot read {path}: {error.strerror}"
+        raise ValueError(f"gpt needs a text file, but {reason}") from None
     except UnicodeError as error:
         raise ValueError(f"{path} is truncated or damaged: {error}") from None
     if b"\0" in data:
@@ -60,7 +51,7 @@ def _windows(text: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Language:
-    """The last tenth of the text is held out."""
+    """Is to a text what `Supervised` is to samples. The last tenth of the text is held out."""
 
     def __init__(self, settings: Settings) -> None:
         if not settings.data:
@@ -77,7 +68,7 @@ class Language:
         parts = np.split(np.frombuffer(data, np.uint8), [cut])
         train, test = (_windows(part, CONTEXT) for part in parts)
         self.batch_size = size = min(settings.batch_size, len(train[0]))
-        self.batches: Batches = ResidentLoader(*train, batch_size=size)
+        self.batches = ResidentLoader(*train, batch_size=size)
         self._test, self._tests = DeviceLoader(*test, batch_size=size, shuffle=False), len(test[0])
         self._prompt, self._settings = train[0][0], settings
 

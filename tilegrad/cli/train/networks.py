@@ -12,19 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from ... import Tensor, from_torch, load, nn, optim, register_torch_op
 from ... import distributed as dist
-from ... import nn, optim
-from ...checkpoint import load
 from ...data.labels import some
 from ...data.loader import seeded
 from ...engine.device.cpu.build import BuildError
 from ...engine.distributed.batch_norm import sync_batch_norm
 from ...engine.optional import MissingLibrary
 from ...engine.state import fitted
-from ...engine.tensor import Tensor
-from ...interop.pytorch import from_torch, register_torch_op
 from ...models import WORKLOADS, Workload, tabular
-from ..errors import UserError
+from ..errors import UserError, reporting
 from ..text import warn
 
 BUILT_IN = WORKLOADS | {"tabular": Workload(tabular, (1,), 1, 64, optim.Adam, 0.02)}
@@ -126,10 +123,8 @@ def restore(network: nn.Module, run: dict[str, Any], model: str) -> None:
 
 
 def _weights_in(path: str) -> dict[str, Any]:
-    try:
+    with reporting("read", path):
         saved = load(path)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
     while isinstance(saved, dict) and (
         inner := [saved[key] for key in _WRAPPERS if isinstance(saved.get(key), dict)]
     ):

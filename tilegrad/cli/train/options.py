@@ -38,9 +38,7 @@ def _rate(text: str) -> float:
 def model(text: str) -> str:
     if text in BUILT_IN:
         return text
-    file, _, function = (
-        f"{text}:build".rpartition(":") if text.endswith(".py") else text.rpartition(":")
-    )
+    file, _, function = (f"{text}:build" if text.endswith(".py") else text).rpartition(":")
     if not (file.endswith(".py") and function.isidentifier()):
         raise argparse.ArgumentTypeError(
             f"must be {', '.join(BUILT_IN)} or FILE.py:FUNCTION, got {text}"
@@ -109,7 +107,7 @@ def _add_data_options(parser: argparse.ArgumentParser) -> None:
     option("--augment", action="store_true", default=None, help="crop, flip and tint at random")
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_data_options(parser)
     option = parser.add_argument
     option(

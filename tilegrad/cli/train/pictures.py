@@ -31,9 +31,8 @@ def _list_pictures(folder: Path, notes: list[str]) -> tuple[np.ndarray, Labels]:
         )
     others += [str(x) for x in folder.iterdir() if is_picture(x) and not x.name.startswith(".")]
     if others:
-        notes.append(
-            f"passed over: {some((Path(x).relative_to(folder.parent) for x in others), 3)}"
-        )
+        shown = some((Path(x).relative_to(folder.parent) for x in others), 3)
+        notes.append(f"passed over: {shown}")
     return np.array(paths, object), Labels([x.name for x in folders], np.array(places))
 
 
@@ -47,17 +46,19 @@ def _check_no_test_set(training: Path, testing: Path | None) -> None:
             raise ValueError(f"{x} holds test pictures: move the classes beside it into train/")
 
 
+def _with_classes(parts: dict[str, Path], names: tuple[str, ...]) -> Path | None:
+    return next((parts[x] for x in names if x in parts and subfolders(parts[x])), None)
+
+
 def read_folder(folder: Path, settings: Settings) -> Data:
     settings.refuse("a folder of pictures", *TABLE_OPTIONS)
     if settings.task == "regression":
         raise ValueError("--task regression does not apply to a folder of pictures")
     notes: list[str] = []
     parts = {key_of(x.name): x for x in subfolders(folder)}
-    training = next((parts[x] for x in TRAINING if x in parts and subfolders(parts[x])), folder)
-    tests = [
-        parts[x] for x in _TESTING if x in parts and subfolders(parts[x]) and training != folder
-    ]
-    testing = Path(settings.test) if settings.test else next(iter(tests), None)
+    training = _with_classes(parts, TRAINING) or folder
+    testing = None if training == folder else _with_classes(parts, _TESTING)
+    testing = Path(settings.test) if settings.test else testing
     if unused := [x.name for x in parts.values() if training not in (x, folder) and x != testing]:
         notes.append(f"not used: the folders {some(unused)}")
 

@@ -1,16 +1,16 @@
 """How samples become a network's input, and its output an answer. A checkpoint keeps this."""
 
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ... import Tensor
 from ... import functional as F
 from ...data.columns import Column
 from ...engine.ops.pointwise import same
-from ...engine.tensor import Tensor
 
 _CHUNK = 1 << 22  # values that are in float64 at a time
 
@@ -43,9 +43,6 @@ class Preparation:
     target_mean: float = 0.0
     target_scale: float = 1.0
     columns: list[Column] = field(default_factory=list)  # of a table, also those left out
-
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Preparation":

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import distributed as dist
-from ...engine.device import get_default_device, get_device_count, set_default_device
+from ... import get_default_device, get_device_count, set_default_device
 from ...engine.device.cpu.build import BuildError
 from ..errors import UserError, blaming_the_input
 

@@ -1,6 +1,5 @@
 """`--data`: tells a table, pictures and arrays apart, and reads the arrays."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,14 @@ from .pictures import TRAINING, read_folder
 from .settings import TABLE_OPTIONS, Settings
 
 
-def is_of_first_version(run: dict[str, Any]) -> bool:
+def _is_of_first_version(run: dict[str, Any]) -> bool:
     """Whether version 0.1 started it. Only that scaled in float32."""
     return bool(run["preprocessing"]["mean"].dtype == np.float32)
 
 
 def read_data(settings: Settings, run: dict[str, Any] | None = None) -> Data:
     """`run` is the checkpoint to go on from, if there is one."""
-    if not run or not is_of_first_version(run):
+    if not run or not _is_of_first_version(run):
         return _read(settings)
     # Version 0.1 took each spelling for a class, and scaled by a sample of the rows.
     path = Path(settings.data) if settings.data else None
@@ -29,9 +28,8 @@ def read_data(settings: Settings, run: dict[str, Any] | None = None) -> Data:
     labels = np.unique(train.y)
     train, test = (Split(x, np.searchsorted(labels, y)) for x, y in (train, test))
     data = assembled(train, test, Labels.of(labels).spellings, [])
-    data.preparation = replace(
-        data.preparation, **{key: run["preprocessing"][key] for key in ("mean", "scale")}
-    )
+    data.preparation.mean = run["preprocessing"]["mean"]
+    data.preparation.scale = run["preprocessing"]["scale"]
     return data
 
 

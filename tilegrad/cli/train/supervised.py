@@ -3,25 +3,26 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
+from ... import Tensor, get_default_device
 from ... import functional as F
 from ...data import transform as T
 from ...data.labels import some
 from ...data.resident_loader import ResidentLoader
 from ...data.streamed_loader import StreamedLoader
-from ...engine.device import get_default_device
-from ...engine.tensor import Tensor
 from ...models import Tabular
 from ...nn import Module
-from .data import Data
 from .networks import build_network, output_of
 from .preparation import Features, Preparation
 from .reports import report_classes, report_values
 from .settings import Settings
-from .task import Batches
+from .sources import read_data
+
+Batches = ResidentLoader | StreamedLoader
 
 # Small data sets are soon learnt by heart. On the digits, this is worth a point of accuracy.
 _LABEL_SMOOTH = 0.1
@@ -74,7 +75,14 @@ def measures(preparation: Preparation, predicted: np.ndarray, true: np.ndarray) 
 
 
 class Supervised:
-    def __init__(self, settings: Settings, data: Data) -> None:
+    """A data set with its loss and its measures. A pass over its `batches` is an epoch.
+
+    `summary` describes the data for people, and `fingerprint` differs if the data does.
+    """
+
+    def __init__(self, settings: Settings, run: dict[str, Any] | None) -> None:
+        """`run` is the checkpoint to go on from, if there is one."""
+        data = read_data(settings, run)
         train, test, self._preparation = data.train, data.test, (preparation := data.preparation)
         self._settings, self._samples, self._rows = settings, len(train.y), data.test_rows
         self.fingerprint, self._features = data.fingerprint(), Features(preparation)
@@ -115,17 +123,17 @@ class Supervised:
         return np.concatenate([answers(self._preparation, y) for y in batches])
 
     def evaluate(self, model: Module) -> dict[str, float]:
+        """Measures on the test set, by name. One that ends in "accuracy" shows as a percentage."""
         found = measures(self._preparation, self._predicted(model), self._true)
         return {f"test_{name}": value for name, value in found.items()}
 
     def report(self, model: Module) -> dict[str, bytes]:
+        """Files that show how the model does on the test set, by name."""
         preparation, predicted = self._preparation, self._predicted(model)
         if preparation.classes:
             return report_classes(preparation.classes, self._true, predicted)
         return report_values(preparation.target, self._true, predicted, self._rows)
 
     def preprocessing(self) -> dict[str, Any]:
-        return self._preparation.state_dict()
-
-    def sample(self, model: Module) -> None:
-        return None
+        """What someone who uses the saved weights needs, to prepare inputs in the same way."""
+        return asdict(self._preparation)

@@ -17,10 +17,8 @@ _TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt"}
 
 def _check_no_totals(table: Table) -> None:
     for name, text in table.last_row().items():
-        if (
-            key_of(text).rstrip(":") in _TOTALS
-            and table.labels(name).by_key()[key_of(text)].total() == 1
-        ):
+        key = key_of(text)
+        if key.rstrip(":") in _TOTALS and table.labels(name).by_key()[key].total() == 1:
             raise ValueError(f"{table.cell(name, len(table) - 1)}: delete that row of totals")
 
 

@@ -5,20 +5,22 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from ... import Tensor, nn, random
 from ... import distributed as dist
 from ... import functional as F
-from ... import nn, random
 from ...amp import GradScaler, autocast
 from ...autodiff import GradManager
 from ...data.resident_loader import ResidentLoader
 from ...engine.mutation import make_state
-from ...engine.tensor import Tensor
 from ...jit import trace
 from ..errors import UserError
+from .language import Language
 from .networks import recipe, restore, source_digest
 from .settings import Settings
-from .task import Task
+from .supervised import Supervised
 from .tuning import tuning_state
+
+Task = Supervised | Language
 
 
 class Trainer:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ...engine.device import get_default_device
+from ... import get_default_device
 
 
 @contextmanager
