@@ -46,9 +46,7 @@ class DeviceLoader:
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
         this_pass, first = self._position.begin()
         key = self._key(this_pass)
-        batches = (
-            self._batch(key, number * self._batch_size) for number in range(first, len(self))
-        )
+        batches = (self._batch(key, i * self._batch_size) for i in range(first, len(self)))
         return self._position.follow(this_pass, batches)
 
     def _key(self, this_pass: int) -> list[Tensor]:
@@ -56,8 +54,7 @@ class DeviceLoader:
 
     def _shuffled(self, key: list[Tensor], start: int, size: int) -> Tensor:
         """The numbers of `size` rows, from the place `start` on in a pass's order."""
-        rows: Tensor = apply(Permute(size), *key, start, self._length)
-        return rows
+        return apply(Permute(size), *key, start, self._length)
 
     def _batch(self, key: list[Tensor], start: int) -> tuple[Tensor, ...]:
         # `start` reaches the kernels as data. As a slice, it would need a plan for each batch.

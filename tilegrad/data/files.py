@@ -18,12 +18,8 @@ from .limits import check_fits
 ARRAYS = (".npy", ".npz")
 _CIFAR10_PICKLED = ("data_batch_1", "cifar-10-batches-py")
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
-IDX_NAMES = (
-    "train-images-idx3-ubyte",
-    "train-labels-idx1-ubyte",
-    "t10k-images-idx3-ubyte",
-    "t10k-labels-idx1-ubyte",
-)
+_IDX_PAIR = "images-idx3-ubyte", "labels-idx1-ubyte"
+IDX_NAMES = tuple(f"{part}-{name}" for part in ("train", "t10k") for name in _IDX_PAIR)
 
 
 Named = tuple[str, np.ndarray]  # an array, and what to call it in a message
@@ -80,9 +76,8 @@ def reading(path: Path) -> Iterator[None]:
             raise ValueError(f"{path} does not exist")
         yield
     except OSError as error:
-        raise ValueError(
-            f"cannot read {error.filename or path}: {error.strerror or error}"
-        ) from None
+        where = error.filename or path
+        raise ValueError(f"cannot read {where}: {error.strerror or error}") from None
 
 
 def holds_arrays(folder: Path) -> bool:

@@ -103,10 +103,7 @@ class DataLoader:
         seed = [*divmod(self._position.seed % 2**64, 2**32), rank, this_pass]
         numbered = islice(enumerate(self.sampler), first, None)
         tasks = (([*seed, number], indices) for number, indices in numbered)
-        if self.num_workers:
-            batches = prefetched(self._batch, tasks, self.num_workers, self.timeout)
-        else:  # not `map`, for which a data set's StopIteration would quietly end the pass
-            batches = (self._batch(task) for task in tasks)
+        batches = prefetched(self._batch, tasks, self.num_workers, self.timeout)
         return self._position.follow(this_pass, batches)
 
     def _batch(self, task: Task) -> Any:

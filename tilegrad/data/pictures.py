@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -94,21 +94,6 @@ def read_picture(path: str, channels: int = 3, size: Size | None = None) -> np.n
         return np.atleast_3d(np.asarray(image))
 
 
-def _each(action: Callable[[int], object], count: int, doing: str) -> None:
-    """In threads, since Pillow decodes without the interpreter's lock."""
-
-    def some(start: int) -> int:
-        return len([action(i) for i in range(start, min(start + 64, count))])
-
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
-    with tqdm(desc=doing, total=count, unit=" pictures", leave=False, disable=None) as bar:
-        try:
-            for done in pool.map(some, range(0, count, 64)):
-                bar.update(done)
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
 def usual_shape(paths: Sequence[str]) -> tuple[int, int, int]:
     """Grey if all pictures are, and their commonest size, shrunk to a side of 64 at most."""
     sizes, modes = Counter[Size](), set()
@@ -143,8 +128,17 @@ def read_pictures(paths: Sequence[str], shape: Sequence[int]) -> np.ndarray:
                 ) from None
             pixels = np.memmap(file, np.uint8, "r+", shape=whole)
 
-    def read(i: int) -> None:
-        pixels[i] = read_picture(paths[i], channels, (height, width)).transpose(2, 0, 1)
+    def read(start: int) -> int:
+        for i, path in enumerate(some := paths[start : start + 64], start):
+            pixels[i] = read_picture(path, channels, (height, width)).transpose(2, 0, 1)
+        return len(some)
 
-    _each(read, len(paths), "reading")
+    # In threads, since Pillow decodes without the interpreter's lock.
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+    with tqdm(desc="reading", total=len(paths), unit=" pictures", leave=False, disable=None) as bar:
+        try:
+            for done in pool.map(read, range(0, len(paths), 64)):
+                bar.update(done)
+        finally:
+            pool.shutdown(cancel_futures=True)
     return pixels

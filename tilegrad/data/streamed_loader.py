@@ -29,17 +29,11 @@ class StreamedLoader(DeviceLoader):
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
         this_pass, first = self._position.begin()
-        order, size = (
-            self._shuffled(self._key(this_pass), 0, self._length).numpy(),
-            self._batch_size,
-        )
+        order = self._shuffled(self._key(this_pass), 0, self._length).numpy()
+        size = self._batch_size
         seed = [*divmod(self._position.seed % 2**64, 2**32), this_pass]
         tasks = (([*seed, i], order[i * size : (i + 1) * size]) for i in range(first, len(self)))
-        gathered: Iterator[list[np.ndarray]] = (
-            prefetched(self._gathered, tasks, self._workers, 0)
-            if self._workers
-            else map(self._gathered, tasks)
-        )
+        gathered = prefetched(self._gathered, tasks, self._workers, 0)
         batches = (tuple(Tensor(x, device=self._device) for x in batch) for batch in gathered)
         return self._position.follow(this_pass, batches)
 

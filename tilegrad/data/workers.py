@@ -43,9 +43,8 @@ def _pickled_failure(error: Exception) -> bytes:
 class _Worker:
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.pipe, its_end = _FORK.Pipe()
-        self.process = _FORK.Process(
-            target=_serve, args=(function, its_end, self.pipe), daemon=True
-        )
+        arguments = function, its_end, self.pipe
+        self.process = _FORK.Process(target=_serve, args=arguments, daemon=True)
         self.process.start()
         its_end.close()
 
@@ -86,13 +85,16 @@ def prefetched(
 ) -> Iterator[Any]:
     """function(task) for each task, from `count` workers, which end when this iterator does.
 
-    A worker has one task at a time, so the two ends of its pipe never both wait to write.
+    A worker has one task at a time, so the two ends of its pipe never both wait to write. With no
+    workers, this process computes each result when it is asked for.
     """
     workers: list[_Worker] = []
     busy: deque[_Worker] = deque()
     try:
         for task in tasks:
-            if len(workers) < count:
+            if not count:  # not `map`, for which a data set's StopIteration would quietly end it
+                yield function(task)
+            elif len(workers) < count:
                 workers.append(_Worker(function))
                 busy.append(workers[-1])
                 busy[-1].give(task)

@@ -6,23 +6,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ...engine.ops.arguments import check_probability
 from ..arguments import at_least
 from .base import Fields, ImageTransform, Order, Transform, in_dtype
 
-# By OpenCV's numbers, which MegEngine takes, and by name.
-_FILTERS = {
-    key: Image.Resampling[filter]
-    for number, (name, filter) in enumerate(
-        {
-            "nearest": "NEAREST",
-            "bilinear": "BILINEAR",
-            "bicubic": "BICUBIC",
-            "area": "BOX",
-            "lanczos": "LANCZOS",
-        }.items()
-    )
-    for key in (number, name)
+_FILTERS: dict[int | str, Image.Resampling] = {
+    "nearest": Image.Resampling.NEAREST,
+    "bilinear": Image.Resampling.BILINEAR,
+    "bicubic": Image.Resampling.BICUBIC,
+    "area": Image.Resampling.BOX,
+    "lanczos": Image.Resampling.LANCZOS,
 }
+_FILTERS.update(enumerate([*_FILTERS.values()]))  # by OpenCV's numbers, which MegEngine takes
 
 
 def _shifted(coords: np.ndarray, right: int, down: int) -> np.ndarray:
@@ -137,19 +132,13 @@ class Resizing(ImageTransform):
         def resized(image: np.ndarray) -> np.ndarray:
             planes = np.atleast_3d(image[top : top + part[0], left : left + part[1]])
             planes = planes.astype(np.uint8 if image.dtype == np.uint8 else np.float32)
-            out = np.dstack(
-                [
-                    np.asarray(Image.fromarray(plane).resize(size[::-1], self._filter))
-                    for plane in planes.transpose(2, 0, 1)
-                ]
-            )
+            images = map(Image.fromarray, planes.transpose(2, 0, 1))
+            out = np.dstack([np.asarray(x.resize(size[::-1], self._filter)) for x in images])
             return in_dtype(out.reshape(size + image.shape[2:]), image.dtype)
 
         def nearest(mask: np.ndarray) -> np.ndarray:
-            rows, columns = (
-                (2 * np.arange(new) + 1) * old // (2 * new)
-                for old, new in zip(part, size, strict=True)
-            )
+            sides = zip(part, size, strict=True)
+            rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in sides)
             return mask[top + rows][:, left + columns]
 
         zoom = np.array([size[1] / part[1], size[0] / part[0]], np.float32)
@@ -219,8 +208,7 @@ class _RandomFlip(ImageTransform):
 
     def __init__(self, prob: float = 0.5, order: Order = None) -> None:
         super().__init__(order)
-        if not 0 <= prob <= 1:
-            raise ValueError(f"{type(self).__name__}: prob must be from 0 to 1, got {prob}")
+        check_probability(type(self).__name__, "prob", prob)
         self.prob = prob
 
     def _changes(self, height: int, width: int) -> Fields:
