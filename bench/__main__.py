@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tilegrad
 from tilegrad.engine.jit.tuning.tuner import USUAL_SECONDS
@@ -35,15 +36,8 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m bench") -> No
         option("--quick", action="store_true", help="leave out what is large or slow to start")
         if name in _TUNABLE:
             hint = "also tune each case, for this long at most"
-            option(
-                "--tune",
-                nargs="?",
-                const=USUAL_SECONDS,
-                default=0,
-                type=float,
-                metavar="SECONDS",
-                help=hint,
-            )
+            budget: dict[str, Any] = {"const": USUAL_SECONDS, "default": 0, "type": float}
+            option("--tune", nargs="?", **budget, metavar="SECONDS", help=hint)
     option = commands.add_parser("compile", help="fill the cache, on all cores").add_argument
     option("--filter", default="", metavar="REGEX", help="only the cases whose names match")
     option("--quick", action="store_true", help="for the benchmarks' --quick")

@@ -12,10 +12,10 @@ from tilegrad.engine.device.compiler import Specialization, cores
 from tilegrad.engine.device.cpu.device import CpuDevice
 from tilegrad.kernels.plan import Launch, Plan
 from tilegrad.kernels.target import Target
-from tilegrad.models import WORKLOADS
 
 from . import kernels, rival
 from .contestants import computing_in, ours
+from .training import batch_sizes
 
 _launches: dict[str, Launch] = {}  # the forked workers have them too
 
@@ -51,8 +51,7 @@ def _steps(name: str, size: int, precision: str) -> None:
 
 def _work(quick: bool) -> Iterator[tuple[str, Callable[[], object]]]:
     for precision in rival.PRECISIONS:
-        for name, workload in WORKLOADS.items():
-            size = 4 if quick else workload.batch_size
+        for name, size in batch_sizes(quick).items():
             yield f"{name} {precision}", partial(_steps, name, size, precision)
     yield from kernels.our_work(quick)
 

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 
 import tilegrad
-from tilegrad import Tensor
-from tilegrad.jit import trace
 
 from . import rival
 from .torch_models import TWINS
@@ -52,9 +50,7 @@ def their_loss(model: Any, precision: str, x: Any, labels: Any) -> Any:
 
 def ours(name: str, size: int, precision: str = "float32", **mode: Any) -> partial[Any]:
     """Each contestant has its own model."""
-    training = Training(name, size, RATE, precision == "bfloat16")
-    step = trace(training.step, **mode) if mode else training.step
-    return partial(step, *map(Tensor, training.batch(0)))
+    return Training(name, size, RATE, precision == "bfloat16").on_one_batch(**mode)
 
 
 def with_own_table(step: Step) -> Step:
@@ -116,10 +112,8 @@ def contestants(
     if compiles and rival.ON_GPU:
         steps["torch reduce-overhead"] = their(mode="reduce-overhead")
     losses = {who: step().item() for who, step in steps.items()}
-    if not all(
-        abs(loss - losses["static"]) <= _LOSS_TOLERANCES[precision] * abs(losses["static"])
-        for loss in losses.values()
-    ):
+    slack = _LOSS_TOLERANCES[precision] * abs(losses["static"])
+    if not all(abs(loss - losses["static"]) <= slack for loss in losses.values()):
         raise AssertionError(f"the first losses differ: {losses}")
     if rival.ON_GPU:  # these copy no batch in and no loss out, as our static step does
         steps["torch CUDA graph"] = rival.captured(their(graphed=True))

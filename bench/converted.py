@@ -1,17 +1,13 @@
 """The workloads through `from_torch`, beside the handwritten ones."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import tilegrad
-from tilegrad import Tensor
-from tilegrad.autodiff import GradManager
-from tilegrad.jit import trace
 from tilegrad.testing.timer import side_by_side
 
 from .contestants import RATE
-from .results import Row, duration
+from .results import Row, duration, timed
 from .torch_models import TWINS
 from .training import Training
 
@@ -19,17 +15,10 @@ from .training import Training
 def converted(name: str, batch_size: int | None = None, lr: float | None = None) -> Training:
     """A workload whose model is its PyTorch twin, with the handwritten one's first weights."""
     training = Training(name, batch_size, lr)
-    weights = training.model.state_dict()
-    training.model = model = tilegrad.from_torch(TWINS[name][0](), training.batch(0)[:1])
-    model.load_state_dict(model.state_dict() | weights)
-    workload = training.workload
-    training.optimizer = workload.optimizer(model.parameters(), lr=lr or workload.lr)
-    training.gm = GradManager().attach(model.parameters())
+    model = tilegrad.from_torch(TWINS[name][0](), training.batch(0)[:1])
+    model.load_state_dict(model.state_dict() | training.model.state_dict())
+    training.adopt(model, lr)
     return training
-
-
-def static_step(training: Training) -> Callable[[], Any]:
-    return partial(trace(training.step, static=True), *map(Tensor, training.batch(0)))
 
 
 def launches(step: Callable[[], Any]) -> int:
@@ -39,10 +28,10 @@ def launches(step: Callable[[], Any]) -> int:
 
 
 def beside_handwritten(name: str, size: int, seconds: float) -> Row:
-    steps = [static_step(make(name, size, RATE)) for make in (converted, Training)]
+    steps = [make(name, size, RATE).on_one_batch(static=True) for make in (converted, Training)]
     ours, by_hand = side_by_side(dict(zip("ab", steps, strict=True)), seconds).values()
     counts = dict(zip(("launches", "launches by hand"), map(launches, steps), strict=True))
-    return {"seconds": ours, "spread": ours.spread, "ratio": ours / by_hand, **counts}
+    return timed(ours, by_hand) | counts
 
 
 def show(row: Row) -> str:

@@ -6,12 +6,11 @@ import numpy as np
 
 from tilegrad import Tensor
 from tilegrad.jit import trace
-from tilegrad.models import WORKLOADS
 
 from . import rival
 from .contestants import computing_in, their_loss, twin
 from .results import Results, Row
-from .training import Training
+from .training import Training, batch_sizes
 
 # Rounding flips ReLUs, so PyTorch's own error at the same precision is the measure. This is the
 # floor, for where that happens to be tiny.
@@ -65,8 +64,6 @@ def _show(row: Row) -> str:
 
 def run(results: Results, seconds: float, quick: bool, tune: float) -> None:
     for precision in rival.PRECISIONS:
-        for name, workload in WORKLOADS.items():
-            size = 4 if quick else workload.batch_size
-            results.add(
-                f"{name} {precision}", partial(_compare, name, size, precision, tune), _show
-            )
+        for name, size in batch_sizes(quick).items():
+            compare = partial(_compare, name, size, precision, tune)
+            results.add(f"{name} {precision}", compare, _show)

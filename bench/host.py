@@ -16,12 +16,10 @@ from tilegrad import Tensor
 from tilegrad.autodiff import GradManager
 from tilegrad.engine.device.sim import driver
 from tilegrad.engine.tensor import memory_of
-from tilegrad.jit import trace
-from tilegrad.models import WORKLOADS
 from tilegrad.testing.timer import side_by_side
 
 from .results import Results, Row, duration
-from .training import Training
+from .training import Training, batch_sizes
 
 _ADDS = 100  # in one recording
 
@@ -57,10 +55,8 @@ def _beside_a_launch(f: Callable[[], Any], count: int, seconds: float) -> Row:
     return {"seconds": each, "spread": ours.spread, "launch": launch, "ratio": each / launch}
 
 
-def _step(name: str, quick: bool, seconds: float, **mode: Any) -> Row:
-    training = Training(name, 4 if quick else None)
-    step = trace(training.step, **mode) if mode else training.step
-    return _beside_a_launch(partial(step, *map(Tensor, training.batch(0))), 1, seconds)
+def _step(name: str, size: int, seconds: float, **mode: Any) -> Row:
+    return _beside_a_launch(Training(name, size).on_one_batch(**mode), 1, seconds)
 
 
 def _show(row: Row) -> str:
@@ -75,6 +71,6 @@ def run(results: Results, seconds: float, quick: bool) -> None:
         adds = partial(_adds, x, recorded)
         results.add(name, partial(_beside_a_launch, adds, _ADDS, seconds), _show)
     modes: dict[str, Any] = {"eager": {}, "traced": {"static": False}, "static": {"static": True}}
-    for name in WORKLOADS:
+    for name, size in batch_sizes(quick).items():
         for label, mode in modes.items():
-            results.add(f"{name} {label} step", partial(_step, name, quick, seconds, **mode), _show)
+            results.add(f"{name} {label} step", partial(_step, name, size, seconds, **mode), _show)

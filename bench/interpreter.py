@@ -15,7 +15,7 @@ from tilegrad.testing import checked, triton_cpu
 from tilegrad.testing.timer import side_by_side
 
 from . import tutorials
-from .results import Results, Row, duration
+from .results import Results, Row, duration, timed
 
 _ROW = "{:<28}{:>12}{:>10}{:>8}{:>10}{:>8}"
 _REFERENCES: dict[str, Any] = {
@@ -74,14 +74,9 @@ def _measure(kernel: str, seconds: float, quick: bool) -> Row:
     with triton_cpu(), _interpreted(kernel, quick) as interpreted:
         _check(kernel, inputs)
         checked()(_check)(kernel, inputs)
-        contestants: dict[str, Any] = {
-            "seconds": plain,
-            "checked": checked()(plain),
-            "interpreter": interpreted,
-        }
-        times = side_by_side(contestants, seconds)
-    ours = times["seconds"]
-    return {**times, "spread": ours.spread, "ratio": ours / times["interpreter"]}
+        ours: dict[str, Any] = {"seconds": plain, "checked": checked()(plain)}
+        times = side_by_side(ours | {"interpreter": interpreted}, seconds)
+    return times | timed(times["seconds"], times["interpreter"])
 
 
 def _show(row: Row) -> str:

@@ -18,7 +18,7 @@ from tilegrad.testing.timer import side_by_side
 
 from . import rival
 from .cases import Case, cases
-from .results import Results, Row, duration
+from .results import Results, Row, duration, timed
 
 _DTYPES = ("float32", "float16", "bfloat16")
 _TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}  # of the result's norm
@@ -28,46 +28,30 @@ _ROW = "{:<52}{:>10}{:>8}{:>10}{:>7}{:>16}{:>10}"
 
 def _timed(ours: Callable[[], Any], theirs: Callable[[], Any], seconds: float) -> Row:
     """On a GPU both are replayed as graphs, so that no time of the host's counts."""
-    capture, calls = tilegrad.get_default_device().capture, 1
+    capture = tilegrad.get_default_device().capture
+    calls = _CALLS_IN_A_GRAPH if capture else 1
 
     def repeated(f: Callable[[], Any]) -> None:
         for _ in range(calls):
             f()
 
     if capture:
-        calls = _CALLS_IN_A_GRAPH
-        replay = capture(partial(repeated, ours))
-        contestants = (
-            replay,
-            (rival.captured if rival.ON_GPU else lambda f: f)(partial(repeated, theirs)),
-        )
-    else:
-        contestants = ours, theirs
-    own, other = side_by_side(dict(zip("ab", contestants, strict=True)), seconds).values()
-    return {
-        "seconds": own / calls,
-        "spread": own.spread,
-        "torch": other / calls,
-        "ratio": own / other,
-    }
+        ours, theirs = capture(partial(repeated, ours)), partial(repeated, theirs)
+        theirs = rival.captured(theirs) if rival.ON_GPU else theirs
+    own, other = side_by_side({"ours": ours, "theirs": theirs}, seconds).values()
+    return timed(own, other, calls) | {"torch": other / calls}
 
 
 def _with_rates(row: Row, nbytes: int, flops: float, dtype: str, quick: bool) -> Row:
     bandwidth, peak = roofline(str(rival.DEVICE), dtype, 256 if quick else None)
-    share = max(nbytes / bandwidth, flops / peak) / row["seconds"]
-    return row | {
-        "bytes/s": nbytes / row["seconds"],
-        "flop/s": flops / row["seconds"],
-        "roofline": share,
-    }
+    work = {"bytes/s": nbytes, "flop/s": flops, "roofline": max(nbytes / bandwidth, flops / peak)}
+    return row | {name: amount / row["seconds"] for name, amount in work.items()}
 
 
 def _check(ours: Any, theirs: Any, dtype: str) -> None:
     for x, y in zip(ours, theirs, strict=True):
-        expected = y.detach().float()
-        error = (
-            (torch.from_dlpack(x).float() - expected).norm() / (expected.norm() + 1e-30)
-        ).item()
+        found, expected = torch.from_dlpack(x).float(), y.detach().float()
+        error = ((found - expected).norm() / (expected.norm() + 1e-30)).item()
         if not error <= _TOLERANCES[dtype]:
             raise AssertionError(f"the results differ by {error:.2g} of their norm")
 
@@ -146,11 +130,8 @@ def _measure_adamw(sizes: list[int], seconds: float, quick: bool) -> Row:
 
 
 def _show(row: Row) -> str:
-    rate = (
-        f"{row['flop/s'] / 1e9:,.0f} GFLOP/s"
-        if row["flop/s"]
-        else f"{row['bytes/s'] / 1e9:,.1f} GB/s"
-    )
+    flops, nbytes = row["flop/s"] / 1e9, row["bytes/s"] / 1e9
+    rate = f"{flops:,.0f} GFLOP/s" if flops else f"{nbytes:,.1f} GB/s"
     times = duration(row["seconds"]), f"±{row['spread'] / 2:.0%}", duration(row["torch"])
     return _ROW.format(row["name"], *times, f"{row['ratio']:.2f}", rate, f"{row['roofline']:.0%}")
 

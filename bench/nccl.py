@@ -9,10 +9,8 @@ from functools import partial
 import numpy as np
 
 import tilegrad
-from tilegrad import Tensor
 from tilegrad import distributed as dist
 from tilegrad.engine.distributed.groups import the_world
-from tilegrad.jit import trace
 from tilegrad.kernels.dtypes import float32
 
 from .results import Results, Row, duration
@@ -46,7 +44,7 @@ def _rank(name: str) -> Row:
     _check_transport(rank, size)
     training = Training(name, lr=1e-4)
     training.gm.attach(training.model.parameters(), dist.make_allreduce_cb("mean"))
-    step = partial(trace(training.step, static=True), *map(Tensor, training.batch(rank)))
+    step = training.on_one_batch(rank, static=True)
     for _ in range(2):  # the first round compiles and captures
         start = time.perf_counter()
         for _ in range(_STEPS):  # a timer that chose the count would choose one for each rank

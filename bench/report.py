@@ -42,25 +42,18 @@ def _stages(out: Path, quick: bool, data: Path | None) -> list[Stage]:
     train += ["--epochs", "1"] if quick else ["--data", str(data.absolute())] if data else []
     rehearsal = ["--quick", "--filter", "^xor|^linear.* float16"] if quick else []
     basics = "tests/engine/device/test_launch.py", "tests/tilegrad/test_models.py"
+    usual, tuned = "^\\w+ (step|costs|tf32|bfloat16)$", ["--tune", "1" if quick else "4"]
     stages = [
         Stage("compile", 8, ["-m", "bench", "compile", *rehearsal]),
         Stage("device tests", 6, tests("add", *basics, "tests/engine/jit")),
         Stage("gradients", 3, bench("gradients", "gradients", "", "xor (float32|bfloat16)")),
-        Stage(
-            "steps", 6, bench("steps", "steps", "^\\w+ (step|costs|tf32|bfloat16)$", "xor [scb]")
-        ),
+        Stage("steps", 6, bench("steps", "steps", usual, "xor [scb]")),
         Stage("train", 2, train),
         Stage("train tuned", 4, [*train, "--tune", "1" if quick else "15"]),
         Stage("nccl", 2, bench("nccl", "nccl", "", "")),
         Stage("kernel tests", 5, tests("relu", "tests/kernels/test_table.py")),
         Stage("kernels", 6, bench("kernels", "kernels", "", "^linear.* float16")),
-        Stage(
-            "tuned steps",
-            4,
-            bench(
-                "steps", "tuned-steps", "^\\w+ step", "xor step", "--tune", "1" if quick else "4"
-            ),
-        ),
+        Stage("tuned steps", 4, bench("steps", "tuned-steps", "^\\w+ step", "xor step", *tuned)),
         Stage("host", 1, bench("host", "host", "add|xor|mlp", "add|xor static")),
         Stage("more steps", 5, bench("steps", "more-steps", "compile|x10|first|torch", "xor step")),
     ]

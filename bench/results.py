@@ -11,9 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import tilegrad
+from tilegrad.testing.timer import Timing
 
 # A row has a "name", and then "seconds" and a "ratio" to its rival, or else an "error".
 Row = dict[str, Any]
+
+
+def timed(ours: Timing, rival: float, calls: int = 1) -> Row:
+    return {"seconds": ours / calls, "spread": ours.spread, "ratio": ours / rival}
 
 
 def duration(seconds: float) -> str:
@@ -75,10 +80,8 @@ class Results:
 def compare(first: Path, second: Path) -> str:
     runs = [json.loads(file.read_text()) for file in (first, second)]
     old, new = ({row["name"]: row for row in run["rows"] if "seconds" in row} for run in runs)
-    lines = [
-        f"{file}: {run['device']}, {run['processor']}"
-        for file, run in zip((first, second), runs, strict=True)
-    ]
+    named = zip((first, second), runs, strict=True)
+    lines = [f"{file}: {run['device']}, {run['processor']}" for file, run in named]
     for name in (name for name in old if name in new):
         before, after = old[name]["seconds"], new[name]["seconds"]
         change = after / before - 1

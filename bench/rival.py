@@ -10,12 +10,10 @@ import tilegrad
 from tilegrad.engine.device.cpu.native import thread_count
 from tilegrad.engine.device.cuda import collector_paused
 
-ON_GPU = tilegrad.get_default_device().is_real_gpu
-DEVICE = torch.device(
-    tilegrad.get_default_device().name.replace("gpu", "cuda:") if ON_GPU else "cpu"
-)
-# A CPU has no TF32.
-PRECISIONS = ("float32", *["tf32"] * tilegrad.get_default_device().target.is_gpu, "bfloat16")
+_OURS = tilegrad.get_default_device()
+ON_GPU = _OURS.is_real_gpu
+DEVICE = torch.device(_OURS.name.replace("gpu", "cuda:") if ON_GPU else "cpu")
+PRECISIONS = ("float32", *["tf32"] * _OURS.target.is_gpu, "bfloat16")  # a CPU has no TF32
 
 torch.set_num_threads(thread_count())
 torch.backends.cudnn.benchmark = True
@@ -50,6 +48,5 @@ def peak_bytes(f: Callable[[], Any]) -> int:
     with torch.profiler.profile(profile_memory=True) as profile:
         f()
     events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
-    return int(
-        np.cumsum([0, *(x.nbytes() for x in sorted(events, key=lambda x: x.start_ns()))]).max()
-    )
+    events.sort(key=lambda x: x.start_ns())
+    return int(np.cumsum([0, *(x.nbytes() for x in events)]).max())

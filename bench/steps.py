@@ -9,12 +9,12 @@ from functools import partial
 
 import tilegrad
 from tilegrad.engine.jit.graph import bytes_moved
-from tilegrad.models import WORKLOADS
 from tilegrad.testing.timer import side_by_side
 
 from . import converted, rival
 from .contestants import computing_in, contestants, ours, theirs
-from .results import Results, Row, duration
+from .results import Results, Row, duration, timed
+from .training import batch_sizes
 
 _FIRST_STEP = """
 import time, torch, tilegrad.bench.training
@@ -32,15 +32,8 @@ def _times(
     with computing_in(precision):
         times = side_by_side(contestants(name, size, precision, compiles, tune), seconds)
     best = min(time for who, time in times.items() if who.startswith("torch"))
-    static = times["static"]
     spreads = {who: time.spread for who, time in times.items()}
-    return {
-        "seconds": static,
-        "spread": static.spread,
-        "ratio": static / best,
-        "times": times,
-        "spreads": spreads,
-    }
+    return timed(times["static"], best) | {"times": times, "spreads": spreads}
 
 
 def _show_times(row: Row) -> str:
@@ -96,7 +89,7 @@ def _show_first_step(row: Row) -> str:
 
 def run(results: Results, seconds: float, quick: bool, tune: float) -> None:
     """The most telling figures come first, for all workloads, in case the run is cut short."""
-    sizes = {name: 4 if quick else workload.batch_size for name, workload in WORKLOADS.items()}
+    sizes = batch_sizes(quick)
 
     def time_all(label: str, precision: str, factor: int = 1, compiles: bool = False) -> None:
         for name, size in sizes.items():

@@ -1,6 +1,8 @@
 """Trains a reference workload on random batches."""
 
 from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +11,12 @@ import tilegrad.functional as F
 from tilegrad import Tensor
 from tilegrad.amp import autocast
 from tilegrad.autodiff import GradManager
+from tilegrad.jit import trace
 from tilegrad.models import WORKLOADS
+
+
+def batch_sizes(quick: bool) -> dict[str, int]:
+    return {name: 4 if quick else workload.batch_size for name, workload in WORKLOADS.items()}
 
 
 class Training:
@@ -24,9 +31,11 @@ class Training:
         self.workload = workload = WORKLOADS[name]
         self.batch_size = batch_size or workload.batch_size
         tilegrad.random.seed(0)
-        self.model = workload.network()
-        self.optimizer = workload.optimizer(self.model.parameters(), lr=lr or workload.lr)
-        self.gm = GradManager().attach(self.model.parameters())
+        self.adopt(workload.network(), lr)
+
+    def adopt(self, model: tilegrad.nn.Module, lr: float | None) -> None:
+        self.model, self.gm = model, GradManager().attach(model.parameters())
+        self.optimizer = self.workload.optimizer(model.parameters(), lr=lr or self.workload.lr)
 
     def batch(self, number: int) -> tuple[np.ndarray, ...]:
         rng = np.random.default_rng(number)
@@ -46,6 +55,11 @@ class Training:
         loss = self.backward(x, labels)
         self.optimizer.step().clear_grad()
         return loss
+
+    def on_one_batch(self, number: int = 0, **mode: Any) -> partial[Any]:
+        """A step that takes no arguments. It is eager unless `mode` has options of `trace`."""
+        step = trace(self.step, **mode) if mode else self.step
+        return partial(step, *map(Tensor, self.batch(number)))
 
     def losses(self, steps: int) -> list[float]:
         """Reads them only at the end, so that a GPU's queue fills."""

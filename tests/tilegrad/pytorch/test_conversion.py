@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tilegrad
 import tilegrad.functional as F
-from bench.converted import converted, launches, static_step
+from bench.converted import converted, launches
 from bench.torch_models import TWINS
 from bench.training import Training
 from tilegrad import Tensor, optim
@@ -428,7 +428,7 @@ def test_a_static_step_on_a_gpu_follows_the_eager_one(x, gpu):
     [x if x in ("xor", "cnn", "gpt") else pytest.param(x, marks=pytest.mark.full) for x in TWINS],
 )
 def test_a_workload_launches_no_more_than_its_handwritten_twin(name):
-    by_hand, twin = static_step(Training(name, 4)), static_step(converted(name, 4))
+    by_hand, twin = (make(name, 4).on_one_batch(static=True) for make in (Training, converted))
     assert twin().item() == pytest.approx(by_hand().item(), 1e-5)
     assert launches(twin) <= launches(by_hand)
 
