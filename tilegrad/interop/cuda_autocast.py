@@ -49,13 +49,8 @@ def _cast_on_cpu(value: Any, device_type: str, dtype: Any) -> Any:
 
 @contextmanager
 def cuda_autocast() -> Iterator[None]:
-    methods: dict[str, Any] = {
-        "__init__": _init_on_cpu,
-        "__enter__": _enter_both,
-        "__exit__": _exit_both,
-    }
-    with (
-        patch.multiple(torch.autocast, **methods),
-        patch.object(autocast_mode, "_cast", _cast_on_cpu),
-    ):
+    methods = patch.multiple(
+        torch.autocast, __init__=_init_on_cpu, __enter__=_enter_both, __exit__=_exit_both
+    )
+    with methods, patch.object(autocast_mode, "_cast", _cast_on_cpu):
         yield

@@ -73,12 +73,7 @@ def answers(chip: Target) -> dict[str, Any]:
         warp_size=32,
     )
     idle = ("init", "synchronize", "set_device", "set_device_index", "set_stream", "empty_cache")
-    counters = (
-        "memory_allocated",
-        "max_memory_allocated",
-        "memory_reserved",
-        "max_memory_reserved",
-    )
+    counters = "memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"
     return {
         **dict.fromkeys((*idle, "reset_peak_memory_stats"), _nothing),
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), _always(True)),

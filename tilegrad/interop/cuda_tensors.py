@@ -75,9 +75,8 @@ def written_flags(x: Any, count: int) -> np.ndarray | None:
     size = x.element_size()
     if getattr(x.untyped_storage(), "poisoned_itemsize", 0) != size:
         return None
-    flags = _items(x.data_ptr(), count, size) != np.full(size // 2, _UNWRITTEN, "u2").view(
-        f"u{size}"
-    )
+    unwritten = np.full(size // 2, _UNWRITTEN, "u2").view(f"u{size}")
+    flags = _items(x.data_ptr(), count, size) != unwritten
     return None if flags.all() else flags
 
 

@@ -24,11 +24,15 @@ def _host_copy(x: Any) -> np.ndarray:
     return np.array(on_host(x))
 
 
+def listed(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, tuple | list) else [values]
+
+
 def host_copies(result: Any) -> list[np.ndarray]:
     """The arrays that a function has returned, alone or in a tuple."""
     if result is None:
         raise TypeError("the function returned None: have it return what the kernel wrote")
-    return [*map(_host_copy, result if isinstance(result, tuple | list) else [result])]
+    return [*map(_host_copy, listed(result))]
 
 
 def assert_agree(got: list[np.ndarray], wanted: list[np.ndarray], tolerance: float | None) -> None:

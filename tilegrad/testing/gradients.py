@@ -12,16 +12,13 @@ from ..engine.autodiff.manager import GradManager
 from ..engine.ops.creation import zeros_like
 from ..engine.tensor import Tensor
 from ..kernels.dtypes import FLOATS, float32
+from .compare import listed
 
 # A function of the float inputs that returns the terms of a sum, on tensors or on float64 arrays.
 # Differencing term by term keeps the rounding of the terms that did not move out of the result.
 Terms = Callable[[Sequence[Any]], list[Any]]
 
 _MOST_ELEMENTS = 64  # of each input that are differenced one by one
-
-
-def _listed(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, tuple | list) else [result]
 
 
 def _float64(x: Any) -> np.ndarray:
@@ -81,10 +78,8 @@ def _slopes(move: Callable[[float], list[Any]], here: list[Any], step: float, ep
         pairs = [(a[a != b], b[a != b]) for a, b in zip(*map(_flat, (move(h), here)), strict=True)]
         slopes.append(sum(np.sum(a - b) for a, b in pairs) / h)
         squares += sum(np.sum(b**2) for _, b in pairs)
-    if not squares and (
-        largest := max(np.abs(b[np.isfinite(b)]).max(initial=0) for b in _flat(here))
-    ):
-        squares = largest**2  # nothing moved, which may be rounding too
+    if not squares:  # nothing moved, which may be rounding too
+        squares = max(np.abs(b[np.isfinite(b)]).max(initial=0) for b in _flat(here)) ** 2
     return *slopes, 2 * eps * np.sqrt(squares) / step
 
 
@@ -138,20 +133,19 @@ def check_grads(
     places = [i for i, x in enumerate(given) if isinstance(x, Tensor) and x.dtype in FLOATS]
     if not places or order < 1:
         raise ValueError("check_grads: needs a float tensor among the inputs, and an order from 1")
-    outputs = _listed(f(*(+x if isinstance(x, Tensor) else x for x in given)))
+    outputs = listed(f(*(+x if isinstance(x, Tensor) else x for x in given)))
     floats = [i for i, y in enumerate(outputs) if isinstance(y, Tensor) and y.dtype in FLOATS]
     if not floats:
         raise ValueError("check_grads: the function returned no float tensor")
     rng = np.random.default_rng(0)
 
     def random_like(x: Tensor) -> Tensor:
-        return Tensor(
-            rng.uniform(0.5, 1.5, x.shape) * rng.choice([-1, 1], x.shape), x.dtype, x.device
-        )
+        values = rng.uniform(0.5, 1.5, x.shape) * rng.choice([-1, 1], x.shape)
+        return Tensor(values, x.dtype, x.device)
 
     def weighted(function: Any, fixed: list[Any], xs: Sequence[Any]) -> list[Any]:
         own = {i: +x for i, x in zip(places, xs, strict=False)}  # `f` may write to them
-        ys = _listed(function(*(own.get(i, x) for i, x in enumerate(fixed))))
+        ys = listed(function(*(own.get(i, x) for i, x in enumerate(fixed))))
         return [ys[i] * weight for i, weight in zip(floats, xs[len(places) :], strict=True)]
 
     # The outputs' gradients count as inputs, since a second derivative goes through them too.

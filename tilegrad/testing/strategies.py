@@ -38,11 +38,7 @@ def sizes(least: int = 0, most: int = 130) -> st.SearchStrategy[int]:
 
 @st.composite
 def shapes(
-    draw: st.DrawFn,
-    min_dims: int = 0,
-    max_dims: int = 4,
-    min_side: int = 0,
-    max_size: int = 5000,
+    draw: st.DrawFn, min_dims: int = 0, max_dims: int = 4, min_side: int = 0, max_size: int = 5000
 ) -> Ints:
     """Shapes of `sizes`, with at most `max_size` elements unless `min_side` demands more."""
     shape, room = [], max_size

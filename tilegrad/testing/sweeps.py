@@ -11,8 +11,9 @@ from typing import Any
 
 from ..engine.device import get_device
 from ..engine.device.base import open_scopes
+from ..engine.nested import leaves
 from ..engine.tensor import Tensor
-from .compare import assert_agree, host_copies
+from .compare import assert_agree, host_copies, listed
 from .dropin import cpu_unless_gpu
 from .timer import side_by_side
 
@@ -62,15 +63,9 @@ class Sweep:
         figure.savefig(Path(file))
 
 
-def _arguments(made: Any) -> tuple[Any, ...]:
-    return tuple(made) if isinstance(made, tuple | list) else (made,)
-
-
 def _arrays(x: Any) -> list[Any]:
     """The tensors and arrays in an argument, which may be a list or a dict of them."""
-    if isinstance(x, tuple | list | dict):
-        return [y for item in (x.values() if isinstance(x, dict) else x) for y in _arrays(item)]
-    return [x] if hasattr(x, "__dlpack__") else []
+    return [y for y in leaves(x) if hasattr(y, "__dlpack__")]
 
 
 def _fresh(x: Any, memo: dict[int, Any]) -> Any:
@@ -84,7 +79,7 @@ def _fresh(x: Any, memo: dict[int, Any]) -> Any:
     return copy.deepcopy(x, memo) if hasattr(x, "__dlpack__") else x
 
 
-def _place(arguments: tuple[Any, ...]) -> tuple[str, str]:
+def _place(arguments: list[Any]) -> tuple[str, str]:
     """torch's names for the device that really holds the arguments, and for their float type."""
     device, dtype = "cpu", "float32"
     for x in reversed(_arrays(arguments)):
@@ -101,7 +96,7 @@ def _nbytes(x: Any) -> int:
     return x.size * x.dtype.itemsize if isinstance(x, Tensor) else getattr(x, "nbytes", 0)
 
 
-def _check(contestants: Contestants, size: Any, args: tuple[Any, ...], tolerance: Any) -> int:
+def _check(contestants: Contestants, size: Any, args: list[Any], tolerance: Any) -> int:
     """Returns the bytes of the arguments and the results."""
     first = next(iter(contestants))
     wanted: list[Any] = []
@@ -142,9 +137,9 @@ def sweep(
         raise ValueError("sweep: needs at least one contestant and one size")
     rows = []
     with cpu_unless_gpu():
-        moved = [_check(contestants, n, _arguments(inputs(n)), tolerance) for n in sizes]
+        moved = [_check(contestants, n, listed(inputs(n)), tolerance) for n in sizes]
         for size, least in zip(sizes, moved, strict=True):
-            args = _arguments(inputs(size))
+            args = listed(inputs(size))
             device, dtype = _place(args)
             calls = {name: partial(f, *args) for name, f in contestants.items()}
             times = side_by_side(calls, seconds, values.waiting_for(device))

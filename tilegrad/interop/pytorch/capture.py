@@ -67,9 +67,8 @@ def capture(
             operands.append(lowering.constant(value) if member is None else by_tensor[member])
     outputs = iter(lowering.graph(exported.graph_module, operands))
     values = [next(outputs) if is_output(y) else y for y in leaves(result)]
-    result = with_leaves(
-        result, [lowering.read(y) if isinstance(y, Variable) else y for y in values]
-    )
+    values = [lowering.read(y) if isinstance(y, Variable) else y for y in values]
+    result = with_leaves(result, values)
     steps = fuse_formulas(passes.count_in_batch_norm(lowering.steps))
     _check_complete(steps := passes.without_dead(steps, slots_in(result)), skeleton)
     steps = passes.pack_attention(share_heads(fold_constants(steps, lowering.constants)))

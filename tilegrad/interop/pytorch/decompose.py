@@ -1,12 +1,13 @@
 """Asks torch how an op that the table lacks is made of other ops."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ...engine.nested import leaves, with_leaves
+from ...engine.nested import leaves, map_leaves
 
 
 def plain_form(op: Any) -> Any:
@@ -30,14 +31,17 @@ def _inputs(op: Any) -> list[str]:
     return [str(x.type) for x in op._schema.arguments if not x.kwarg_only]
 
 
+def with_some(kind: type, nest: Any, values: Iterable[Any]) -> Any:
+    """The same nesting, with `values` in place of the leaves of this kind."""
+    given = iter(values)
+    return map_leaves(lambda x: next(given) if isinstance(x, kind) else x, nest)
+
+
 def decomposition(op: Any, node: Any) -> Any:
     """A graph that computes `op` of a node's arguments from the nodes among them, or None."""
     is_composite = op._can_decompose()
-    rule = (
-        op.decompose
-        if is_composite
-        else core_aten_decompositions().get(op) or decomposition_table.get(op)
-    )
+    rule = op.decompose if is_composite else core_aten_decompositions().get(op)
+    rule = rule or decomposition_table.get(op)
     if rule is None:
         return None
     arguments = _mutable((node.args, {name: x for name, x in node.kwargs.items() if name != "out"}))
@@ -47,9 +51,7 @@ def decomposition(op: Any, node: Any) -> Any:
         return None  # it would hold for one size only
 
     def call(*tensors: Any) -> Any:
-        given = iter(tensors)
-        values = (next(given) if isinstance(x, torch.fx.Node) else x for x in leaves(arguments))
-        args, kwargs = with_leaves(arguments, values)
+        args, kwargs = with_some(torch.fx.Node, arguments, tensors)
         return rule(*args, **kwargs)
 
     blanks = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in examples]

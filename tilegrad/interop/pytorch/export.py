@@ -16,9 +16,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, f
 
 from ...engine.caller import warn_user
 from ...engine.jit.static.probes import is_plain
-from ...engine.nested import leaves, map_leaves
+from ...engine.nested import leaves
 from ...engine.tensor import Tensor
 from ...kernels.layout import Ints
+from .decompose import with_some
 from .lowering import is_users
 from .omissions import noting_omissions
 from .outputs import Fields
@@ -98,15 +99,9 @@ def export(module: Any, arguments: Any, varying: Sequence[Collection[int]]) -> t
             self.model = module
 
         def forward(self, *tensors: Any) -> list[Any]:
-            given = iter(tensors)
-            args, kwargs = map_leaves(
-                lambda x: next(given) if isinstance(x, Tensor) else x, arguments
-            )
-            with (
-                standing_in(),
-                _state_kept(module, omissions),
-                noting_omissions(module, ids, omissions),
-            ):
+            args, kwargs = with_some(Tensor, arguments, tensors)
+            noting = noting_omissions(module, ids, omissions)
+            with standing_in(), _state_kept(module, omissions), noting:
                 result = self.model(*args, **kwargs)
             results.append(_plain_containers(result))
             if not (outputs := list(filter(is_output, leaves(results[-1])))):

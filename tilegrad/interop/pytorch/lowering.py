@@ -105,9 +105,8 @@ class Lowering:
         stack = node.meta.get("nn_module_stack", {})
         calls = ((call, path.partition(".")[2]) for call, (path, _) in stack.items())
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-        lines = [x for x in frames if is_users(x[0])] or [
-            x for x in frames if x[0].startswith(_TORCH)
-        ]
+        lines = [x for x in frames if is_users(x[0])]
+        lines = lines or [x for x in frames if x[0].startswith(_TORCH)]
         return outer._replace(
             calls=tuple(call for call in calls if call[1] in self._modules),
             line="{}:{}: {}".format(*lines[-1]) if lines else "the model's forward",
@@ -174,12 +173,10 @@ class Lowering:
         return Variable(step.result)
 
     def _emit(self, name: str, function: Any, args: Any, kwargs: Any, flows: bool = True) -> Step:
-        name = names_of(self._within[0])[0] if self._within else name
+        name = (names_of(self._within[0])[0] if self._within else name).removesuffix(".default")
         args, kwargs = self._operand(args), self._operand(dict(kwargs))
         result = Slot(next(self.indices), flows)
-        self.steps.append(
-            Step(name.removesuffix(".default"), function, args, kwargs, result, self._origin)
-        )
+        self.steps.append(Step(name, function, args, kwargs, result, self._origin))
         return self.steps[-1]
 
     def _operand(self, x: Any) -> Any:

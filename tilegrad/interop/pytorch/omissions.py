@@ -109,10 +109,7 @@ def noting_omissions(module: Any, own: Collection[int], omissions: set[str]) -> 
         return _apply_function.__get__(None, function)(*args, **kwargs)
 
     attributes, generators = _attributes(module), _generators()
-    with (
-        mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)),
-        _Watching(see),
-    ):
+    with mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)), _Watching(see):
         yield
     for (part, name), outline in _attributes(module).items():
         if outline != attributes.get((part, name), outline):

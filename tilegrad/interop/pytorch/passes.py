@@ -30,13 +30,9 @@ def without_dead(steps: list[Step], results: list[Slot]) -> list[Step]:
 
 def count_in_batch_norm(steps: list[Step]) -> list[Step]:
     """A layer adds 1 to its count of batches just before it normalises. One launch can do both."""
-    merged = set()
+    merged, counting = set(), (arithmetic.add, assign, layers.batch_norm)
     for add, write, norm in zip(steps, steps[1:], steps[2:], strict=False):
-        if (add.function, write.function, norm.function) != (
-            arithmetic.add,
-            assign,
-            layers.batch_norm,
-        ):
+        if (add.function, write.function, norm.function) != counting:
             continue
         count, total = write.args
         is_count = (add.args, add.kwargs, add.result, add.dtype) == ([count, 1], {}, total, int32)

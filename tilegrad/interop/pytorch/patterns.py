@@ -32,15 +32,13 @@ def _gelu(x: Tensor) -> Tensor:
 _MEAN_SQUARE = (TABLE["mean"], (pow, "x", 2), [-1], True)
 _UNIT = (F.mul, "x", (F.rsqrt, (add, _MEAN_SQUARE, "eps")))
 _CUBIC = (add, "x", (F.mul, (pow, "x", 3), 0.044715))
+_TANH = (F.tanh, (F.mul, _CUBIC, math.sqrt(2 / math.pi)))
 _REPEATED = (F.reshape, (expand, (TABLE["unsqueeze"], "x", 2), "size"), "shape")
 _PATTERNS: list[tuple[Any, Callable[..., Tensor]]] = [
     ((F.mul, "weight", (convert, _UNIT, float32)), _rms_norm),
     ((F.mul, "weight", _UNIT), _rms_norm),
     (_UNIT, _rms_norm),
-    (
-        (F.mul, (F.mul, "x", 0.5), (add, (F.tanh, (F.mul, _CUBIC, math.sqrt(2 / math.pi))), 1)),
-        _gelu,
-    ),
+    ((F.mul, (F.mul, "x", 0.5), (add, _TANH, 1)), _gelu),
 ]
 
 

@@ -84,9 +84,7 @@ class Step:
             error.add_note(f"in PyTorch's {self.name}, from {self.origin.line}")
             raise
         if self.dtype is not None and y.dtype != self.dtype:
-            by_autocast = observers.autocast is not None and FLOATS.issuperset(
-                (y.dtype, self.dtype)
-            )
+            by_autocast = observers.autocast is not None and {y.dtype, self.dtype} <= FLOATS
             y = y if by_autocast else convert(y, self.dtype)
         values[self.result.index] = y
 
@@ -95,10 +93,8 @@ class Body:
     """Steps in order, with those of one call of a module as one `Call`."""
 
     def __init__(self, steps: Sequence[Step], kept: set[Slot], depth: int = 0) -> None:
-        runs = [
-            (call, list(run))
-            for call, run in groupby(steps, lambda step: step.origin.calls[depth : depth + 1])
-        ]
+        by_call = groupby(steps, lambda step: step.origin.calls[depth : depth + 1])
+        runs = [(call, list(run)) for call, run in by_call]
         self.parts: list[tuple[Step | Call, list[int]]] = []  # each with the values that end there
         needed, own = set(kept), {step.result for step in steps}
         for call, run in reversed(runs):
@@ -131,9 +127,8 @@ class Call:
         result = self._module(model)(*inputs, _steps=partial(self._forward, model, values))
         for i, x in zip(self._inputs, inputs, strict=True):  # a hook replaces them only within
             values[i] = x
-        for i, y in zip(
-            self._outputs, [result] if len(self._outputs) == 1 else result, strict=True
-        ):
+        outputs = [result] if len(self._outputs) == 1 else result
+        for i, y in zip(self._outputs, outputs, strict=True):
             values[i] = y
 
     def _forward(self, model: Any, values: list[Any], inputs: Sequence[Tensor]) -> Any:

@@ -35,6 +35,11 @@ def _outline(nest: Any) -> Any:
     return type(nest), repr(nest)
 
 
+def _varying_axes(shapes: Sequence[Ints]) -> list[int]:
+    by_axis = enumerate(zip(*shapes, strict=True))
+    return [axis for axis, sizes in by_axis if sizes[0] > 1 and len(set(sizes)) > 1]
+
+
 class Source:
     """Holds a module's skeleton: a copy with no weights, of which torch can describe `forward`.
 
@@ -114,20 +119,9 @@ class Source:
         """Sizes that have varied are left open, so that one more capture serves for the rest."""
         from .capture import capture  # it imports torch
 
-        given = (
-            self.skeleton,
-            dict(zip(self._keys, state, strict=True)),
-            dict(zip(self._modules, modes, strict=True)),
-            arguments,
-        )
-        varying = [
-            [
-                a
-                for a, sizes in enumerate(zip(*shapes, strict=True))
-                if sizes[0] > 1 < len(set(sizes))
-            ]
-            for shapes in zip(*seen, strict=True)
-        ]
+        tensors = dict(zip(self._keys, state, strict=True))
+        given = self.skeleton, tensors, dict(zip(self._modules, modes, strict=True)), arguments
+        varying = [_varying_axes(shapes) for shapes in zip(*seen, strict=True)]
         if any(varying):
             with contextlib.suppress(Exception):  # a real fault comes again with fixed sizes
                 return capture(*given, varying, device)

@@ -14,18 +14,17 @@ from ....kernels.dtypes import FLOATS, DType, bool_
 from .table import TABLE, maps
 
 _SAME_NAME = """
-    abs acos acosh asin asinh atan atan2 atanh cos cosh dot erf exp expm1 isinf isnan leaky_relu
-    linear log log1p logaddexp matmul maximum minimum mul neg prelu relu relu6 remainder rsqrt
+    abs acos acosh asin asinh atan atan2 atanh cos cosh dot erf exp expm1 gelu isinf isnan
+    leaky_relu linear log log1p logaddexp maximum minimum mul neg prelu relu relu6 remainder rsqrt
     sigmoid sign silu sin sinh sqrt square tan tanh
 """
 TABLE |= {name: getattr(F, name) for name in _SAME_NAME.split()}
+maps("bmm", "matmul", "mm", "mv")(F.matmul)
 TABLE |= {
     "__lshift__": F.left_shift,
     "__rshift__": F.right_shift,
-    "bmm": F.matmul,
     "eq": F.equal,
     "floor_divide": F.floor_div,
-    "gelu": F.gelu,
     "ge": F.greater_equal,
     "gt": F.greater,
     "hardsigmoid": F.hsigmoid,
@@ -35,9 +34,7 @@ TABLE |= {
     "lt": F.less,
     "max.other": F.maximum,
     "min.other": F.minimum,
-    "mm": F.matmul,
     "multiply": F.mul,
-    "mv": F.matmul,
     "ne": F.not_equal,
     "sgn": F.sign,
     "true_divide": F.div,
@@ -147,9 +144,8 @@ def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
     value = saturated(value, x.dtype)
     if isinstance(value, Tensor):
         return F.where(mask, value.astype(x.dtype), x)
-    return F.where(
-        mask, bool(value) if x.dtype == bool_ else as_number("masked_fill", value, x.dtype), x
-    )
+    value = bool(value) if x.dtype == bool_ else as_number("masked_fill", value, x.dtype)
+    return F.where(mask, value, x)
 
 
 for _name, _function in {"and": bitwise_and, "or": bitwise_or, "xor": bitwise_xor}.items():

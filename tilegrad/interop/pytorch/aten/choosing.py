@@ -65,16 +65,14 @@ def embedding_bag(
     rows = embedding(weight, indices, -1, scale_grad_by_freq)
     rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
     places = F.arange(len(indices), device=weight.device)
-    inside = (places >= offsets[:, None]) & (
-        places < F.pad(offsets[1:], [(0, 1)], "constant", len(indices))[:, None]
-    )
+    ends = F.pad(offsets[1:], [(0, 1)], "constant", len(indices))
+    inside = (places >= offsets[:, None]) & (places < ends[:, None])
     inside = inside[:-1] if include_last_offset else inside
     inside = inside if padding_idx is None else inside & (indices != padding_idx)
     counts = inside.sum(1, True)
     if mode == 2:
-        return FirstOnly(
-            F.where(counts > 0, F.where(inside[..., None], rows, -math.inf).max(1), 0.0)
-        )
+        largest = F.where(inside[..., None], rows, -math.inf).max(1)
+        return FirstOnly(F.where(counts > 0, largest, 0.0))
     sums = inside.astype(rows.dtype) @ rows
     return FirstOnly(sums / F.maximum(counts, 1) if mode else sums)
 

@@ -40,11 +40,6 @@ def _as_volumes(images: Tensor, count: int) -> Tensor:
     return images.reshape(count, -1, *images.shape[1:]).swapaxes(1, 2)
 
 
-def _deepened(x: Tensor, before: int, after: int, value: float = 0.0) -> Tensor:
-    widths = [(0, 0), (0, 0), (before, after), (0, 0), (0, 0)]
-    return F.pad(x, widths, constant_value=value) if before or after else x
-
-
 @maps("conv1d", "conv2d", "conv3d")
 def conv(
     x: Tensor,
@@ -71,8 +66,8 @@ def conv(
     # The taps along the depth become channels, beside each other within their groups.
     size, step, gap = weight.shape[2], _each(stride, 3)[0], _each(dilation, 3)[0]
     total = (padding == "same") * gap * (size - 1) if named else 2 * _each(padding, 3)[0]
-    taps = _slices(_deepened(x, total // 2, total - total // 2), size, step, gap)
-    images = F.stack(taps, 2).flatten(1, 2)
+    x = _padded(x, (total // 2, 0, 0), (total - total // 2, 0, 0), 0.0) if total else x
+    images = F.stack(_slices(x, size, step, gap), 2).flatten(1, 2)
     return _as_volumes(convolve(images, weight.flatten(1, 2), bias), len(x))
 
 
@@ -104,9 +99,8 @@ def conv_transpose(
     count, depth, size = len(volumes), volumes.shape[2], weight.shape[2]
     taps = [planes(volumes.swapaxes(1, 2).flatten(0, 1), tap) for tap in unstack(weight, 2)]
     terms = F.concat([_as_volumes(tap, count) for tap in taps], 2)
-    layers = (
-        F.arange(size, device=x.device)[:, None] * gap + F.arange(depth, device=x.device) * step
-    )
+    starts = F.arange(size, device=x.device)[:, None] * gap
+    layers = starts + F.arange(depth, device=x.device) * step
     total = (depth - 1) * step + (size - 1) * gap + extra + 1
     y = F.zeros((*terms.shape[:2], total, *terms.shape[3:]), terms.dtype, x.device)
     y = part(F.index_add(y, 2, layers.flatten(), terms), 2, margin, total - margin)
@@ -171,10 +165,8 @@ def _pool(
 ) -> Tensor:
     """Three sides are pooled as the last two and then the first. `pool` is told which."""
     size, stride, padding = window
-    settings = [
-        [filler, *_each(values, sides)]
-        for values, filler in ((size, 1), (stride or size, 1), (padding, 0))
-    ]
+    given = (size, 1), (stride or size, 1), (padding, 0)
+    settings = [[filler, *_each(values, sides)] for values, filler in given]
 
     def over(sides: slice) -> Callable[[Tensor], Tensor]:
         return lambda x: pool(x, [values[sides] for values in settings], sides)
@@ -197,10 +189,11 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     gaps = [1, *_each(dilation, sides)]
-    return _pool(
-        lambda x, window, which: _max_pool(x, window, gaps[which], ceil_mode),
-        x, sides, kernel_size, stride, padding,
-    )  # fmt: skip
+
+    def pool(x: Tensor, window: list[list[int]], which: slice) -> Tensor:
+        return _max_pool(x, window, gaps[which], ceil_mode)
+
+    return _pool(pool, x, sides, kernel_size, stride, padding)
 
 
 def avg_pool(
