@@ -16,16 +16,14 @@ from .methods import with_dtypes
 from .tools import Function, add_methods, add_names, with_keywords
 
 _CONVERT = "build the model in PyTorch, and write tilegrad.from_torch(model, (x,))"
+_TRANSFORMER_PARTS = "", "Decoder", "DecoderLayer", "Encoder", "EncoderLayer"
 _LAYER_ADVICE = {
     "MultiheadAttention": "write nn.MultiHeadAttention, which has the batch first",
     "InstanceNorm2d": "write nn.InstanceNorm(channels, affine=False)",
     "ParameterDict": "write a plain dict, whose parameters a module finds",
     "ParameterList": "write a plain list, whose parameters a module finds",
-    **dict.fromkeys(("Conv3d", "ConvTranspose1d", "Dropout2d", "MaxPool1d", "AvgPool1d"), _CONVERT),
-    **{
-        f"Transformer{part}": _CONVERT
-        for part in ("", "Decoder", "DecoderLayer", "Encoder", "EncoderLayer")
-    },
+    **dict.fromkeys(("ConvTranspose1d", "Dropout2d", "MaxPool1d", "AvgPool1d"), _CONVERT),
+    **{f"Transformer{part}": _CONVERT for part in _TRANSFORMER_PARTS},
 }
 _ACTIVATIONS = {
     "ELU": "elu",
@@ -86,9 +84,8 @@ def _with_collate_fn(init: Function) -> Function:
     def spelled(
         *args: Any, collate_fn: Any = None, pin_memory: bool = False, **kwargs: Any
     ) -> None:
-        init(
-            *args, **kwargs, **{"collator": SimpleNamespace(apply=collate_fn)} if collate_fn else {}
-        )
+        collator = {"collator": SimpleNamespace(apply=collate_fn)} if collate_fn else {}
+        init(*args, **kwargs, **collator)
 
     return spelled
 
@@ -99,8 +96,7 @@ def _clear_grads(parameters: list[Parameter], set_to_none: bool) -> None:
 
 
 def _zero_grad(optimizer: optim.Optimizer, set_to_none: bool = True) -> None:
-    parameters = optimizer._parameters()
-    _clear_grads(parameters, set_to_none)
+    _clear_grads(parameters := optimizer._parameters(), set_to_none)
     set_found_inf(parameters, None)
 
 
@@ -132,13 +128,11 @@ def _install_modules() -> None:
         "half": lambda module: module.astype("float16"),
         "register_parameter": setattr,
         "requires_grad_": _set_requires_grad,
-        "zero_grad": lambda module, set_to_none=True: _clear_grads(
-            module.parameters(), set_to_none
-        ),
+        "zero_grad": lambda self, set_to_none=True: _clear_grads(self.parameters(), set_to_none),
     }
-    add_methods(nn.Module, methods, {})
-    adding = {"add_module": lambda layers, name, layer: layers._append(layer, name)}
-    add_methods(nn.Sequential, {"append": nn.Sequential._append, **adding}, {})
+    add_methods(nn.Module, **methods)
+    add_methods(nn.Sequential, append=nn.Sequential._append)
+    add_methods(nn.Sequential, add_module=lambda layers, name, layer: layers._append(layer, name))
     utils = SimpleNamespace(
         clip_grad_norm_=lambda ps, max_norm, norm_type=2.0: optim.clip_grad_norm(
             ps, max_norm, norm_type
@@ -149,9 +143,8 @@ def _install_modules() -> None:
         name: type(name, (_Activation,), {"_entry": entry, "__module__": nn.__name__})
         for name, entry in _ACTIVATIONS.items()
     }
-    add_names(
-        nn, {**layers, "Parameter": Parameter, "functional": F, "utils": utils}, _LAYER_ADVICE.get
-    )
+    others = {"Parameter": Parameter, "functional": F, "utils": utils}
+    add_names(nn, layers | others, _LAYER_ADVICE.get)
     vars(nn.init).update(
         constant_=nn.init.fill_,
         kaiming_normal_=nn.init.msra_normal_,
@@ -164,8 +157,8 @@ def install() -> None:
     for kind in (optim.Adam, optim.AdamW, optim.SGD):
         _wrap_init(kind, _with_default_rate)
     _wrap_init(optim.MultiStepLR, with_keywords)
-    add_methods(optim.Optimizer, {"zero_grad": _zero_grad}, {})
-    add_methods(optim.LRScheduler, {"get_last_lr": lambda schedule: schedule.get_lr()}, {})
+    add_methods(optim.Optimizer, zero_grad=_zero_grad)
+    add_methods(optim.LRScheduler, get_last_lr=lambda schedule: schedule.get_lr())
     vars(optim)["lr_scheduler"] = sys.modules[f"{optim.__name__}.lr_scheduler"] = optim.schedules
     _wrap_init(data.DataLoader, _with_collate_fn)
     vars(data).update(Dataset=data.dataset.Dataset, TensorDataset=data.dataset.ArrayDataset)

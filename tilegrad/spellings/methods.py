@@ -10,7 +10,7 @@ from ..engine.conversion import as_dtype
 from ..engine.tensor import TRACKING, Parameter, Tensor, layout_of
 from ..interop.pytorch.aten import TABLE
 from .functions import OTHERWISE, SHARED
-from .tools import Function, add_methods, by_keyword, sizes, with_keywords
+from .tools import Function, Refusal, add_methods, by_keyword, sizes, with_keywords
 
 _FROM_F = """
     abs acos add all any argmax argmin asin atan ceil cos cosh cumsum div dot erf exp expm1 floor
@@ -51,11 +51,9 @@ _IN_PLACE = {
     "unsqueeze_": "x = F.expand_dims(x, axis)",
     "zero_": "x[...] = 0",
 }
+_ON_ITSELF = "on the tensor itself and not its .data"
 _REFUSALS = {
-    **{
-        name: f"write {line}, on the tensor itself and not its .data"
-        for name, line in _IN_PLACE.items()
-    },
+    **{name: f"write {line}, {_ON_ITSELF}" for name, line in _IN_PLACE.items()},
     "backward": (
         "make gm = GradManager().attach(model.parameters()) once, and write\n"
         "    with gm:\n        loss = ...\n        gm.backward(loss)"
@@ -157,5 +155,7 @@ def install() -> None:
         "type": Tensor.astype,
         "view": Tensor.reshape,
     }
-    add_methods(Tensor, methods, _REFUSALS)
-    add_methods(Parameter, {"requires_grad_": _set_requires_grad}, {})
+    add_methods(Tensor, **methods)
+    add_methods(Parameter, requires_grad_=_set_requires_grad)
+    for name, advice in _REFUSALS.items():
+        setattr(Tensor, name, Refusal(name, advice))

@@ -108,11 +108,9 @@ class Refusal:
         raise AttributeError(f"a {owner.__name__} has no {self._name}: {self._advice}")
 
 
-def add_methods(owner: type, methods: Mapping[str, Function], refusals: Mapping[str, str]) -> None:
+def add_methods(owner: type, **methods: Function) -> None:
     for name, function in methods.items():
         setattr(owner, name, Method(function))
-    for name, advice in refusals.items():
-        setattr(owner, name, Refusal(name, advice))
 
 
 def add_names(module: ModuleType, names: Mapping[str, Any], advise: Callable[[str], Any]) -> None:
