@@ -201,3 +201,7 @@ def test_a_loader_makes_its_own_sampler():
 def test_gradients_flow_through_einops():
     slope = grad(lambda x: einops.reduce(einops.repeat(x, "a b -> a b 3"), "a b c ->", "sum"))
     np.testing.assert_array_equal(slope(Tensor(VALUES[0])).numpy(), np.full((5, 7), 3))
+
+
+def test_cuda_takes_a_devices_name_for_a_module_as_for_a_tensor(gpu):
+    assert nn.PReLU().cpu().cuda(gpu.name).weight.device is gpu

@@ -65,6 +65,10 @@ _REFUSALS = {
     "retain_grad": TRACKING,
 }
 
+MOVES: dict[str, Function] = {  # of a tensor or a module
+    "cpu": lambda x: x.to("cpu"),
+    "cuda": lambda x, device=0: x.to(f"gpu{device}" if isinstance(device, int) else device),
+}
 _LOAD_METHOD, _LOAD_ATTR = dis.opmap.get("LOAD_METHOD"), dis.opmap["LOAD_ATTR"]
 
 
@@ -136,8 +140,7 @@ def install() -> None:
         **{name: TABLE[name] for name in _FROM_ATEN.split()},
         **{name: functools.partial(Tensor.astype, dtype=dtype) for name, dtype in _DTYPES.items()},
         **SHARED,
-        "cpu": lambda x: x.to("cpu"),
-        "cuda": lambda x, device=0: x.to(f"gpu{device}" if isinstance(device, int) else device),
+        **MOVES,
         "dim": lambda x: x.ndim,
         "element_size": lambda x: x.dtype.itemsize,
         "expand": lambda x, *size: TABLE["expand"](x, sizes(size)),
