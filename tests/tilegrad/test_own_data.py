@@ -91,6 +91,8 @@ def test_a_table_from_training_to_onnx(command):
     command("export", "run", "model.onnx")
     (columns,) = (json.loads(x.value) for x in onnx.load("model.onnx").metadata_props)
     assert [x["name"] for x in columns] == header[1:5]
+    command("export", "run", "model.safetensors")
+    assert "metadata" not in command.out and json.loads(command.out.splitlines()[-1]) == columns
 
     def number(cell, column):
         return (

@@ -74,7 +74,8 @@ def run(args: argparse.Namespace) -> int:
     if preparation and preparation.columns:
         show("the input's columns: " + ", ".join(x.name for x in preparation.used_columns))
     if preparation and any(column.categories for column in preparation.columns):
-        show(
-            "a category is its place in the list under `columns` in the metadata, and a gap is NaN"
-        )
+        where = "under `columns` in the metadata" if metadata else "below"
+        show(f"a category is its place in the list {where}, and a gap is NaN")
+        if not metadata:  # a saved graph has no room for it
+            show(_metadata(preparation)["columns"])
     return 0
