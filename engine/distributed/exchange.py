@@ -10,9 +10,9 @@ import numpy as np
 
 from ...kernels.dtypes import DType, working_dtype
 from ...kernels.layout import Ints, Layout
-from ..autodiff.tape import External, is_recording, no_grad
+from ..autodiff.tape import External, Refusal, is_recording, no_grad
 from ..device.base import Device, Storage
-from ..dispatch import Call, Gradients, Op, apply, is_recorded, observers, outside
+from ..dispatch import Call, Gradients, apply, is_recorded, observers, outside
 from ..ops.copies import astype
 from ..ops.creation import Fill, zeros
 from ..ops.views import reshape
@@ -135,20 +135,11 @@ class Exchange(External):
         idle = [rank for rank, x in zip(self.ranks, headers, strict=True) if not x["recording"]]
         for tape in observers.tapes:
             if idle:
-                tape.record(_Unanswered(self.op, idle[0]), inputs, outputs)
+                why = f"its gradient needs every rank, but rank {idle[0]} was not recording"
+                tape.record(Refusal(f"{self.op}: {why}"), inputs, outputs)
             else:
                 tape.record_external(op, inputs, outputs)
 
     def backward(self, call: Call, dy: Tensor | None = None) -> Gradients:
         pattern, words = PATTERNS[self.pattern].gradient, f"the gradient of {self.call}"
         return (Exchange(self.op, words, pattern, self.ranks, self.device)(dy),)
-
-
-class _Unanswered(Op):
-    op: str
-    rank: int
-
-    def backward(self, call: Call, *grads: Any) -> Gradients:
-        raise RuntimeError(
-            f"{self.op}: its gradient needs every rank, but rank {self.rank} was not recording"
-        )

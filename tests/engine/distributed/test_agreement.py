@@ -107,3 +107,17 @@ def test_a_rank_that_strays_from_steps_that_repeat_is_named(kind):
 
     with pytest.raises(RuntimeError, match=re.compile(words, re.DOTALL)):
         main()
+
+
+def test_a_gradient_through_a_rank_that_was_not_recording_is_refused(ranks):
+    def work():
+        weight = Parameter(np.ones(3))
+        if dist.get_rank() == 2:
+            return dist.functional.all_reduce_sum(weight).tolist()
+        with GradManager().attach(weight) as gm:
+            total = dist.functional.all_reduce_sum(weight)
+            with pytest.raises(RuntimeError, match="rank 2 was not recording"):
+                gm.backward(total)
+        return total.tolist()
+
+    assert ranks(work) == [[3, 3, 3]] * 3
