@@ -53,7 +53,7 @@ def test_no_holder_sees_a_later_write(kind):
     assert x.tolist() == [[5] * 3, [2] * 3]
     assert all((np.asarray(holder) == 1).all() for holder in holders)
     view = x[1]
-    view[...] = 9
+    view[:2] = 9
     assert x.tolist() == [[5] * 3, [2] * 3]
 
 
