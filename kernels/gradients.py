@@ -9,7 +9,7 @@ import triton.language as tl
 
 from . import scalar
 from .dtypes import float32
-from .many import batches, is_whole, own_block, plan_like, select
+from .many import batches, own_block, plan_like, select
 from .plan import Buffer, Plan, writes
 from .reduce import Total, combine_lanes, plan_reduce
 from .rescaling import SMALL_SQUARES, scale_for, unscaled
@@ -30,12 +30,9 @@ def measure_blocks(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program finds the norm of one block: of order 2, or `power`, or by `COMBINE` alone."""
-    index, size = own_block(program, sizes, firsts, BLOCK)
+    index, size, is_whole = own_block(program, sizes, firsts, BLOCK)
     places = select(program, tensors, firsts) + index
-    if is_whole(program, sizes, firsts, BLOCK):
-        x = tl.load(places)
-    else:
-        x = tl.load(places, index < size, other=0)
+    x = tl.load(places) if is_whole else tl.load(places, index < size, other=0)
     terms = tl.where(index < size, tl.abs(x.to(tl.float32)), NEUTRAL)
     if SQUARE:
         total = tl.sum(terms * terms)
@@ -93,23 +90,27 @@ def map_blocks(
     firsts: tl.tuple,
     numbers: tl.tuple,
     FUNCTION: tl.constexpr,
+    PAD_TO: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program stores FUNCTION(x, *numbers) for one block. A number may come by address."""
+    """One program stores FUNCTION(x, *numbers) for one block. A number may come by address.
+
+    A target goes on to a multiple of `PAD_TO` elements, as if its source did with zeros.
+    """
     values: tl.tuple = ()
     for i in tl.static_range(len(numbers)):
         number = numbers[i]
         if number.dtype.is_ptr():
             number = tl.load(number)
         values = values + (number,)
-    index, size = own_block(program, sizes, firsts, BLOCK)
+    index, size, is_whole = own_block(program, sizes, firsts, BLOCK)
     source = select(program, sources, firsts) + index
     target = select(program, targets, firsts) + index
-    if is_whole(program, sizes, firsts, BLOCK):
+    if is_whole:
         tl.store(target, FUNCTION(tl.load(source).to(tl.float32), *values))
     else:
         x = tl.load(source, index < size, other=0).to(tl.float32)
-        tl.store(target, FUNCTION(x, *values), index < size)
+        tl.store(target, FUNCTION(x, *values), index < tl.cdiv(size, PAD_TO) * PAD_TO)
 
 
 def plan_map(
@@ -120,5 +121,5 @@ def plan_map(
     outs = tuple(plan.empty(x.shape, x.dtype, x.layout.order) for x in dense)
     for batch in batches(dense):
         ends = batch.of(dense), batch.of(outs)
-        batch.launch(plan, map_blocks, *ends, numbers=tuple(numbers), FUNCTION=function)
+        batch.launch(plan, map_blocks, *ends, numbers=tuple(numbers), FUNCTION=function, PAD_TO=1)
     return outs

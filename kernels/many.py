@@ -35,17 +35,12 @@ def select(program: tl.tensor, values: tl.tuple, firsts: tl.tuple) -> tl.tensor:
 def own_block(
     program: tl.tensor, sizes: tl.tuple, firsts: tl.tuple, BLOCK: tl.constexpr
 ) -> tl.tuple:
-    """This program's indices into its tensor, in the order of memory, and that tensor's size."""
-    return block(program - select(program, firsts, firsts), BLOCK), select(program, sizes, firsts)
+    """This program's indices into its tensor, in the order of memory, and that tensor's size.
 
-
-@triton.jit
-def is_whole(
-    program: tl.tensor, sizes: tl.tuple, firsts: tl.tuple, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """Whether this program's block needs no mask. Its loads are then wide, whatever the size."""
-    start = (program - select(program, firsts, firsts)) * BLOCK
-    return select(program, sizes, firsts) - start >= BLOCK
+    Also whether the block is whole. It then needs no mask, and so its loads are wide at any size.
+    """
+    number, size = program - select(program, firsts, firsts), select(program, sizes, firsts)
+    return block(number, BLOCK), size, size - number * BLOCK >= BLOCK
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from . import scalar
-from .many import batches, is_whole, own_block, plan_like, select
+from .many import batches, own_block, plan_like, select
 from .plan import Buffer, Plan, writes
 
 
@@ -184,13 +184,13 @@ def update(
     BLOCK: tl.constexpr,
 ) -> None:
     """One program per block of one parameter, taken in the order of its memory."""
-    index, size = own_block(program, sizes, firsts, BLOCK)
+    index, size, is_whole = own_block(program, sizes, firsts, BLOCK)
     step = tl.load(select(program, steps, firsts)) if len(steps) > 0 else 0.0
     places: tl.tuple = (select(program, gradients, firsts) + index,)
     for i in tl.static_range(len(tensors)):
         places = places + (select(program, tensors[i], firsts) + index,)
     if goes_ahead(skip):
-        if is_whole(program, sizes, firsts, BLOCK):
+        if is_whole:
             update_block(places, None, settings, step, RULE)
         else:
             update_block(places, index < size, settings, step, RULE)
