@@ -232,7 +232,7 @@ def _arguments(axes: int, center: bool, **operands: Buffer | None) -> dict[str, 
     column_sizes, along = merge_axes(x.shape, strides, [a for a in x.layout.order if a >= first])
     width, vector = math.prod(column_sizes), vector_width(x.dtype, column_sizes[-1])
     hinted_sizes = (*column_sizes[:-1], Multiple(column_sizes[-1], vector))
-    columns = fit(width, (32, 128, 512, 1024, _LONGEST_BLOCK))
+    columns = fit(width, (32, 128, 256, 512, 1024, _LONGEST_BLOCK))
     hinted = {name: hint_strides(down[i] + along[i], vector) for i, name in enumerate(given)}
     return {name: y and (y, hinted[name]) for name, y in operands.items()} | {
         "shape": (math.prod(row_sizes), Multiple(width, vector), row_sizes, hinted_sizes),

@@ -168,7 +168,7 @@ def pointwise(
     tl.store(out + offset(coordinates, out_strides), result, (row < rows) & (column < columns))
 
 
-def _tiled(buffers: Sequence[Buffer], sizes: Ints, strides: Sequence[Ints]) -> Variant:
+def _tiled(plan: Plan, buffers: Sequence[Buffer], sizes: Ints, strides: Sequence[Ints]) -> Variant:
     """Cuts up a chain's result and operands, which are walked with these sizes and strides."""
     *row_sizes, columns = sizes
     if not row_sizes:
@@ -180,6 +180,8 @@ def _tiled(buffers: Sequence[Buffer], sizes: Ints, strides: Sequence[Ints]) -> V
         row_sizes = [sizes[axis] for axis in axes]
         strides = [(*(s[axis] for axis in axes), s[-1]) for s in strides]
         tile_columns = fit(columns, (4, 32))
+    elif columns >= TILE and not plan.target.is_gpu:
+        tile_columns = TILE  # a core's prefetcher follows one row far better than four
     else:
         tile_columns = fit(columns, (4, 16, 32, 64, 256))
     rows, tile_rows = math.prod(row_sizes), TILE // tile_columns
@@ -213,12 +215,12 @@ def plan_chain(
         return out
     buffers = [out, *(x.broadcast(out.shape) for x in operands)]
     sizes, strides = merge_axes(out.shape, [x.strides for x in buffers], out.layout.order)
-    programs, tiles, joining = _tiled(buffers, sizes, strides)
+    programs, tiles, joining = _tiled(plan, buffers, sizes, strides)
     # Flat tiles cut across rows of most widths, and other launches keep to rows.
     width = next((n for axis in reversed(out.layout.order) if (n := out.shape[axis]) > 1), 1)
     if len(sizes) == 1 and width < out.size and TILE % width and width % TILE:
         split = [(width * s, s) for (s,) in strides]
-        joining = joining._replace(strips=_tiled(buffers, (out.size // width, width), split))
+        joining = joining._replace(strips=_tiled(plan, buffers, (out.size // width, width), split))
     args = {"out": out, "operands": tuple(buffers[1:]), "STEPS": constant_steps(steps), **tiles}
     plan.launch(pointwise, programs, joining=joining, **args)
     plan.mark_fusible(len(plan.launches) - 1, Chain(tuple(steps), tuple(operands), out))

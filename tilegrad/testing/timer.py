@@ -9,6 +9,7 @@ from typing import Any
 from ..engine.device import synchronize
 
 _LEAST_SAMPLES, _USUAL_SAMPLES = 5, 25
+_SPINNING_SECONDS = 0.015  # OpenMP's idle threads keep their cores for several milliseconds
 
 
 class Timing(float):
@@ -46,6 +47,15 @@ def _mean_seconds(f: Callable[[], Any], calls: int, wait: Callable[[], None]) ->
     return (time.perf_counter() - start) / calls
 
 
+def _settle(f: Callable[[], Any], most_calls: int) -> None:
+    """Calls `f` until the caches are its own, and the last contestant's threads have gone to sleep."""
+    end = time.perf_counter() + _SPINNING_SECONDS
+    for _ in range(most_calls):
+        f()
+        if time.perf_counter() > end:
+            return
+
+
 def side_by_side(
     contestants: Mapping[str, Callable[[], Any]],
     seconds: float,
@@ -63,7 +73,7 @@ def side_by_side(
     for _ in range(max(_LEAST_SAMPLES, min(_USUAL_SAMPLES, int(seconds / longest)))):
         for name, f in contestants.items():
             if len(contestants) > 1:
-                f()  # the last one's threads may still be spinning, and the caches are its own
+                _settle(f, calls[name])
             samples[name].append(_mean_seconds(f, calls[name], wait))
     return {name: Timing(taken) for name, taken in samples.items()}
 

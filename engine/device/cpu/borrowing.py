@@ -30,15 +30,29 @@ def _readers(load: Op) -> set[Op] | None:
     return seen
 
 
-def can_borrow(load: Op, runs: Runs) -> bool:
-    readers, ops = _readers(load), load.block.ops
+def _last_reader(load: Op, readers: set[Op]) -> Op | None:
+    """Or None, unless all are in the load's block and nothing is written before that one."""
+    ops = load.block.ops
     if not (readers and readers <= set(ops)):
-        return False
+        return None
     last = max(map(ops.index, readers))
     between = (x for op in ops[ops.index(load) : last] for x in (op, *ops_in(op)))
-    if any(x.name.startswith(_WRITING) for x in between):
-        return False
-    if ops[last].name != "tt.store":
-        return True
-    pointers = ops[last].operands[0]
-    return runs.longest(pointers) == (len(pointers.shape) - 1, pointers.shape[-1])
+    return None if any(x.name.startswith(_WRITING) for x in between) else ops[last]
+
+
+def last_of_rows(load: Op, runs: Runs) -> Op | None:
+    """For a tile whose runs are its rows: its last reader, if all can read it so."""
+    last = _last_reader(load, _readers(load) or set())
+    if not last or last.name != "tt.store":
+        return last
+    pointers = last.operands[0]
+    return last if runs.longest(pointers) == (len(pointers.shape) - 1, pointers.shape[-1]) else None
+
+
+def is_only_multiplied(load: Op) -> bool:
+    """Whether a matrix is only a factor of dots, which take any runs along either axis."""
+    (tile,) = load.results
+    forms = [tile, *(op.results[0] for op in tile.users if op.name == "tt.trans")]
+    dots = {op for x in forms for op in x.users if x is not tile or op.name != "tt.trans"}
+    factor = all(op.name == "tt.dot" and op.operands[2] not in forms for op in dots)
+    return len(tile.shape) == 2 and factor and bool(_last_reader(load, dots))

@@ -74,7 +74,16 @@ def _compile(name: str, source: str, flags: tuple[str, ...], out: Path) -> None:
     native = ["-march=native", "-mprefer-vector-width=512"] if x86 else ["-mcpu=native"]
     # Integers wrap and floats round after every op, as they do in Triton.
     exact = ["-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
-    command = [*_compiler(), "-shared", "-fPIC", "-pipe", "-w", "-O2", "-ftree-vectorize"]
+    command = [
+        *_compiler(),
+        "-shared",
+        "-fPIC",
+        "-fno-plt",
+        "-pipe",
+        "-w",
+        "-O2",
+        "-ftree-vectorize",
+    ]
     command += ["-fno-tree-ter"]  # which would undo the interleaving of prelude.h
     command += [*native, *exact, f"-I{HERE}", "-xc", "-", "-o", str(out), *flags]
     # In a group of its own, it outlives a Ctrl-C that the program handles.

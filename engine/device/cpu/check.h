@@ -38,5 +38,4 @@ int tg_access(struct program *me, const char *source, enum access access, enum o
 int tg_waived(enum check check);
 
 /* Dots whose operands have lost what TF32 loses, in one product or in three. */
-void tg_dot_tf32(float *c, const float *a, int a_row, int a_step, const float *b, int m, int n, int k);
-void tg_dot_tf32x3(float *c, const float *a, int a_row, int a_step, const float *b, int m, int n, int k);
+product tg_dot_tf32, tg_dot_tf32x3;

@@ -1,64 +1,16 @@
-"""Ops that combine the elements of a tile: dots, reductions, scans, histograms and maps."""
+"""Ops that combine the elements of a tile: reductions, scans, histograms and maps."""
 
 import math
 from collections.abc import Callable
 
-from .elementwise import c_type, narrow
-from .tiles import Array, Writer, row_major, with_axis
+from .elementwise import c_type
+from .tiles import Array, Writer, with_axis
 from .ttir import Op, Value
 
 # Writes the ops of an op's region, and returns the values that it yields.
 LowerRegion = Callable[[Op], list[Value]]
 
 _PARTS = 4  # of an axis, that one loop folds into one
-
-
-def _in_array(w: Writer, value: Value) -> Array:
-    kept = w.kept.get(value)
-    if isinstance(kept, Array):
-        return kept
-    if value.op and value.op.name == "tt.trans":
-        source = _in_array(w, value.op.operands[0])
-        return Array(source.name, tuple(source.strides[a] for a in value.op.integers("order")))
-    return w.copy(value)
-
-
-def dot(w: Writer, op: Op, routine: str) -> None:
-    """Calls the runtime's register-blocked product, which adds to its accumulator in place."""
-    (a, b, total), (result,) = op.operands, op.results
-    if c_type(result.element) != "float":
-        return _plain_dot(w, op)
-    *batch, m, k = a.shape
-    n = b.shape[-1]
-    left, right = _in_array(w, a), _in_array(w, b)
-    if right.strides != row_major(b.shape):
-        if batch:
-            right = w.copy(b)
-        else:
-            transposed, right = right, w.array(b.shape, b.element)
-            w.line(f"tg_transpose({right.name}, {transposed.name}, {n}, {k});")
-    out = w.kept.get(total)
-    carried = total in op.block.arguments and len(total.users) == 1
-    if not (carried and isinstance(out, Array)):
-        out = w.copy(total)
-    w.kept[result] = out
-    with w.loops(tuple(batch), independent=False) as index:
-        c, x, y = (f"&{array.at((*index, '0', '0'))}" for array in (out, left, right))
-        w.line(f"{routine}({c}, {x}, {left.strides[-2]}, {left.strides[-1]}, {y}, {m}, {n}, {k});")
-    if result.element != "f32":
-        with w.loops(result.shape) as index:
-            w.line(f"{out.at(index)} = {narrow(result.element, out.at(index))};")
-
-
-def _plain_dot(w: Writer, op: Op) -> None:
-    """Of integers or doubles."""
-    (a, b, total), (result,) = op.operands, op.results
-    left, right, out = _in_array(w, a), _in_array(w, b), w.copy(total)
-    w.kept[result] = out
-    with w.loops(a.shape, independent=False) as (*batch, i, k):
-        with w.loop(b.shape[-1], independent=True) as j:
-            product = f"{left.at((*batch, i, k))} * {right.at((*batch, k, j))}"
-            w.line(f"{out.at((*batch, i, j))} += {product};")
 
 
 def _apply(w: Writer, op: Op, lower: LowerRegion, operands: list[str]) -> list[str]:

@@ -1,70 +1,18 @@
-/* The product of two tiles. It is built once, not with every kernel. */
+/* The product of two tiles, whose sizes are powers of two. It is built once, not with every kernel. */
+
+#include "prelude.h"
 
 /* Six rows of WIDTH vectors fit in registers beside their operands. */
-#if defined(__AVX512F__)
-#define LANES 16
-#define WIDTH 4
-#elif defined(__AVX__)
-#define LANES 8
-#define WIDTH 2
-#elif defined(__aarch64__)
-#define LANES 4
+#if defined(__AVX512F__) || defined(__aarch64__)
 #define WIDTH 4
 #else
-#define LANES 4
 #define WIDTH 2
 #endif
 
-typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-
-#define INLINE static inline __attribute__((always_inline))
-
-/* Keeps rows x width vectors of c in registers for the whole of k. Unrolled, GCC spills them. */
-INLINE void block(float *c, const float *a, long a_row, long a_step, const float *b, long n, long k,
-                  const int rows, const int width) {
-  vector sums[8][4];
-  for (int r = 0; r < rows; r++)
-    for (int v = 0; v < width; v++) sums[r][v] = ((vector *)(c + r * n))[v];
-  for (long p = 0; p < k; p++, a += a_step, b += n) {
-    vector right[4];
-    for (int v = 0; v < width; v++) right[v] = ((const vector *)b)[v];
-    for (int r = 0; r < rows; r++)
-      for (int v = 0; v < width; v++) sums[r][v] += a[r * a_row] * right[v];
-  }
-  for (int r = 0; r < rows; r++)
-    for (int v = 0; v < width; v++) ((vector *)(c + r * n))[v] = sums[r][v];
-}
-
-INLINE void blocks(float *c, const float *a, long a_row, long a_step, const float *b, long m,
-                   long n, long k, const int width) {
-  for (long j = 0; j < n; j += width * LANES) {
-    long i = 0; /* a power of two is some sixes, and then one four or two */
-    /* It takes eight sums to keep two multipliers busy. */
-    for (; width * 8 <= WIDTH * 6 && m - i >= 8; i += 8)
-      block(c + i * n + j, a + i * a_row, a_row, a_step, b + j, n, k, 8, width);
-    for (; m - i > 8; i += 6) block(c + i * n + j, a + i * a_row, a_row, a_step, b + j, n, k, 6, width);
-    for (; i < m; i += 4) block(c + i * n + j, a + i * a_row, a_row, a_step, b + j, n, k, 4, width);
-  }
-}
-
-/* c += a b, where b and c are row-major and every size is a power of two. */
-void tg_dot(float *c, const float *a, int a_row, int a_step, const float *b, int m, int n, int k) {
-  if (m >= 4 && n >= WIDTH * LANES) {
-    blocks(c, a, a_row, a_step, b, m, n, k, WIDTH);
-  } else if (m >= 4 && n >= 2 * LANES) {
-    blocks(c, a, a_row, a_step, b, m, n, k, 2);
-  } else if (m >= 4 && n == LANES && a_row == 1) {
-    /* One vector wide, a product is bound by its loads, which are quicker at known offsets. */
-    blocks(c, a, 1, a_step, b, m, LANES, k, 1);
-  } else if (m >= 4 && n == LANES && a_row == 16 && a_step == 1 && k == 16) {
-    blocks(c, a, 16, 1, b, m, LANES, 16, 1);
-  } else if (m >= 4 && n >= LANES) {
-    blocks(c, a, a_row, a_step, b, m, n, k, 1);
-  } else {
-    for (int i = 0; i < m; i++)
-      for (int p = 0; p < k; p++)
-        for (int j = 0; j < n; j++) c[i * n + j] += a[i * a_row + p * a_step] * b[p * n + j];
-  }
+/* Of an operand of this many rows and columns. */
+INLINE float element(const struct operand *x, int rows, int columns, int i, int j) {
+  int count = x->transposed ? columns : rows, row = x->transposed ? j : i, at = x->transposed ? i : j;
+  return ((const float *)x->runs[at / x->run * count + row])[at % x->run];
 }
 
 #if LANES == 16
@@ -84,24 +32,123 @@ typedef int indices __attribute__((vector_size(4 * LANES)));
 #endif
 
 /* Interleaving the two halves of a square, once for each bit of its size, transposes it. */
-void tg_transpose(float *out, const float *in, int rows, int columns) {
-  if (rows < LANES || columns < LANES) {
-    for (int i = 0; i < rows; i++)
-      for (int j = 0; j < columns; j++) out[j * rows + i] = in[i * columns + j];
-    return;
+INLINE void transpose(float *out, long stride, const pointer *rows, long at, long run) {
+  vector square[LANES], next[LANES];
+  for (int r = 0; r < LANES; r++) {
+    square[r] = *(const vector *)(rows[r] + 4 * at);
+    PREFETCH(rows[r] + 4 * (at + run)); /* for the next turn */
   }
-  for (long i = 0; i < rows; i += LANES)
-    for (long j = 0; j < columns; j += LANES) {
-      vector square[LANES], next[LANES];
-      for (int r = 0; r < LANES; r++) square[r] = *(const vector *)(in + (i + r) * columns + j);
 #pragma GCC unroll 4
-      for (int bit = 1; bit < LANES; bit *= 2) {
-        for (int r = 0; r < LANES / 2; r++) {
-          next[2 * r] = INTERLEAVE(square[r], square[r + LANES / 2], 0);
-          next[2 * r + 1] = INTERLEAVE(square[r], square[r + LANES / 2], LANES / 2);
-        }
-        for (int r = 0; r < LANES; r++) square[r] = next[r];
-      }
-      for (int r = 0; r < LANES; r++) *(vector *)(out + (j + r) * rows + i) = square[r];
+  for (int bit = 1; bit < LANES; bit *= 2) {
+    for (int r = 0; r < LANES / 2; r++) {
+      next[2 * r] = INTERLEAVE(square[r], square[r + LANES / 2], 0);
+      next[2 * r + 1] = INTERLEAVE(square[r], square[r + LANES / 2], LANES / 2);
     }
+    for (int r = 0; r < LANES; r++) square[r] = next[r];
+  }
+  for (int r = 0; r < LANES; r++) *(vector *)(out + r * stride) = square[r];
+}
+
+/* b as a row-major array: where it lies if it is one, and else in `spare`. */
+static const float *packed(const struct operand *b, float *spare, long k, long n) {
+  const pointer *runs = b->runs;
+  long run = b->run, gaps = b->transposed || run < n;
+  if (!gaps)
+    for (long p = 0; p < k; p++) gaps |= runs[p] - runs[0] - 4 * n * p;
+  if (!gaps) return (const float *)runs[0];
+  if (run < LANES || n < LANES) {
+    for (long i = 0; i < k * n; i++) spare[i] = element(b, k, n, i / n, i % n);
+  } else if (b->transposed) {
+    for (long band = 0; band < k; band += run, runs += n)
+      for (long j = 0; j < n; j += LANES)
+        for (long p = 0; p < run; p += LANES)
+          transpose(spare + (band + p) * n + j, n, runs + j, p, run);
+  } else {
+    for (long band = 0; band < n; band += run, runs += k)
+      for (long p = 0; p < k; p++)
+        for (long j = 0; j < run; j += LANES) {
+          *(vector *)(spare + p * n + band + j) = *(const vector *)(runs[p] + 4 * j);
+          __asm__(""); /* or this becomes a call of memcpy */
+        }
+  }
+  return spare;
+}
+
+/* Keeps rows x width vectors of c in registers for the whole of k. Unrolled, GCC spills them. */
+INLINE void block(struct ahead *ahead, float *c, const pointer *a, const int transposed, long i,
+                  const float *b, long n, long k, const int rows, const int width) {
+  vector sums[8][4];
+  const float *left[8];
+  prefetch(ahead, least(rows * width * k / 16, 16));
+  c += i * n;
+  for (int r = 0; r < rows; r++) {
+    if (!transposed) left[r] = (const float *)a[i + r];
+    for (long p = 0; !transposed && width > 1 && p < k; p += LINE / 4) PREFETCH(left[r] + k + p);
+    for (int v = 0; v < width; v++) sums[r][v] = ((vector *)(c + r * n))[v];
+  }
+  for (long p = 0; p < k; p++, b += n) {
+    vector right[4];
+    for (int v = 0; v < width; v++) right[v] = ((const vector *)b)[v];
+    for (int r = 0; r < rows; r++) {
+      float x = transposed ? ((const float *)a[p])[i + r] : left[r][p];
+      for (int v = 0; v < width; v++) sums[r][v] += x * right[v];
+    }
+  }
+  for (int r = 0; r < rows; r++)
+    for (int v = 0; v < width; v++) ((vector *)(c + r * n))[v] = sums[r][v];
+}
+
+INLINE void blocks(struct ahead *ahead, float *c, const pointer *a, const int transposed,
+                   const float *b, long m, long n, long k, const int width) {
+  for (long j = 0; j < n; j += width * LANES) {
+    long i = 0; /* a power of two is some sixes, and then fours */
+    if (width * 8 <= WIDTH * 6) /* it takes eight sums to keep two multipliers busy */
+      for (; m - i >= 8; i += 8) block(ahead, c + j, a, transposed, i, b + j, n, k, 8, width);
+    else
+      for (; m - i > 8; i += 6) block(ahead, c + j, a, transposed, i, b + j, n, k, 6, width);
+    for (; i < m; i += 4) block(ahead, c + j, a, transposed, i, b + j, n, k, 4, width);
+  }
+}
+
+/* For one band of a. */
+INLINE void multiply(struct ahead *ahead, float *c, const pointer *a, const int transposed,
+                     const float *b, long m, long n, long k) {
+  if (n >= WIDTH * LANES) blocks(ahead, c, a, transposed, b, m, n, k, WIDTH);
+  else if (n >= 2 * LANES) blocks(ahead, c, a, transposed, b, m, n, k, 2);
+  else if (k == 16) blocks(ahead, c, a, transposed, b, m, LANES, 16, 1); /* loads at known offsets */
+  else blocks(ahead, c, a, transposed, b, m, LANES, k, 1);
+}
+
+static int are_zeros(const pointer *rows, int count) {
+  pointer others = rows[0] ^ (pointer)zeros;
+  if (!others)
+    for (int i = 0; i < count; i++) others |= rows[i] ^ (pointer)zeros;
+  return !others;
+}
+
+static int are_finite(const float *x, int count) {
+  int32_t largest = 0;
+  for (int i = 0; i < count; i++) largest = greatest(largest, to_f32(x[i]) & 0x7fffffff);
+  return largest < 0x7f800000;
+}
+
+/* c += a b, where c is row-major. `spare` has room for b. */
+void tg_dot(struct ahead *ahead, float *c, const struct operand *a, const struct operand *b,
+            float *spare, int m, int n, int k) {
+  const float *right = packed(b, spare, k, n);
+  const pointer *runs = a->runs;
+  long run = a->run;
+  if (n < LANES || (a->transposed ? run : m) < 4) {
+    for (int i = 0; i < m; i++)
+      for (int p = 0; p < k; p++) {
+        float x = element(a, m, k, i, p);
+        for (int j = 0; j < n; j++) c[i * n + j] += x * right[p * n + j];
+      }
+  } else if (a->transposed) {
+    for (long i = 0; i < m; i += run, runs += k)
+      if (!(are_zeros(runs, k) && are_finite(right, k * n))) /* as a last tile's padding is */
+        multiply(ahead, c + i * n, runs, 1, right, run, n, k);
+  } else {
+    for (long p = 0; p < k; p += run, runs += m) multiply(ahead, c, runs, 0, right + p * n, m, n, run);
+  }
 }

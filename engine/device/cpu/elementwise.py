@@ -138,14 +138,19 @@ _ORDERED += ["({0} < {1}) | ({0} > {1})", "({0} == {0}) & ({1} == {1})"]
 # Each unordered predicate denies an ordered one.
 _FLOAT_PREDICATES = _ORDERED + [f"!({_ORDERED[i]})" for i in (6, 5, 4, 3, 2, 1, 7, 0)]
 
-_DIVISIONS = frozenset({"arith.divsi", "arith.remsi", "arith.divui", "arith.remui", "arith.remf"})
+_DIVISIONS = ("divsi", "remsi", "divui", "remui", "divf", "sqrt")
+
+
+def is_division(op: Op) -> bool:
+    """Whether an op runs on the divider, as square roots do too."""
+    return op.name.endswith(_DIVISIONS)
 
 
 def is_costly(op: Op) -> bool:
     """Whether a tile should be computed once and kept, not again wherever it is read."""
     if op.name.startswith("math."):
         return not op.name.startswith("math.abs")
-    return op.name in _DIVISIONS or op.name.endswith(("divf", "sqrt", "extern_elementwise"))
+    return is_division(op) or op.name.endswith(("remf", "extern_elementwise"))
 
 
 def _function(op: Op, result: str) -> str:

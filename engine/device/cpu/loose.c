@@ -13,15 +13,23 @@ static float tf32x3(float x) {
   return x != x ? x : __builtin_isinf(large) ? large : large + tf32(x - large);
 }
 
-#define LOSSY_DOT(lose)                                                                      \
-  void tg_dot_##lose(float *c, const float *a, int a_row, int a_step, const float *b, int m, \
-                     int n, int k) {                                                         \
-    float *left = obtained(malloc(sizeof(float) * (m + n) * k)), *right = left + m * k;      \
-    for (int i = 0; i < m; i++)                                                              \
-      for (int j = 0; j < k; j++) left[i * k + j] = lose(a[i * a_row + j * a_step]);         \
-    for (int i = 0; i < k * n; i++) right[i] = lose(b[i]);                                   \
-    tg_dot(c, left, k, 1, right, m, n, k);                                                   \
-    free(left);                                                                              \
+static void lossy_dot(float lose(float), struct ahead *ahead, float *c, const struct operand *a,
+                      const struct operand *b, float *spare, int m, int n, int k) {
+  pointer *rows = obtained(malloc(sizeof(pointer) * (m + k) + sizeof(float) * m * k));
+  float *left = (float *)(rows + m + k);
+  const float *right = packed(b, spare, k, n);
+  for (int i = 0; i < m; i++)
+    for (int j = 0; j < k; j++) left[i * k + j] = lose(element(a, m, k, i, j));
+  for (int i = 0; i < k * n; i++) spare[i] = lose(right[i]);
+  tg_point(rows, left, m, k), tg_point(rows + m, spare, k, n);
+  tg_dot(ahead, c, &(struct operand){rows, k}, &(struct operand){rows + m, n}, 0, m, n, k);
+  free(rows);
+}
+
+#define LOSSY_DOT(lose)                                                                             \
+  void tg_dot_##lose(struct ahead *ahead, float *c, const struct operand *a, const struct operand *b, \
+                     float *spare, int m, int n, int k) {                                           \
+    lossy_dot(lose, ahead, c, a, b, spare, m, n, k);                                                \
   }
 LOSSY_DOT(tf32)
 LOSSY_DOT(tf32x3)

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Callable
 
-from . import combine, flow, scratch
+from . import combine, dots, flow, scratch
 from .elementwise import c_string, c_type, narrow, size_of
 from .memory import Memory, stored_type
 from .prints import device_print
@@ -18,16 +18,18 @@ from .ttir import Block, Op, Value, parse
 
 _FUNCTION = """\
 struct tiles {{
+  struct ahead ahead;
   _Alignas(64) char bytes[64]; /* see INTERLEAVED */
   {fields}
 }};
 
 static const char name[] = {name};
 
-/* Returns whether the launch is to end. */
-static inline int program(const int64_t *parameters, const int32_t *grid, int64_t number,
-                          struct tiles *restrict t) {{
-  int32_t id[3] = {{number % grid[0], number / grid[0] % grid[1], number / grid[0] / grid[1]}};
+/* Returns whether the launch is to end. Inlined, it keeps no constant in a register. */
+static __attribute__((noinline)) int program(const int64_t *parameters, const int32_t *grid,
+                                             int64_t number, struct tiles *restrict t) {{
+  int64_t above = number < grid[0] ? 0 : number / grid[0]; /* most grids have one axis */
+  int32_t id[3] = {{number - above * grid[0], above % grid[1], above / grid[1]}};
 {body}
   return 0;
 }}
@@ -108,6 +110,9 @@ class Lowering:
                 f"from_f64(parameters[{i}])" if kind in ("float", "double") else f"parameters[{i}]"
             )
             self.bind(argument, narrow(argument.element, f"({kind}){cell}"))
+        self.memory.prefetches = any(
+            x.name == "tt.dot" or _is_exp(x) for x in flow.ops_in(function)
+        )
         self.body(function)
         together = "if (!first && end) tg_take_turns(name, run, parameters, grid)"
         fields, body = scratch.laid_out(self.w.lines, self.w.arrays)
@@ -185,16 +190,15 @@ class Lowering:
         self.stop_unless(self.all_true(op.operands[0]), op, what, "assert")
 
     def dot(self, op: Op) -> None:
-        combine.dot(self.w, op, "tg_dot")
+        dots.dot(self.w, op, "tg_dot")
 
     def function_of_tile(self, op: Op) -> None:
         """The runtime has an exponential of whole tiles. Any other is elementwise."""
         w, (result,), count = self.w, op.results, math.prod(op.results[0].shape)
-        is_exp = op.name == "math.exp" or op.attribute("symbol") == "__nv_expf"
-        if not (is_exp and result.element == "f32" and count >= 64):
+        if not _is_exp(op):
             return w.define(op)
-        tile = w.kept[result] = w.copy(op.operands[0])
-        w.line(f"tg_exp_in_place({tile.name}, {count});")
+        tile = w.kept[result] = w.copy_beside_last(op.operands[0])
+        w.line(f"tg_exp_in_place(&t->ahead, {tile.name}, {count});")
 
     def bind(self, scalar: Value, expression: str) -> None:
         self.w.kept[scalar] = Array(self.w.variable(c_type(scalar.element), expression), ())
@@ -281,6 +285,12 @@ class Lowering:
                     [a for a in arrays if isinstance(a, Array)], [passed.pop(0) for _ in arrays]
                 )
                 w.line(f"goto {label};")
+
+
+def _is_exp(op: Op) -> bool:
+    """Whether an op is an exponential that exp.c can take."""
+    named = op.name == "math.exp" or op.attribute("symbol") == "__nv_expf"
+    return named and op.results[0].element == "f32" and math.prod(op.results[0].shape) >= 64
 
 
 def _uniform_increment(argument: Value, yielded: Value) -> Value | None:

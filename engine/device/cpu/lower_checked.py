@@ -3,7 +3,7 @@
 import math
 
 from .. import hints
-from . import combine, flow
+from . import dots, flow
 from .elementwise import c_string, narrow, size_of
 from .lower import Lowering
 from .memory import Memory, mask_of, stored_type
@@ -138,7 +138,7 @@ class CheckedLowering(Lowering):
 
     def dot(self, op: Op) -> None:
         lossy = op.operands[0].element == "f32" and _DOTS.get(op.attribute("inputPrecision"))
-        combine.dot(self.w, op, lossy or "tg_dot")
+        dots.dot(self.w, op, lossy or "tg_dot")
 
     def stop_unless(self, holds: str, op: Op, what: str, check: str) -> None:
         excused = f"{holds} || tg_waived({check.upper()})"

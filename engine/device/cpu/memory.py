@@ -4,20 +4,22 @@ Where a tile of pointers has contiguous runs and its mask is an interval of each
 a whole, in vectors. Any other access goes element by element.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from . import flow
-from .borrowing import can_borrow
+from .borrowing import is_only_multiplied, last_of_rows
 from .elementwise import bits, c_type, narrow, size_of, unsupported
 from .runs import Runs
-from .tiles import REARRANGING, Array, Borrowed, Index, Writer, with_axis
+from .tiles import REARRANGING, Array, Banded, Borrowed, Index, Writer, with_axis
 from .ttir import Op, Value
 
 _SHORTEST_BORROWED = 16  # a shorter row is copied as fast as it is pointed at
 _PIECE = 128
+_LEAST_PREFETCHED = 1024  # elements of a tile
 
 # For a < b, a <= b, a > b and a >= b where a counts up: the bound, and what to add to b - a.
 _BOUNDS = {2: ("end", 0), 3: ("end", 1), 4: ("first", 1), 5: ("first", 0)}
@@ -51,6 +53,11 @@ def stored_type(op: Op) -> str:
     return "i64" if c_type(kind) == "pointer" else kind
 
 
+def _is_plain(other: Value | None) -> bool:
+    """Whether a load's masked lanes all get one value."""
+    return other is None or bool(other.op and other.op.name in ("arith.constant", "tt.splat"))
+
+
 def _terms(mask: Value | None) -> list[Value]:
     """The conditions that a mask is the conjunction of, each in the shape of the mask."""
     if mask is None:
@@ -79,54 +86,88 @@ class Memory:
 
     def __init__(self, writer: Writer, runs: Runs) -> None:
         self.writer, self.runs = writer, runs
+        self.prefetches = False  # whether the kernel calls a routine that does
+        self._streams = itertools.count()
 
     def load(self, op: Op) -> None:
         w, pointers, (result,) = self.writer, op.operands[0], op.results
         mask, other, kind = mask_of(op), next(iter(op.operands[2:]), None), stored_type(op)
         volatile = "volatile " * flow.is_polled(op)
         runs = None if volatile else self._runs(pointers, mask, other)
-        if runs and self._is_borrowed(op, *runs):
-            return self._borrow(op)
+        if runs:
+            self._expect(op)
+        if runs and result.element == "f32" and runs[1] >= _SHORTEST_BORROWED and _is_plain(other):
+            if is_only_multiplied(op):
+                return self._borrow_bands(op, *runs)
+            whole_rows = runs == (len(result.shape) - 1, result.shape[-1])
+            last = whole_rows and last_of_rows(op, self.runs)
+            if last and not self.runs.dividends(op.operands[:2], *runs):
+                return self._borrow_rows(op, last.name == "tt.store")
         out = w.kept[result] = w.array(result.shape, result.element, runs and runs[0])
 
         def by_runs(axis: int, run: int) -> None:
-            with self._each_run(pointers, mask, axis, run) as (index, address, first, end):
+            with self._each_run(op, axis, run) as (index, address, first, end):
                 fill = w.element(other, index) if other else "0"
                 w.line(f"load_{kind}(&{out.at(index)}, {address}, {run}, {first}, {end}, {fill});")
 
-        def by_elements() -> None:
-            with w.loops(result.shape) as index:
-                value = f"from_{kind}(*({volatile}bits_{kind} *){w.element(pointers, index)})"
-                if mask:
-                    fill = w.element(other, index) if other else "0"
-                    value = f"{w.element(mask, index)} ? {value} : {fill}"
-                w.line(f"{out.at(index)} = {value};")
+        self._choose(op, runs, by_runs, lambda: self._gather(op, out.at, volatile))
 
-        self._choose(op, runs, by_runs, by_elements)
+    def _gather(self, load: Op, place: Callable[[Index], str], volatile: str = "") -> None:
+        w, (pointers, *masking), kind = self.writer, load.operands, stored_type(load)
+        with w.loops(pointers.shape) as index:
+            value = f"from_{kind}(*({volatile}bits_{kind} *){w.element(pointers, index)})"
+            if masking:
+                fill = w.element(masking[1], index) if masking[1:] else "0"
+                value = f"{w.element(masking[0], index)} ? {value} : {fill}"
+            w.line(f"{place(index)} = {value};")
 
-    def _is_borrowed(self, load: Op, axis: int, run: int) -> bool:
-        (result,), others = load.results, load.operands[2:]
-        return (
-            result.element == "f32"
-            and (axis, run) == (len(result.shape) - 1, result.shape[-1])
-            and run >= _SHORTEST_BORROWED
-            and all(x.op and x.op.name in ("arith.constant", "tt.splat") for x in others)
-            and not self.runs.dividends(load.operands[:2], axis, run)
-            and can_borrow(load, self.runs)
-        )
+    def _expect(self, access: Op) -> None:
+        """Tells the prefetcher of ahead.c where a tile begins and ends."""
+        w, pointers, size = self.writer, access.operands[0], size_of(stored_type(access))
+        if self.prefetches and (count := math.prod(pointers.shape)) >= _LEAST_PREFETCHED:
+            stream = f"&t->ahead, {next(self._streams)} % STREAMS"
+            with w.scope(""):
+                low = w.element(pointers, ("0",) * len(pointers.shape))
+                last = w.element(pointers, tuple(str(n - 1) for n in pointers.shape))
+                w.line(f"tg_expect({stream}, {low}, {last} + {size}, {count * size});")
 
-    def _borrow(self, load: Op) -> None:
-        w, (result,), shape = self.writer, load.results, load.results[0].shape
-        tables = [w.array((*shape[:-1], 1), element) for element in ("*f32", "i32", "i32")]
-        with w.loops((*shape[:-1], 1)) as index:
-            extent = self._extent(load.operands[0], mask_of(load), index, len(shape) - 1, shape[-1])
-            for table, value in zip(tables, extent, strict=True):
-                w.line(f"{table.at(index)} = {value};")
-        (rows, first, end), own = tables, w.array(shape, "f32")
-        tile = w.kept[result] = Borrowed(rows.name, rows.strides, own.name, shape, w.name("span"))
+    def _borrowing(self, load: Op, rows: str, own: str, run: int, *interval: Array) -> None:
+        """Calls `borrow` for the runs whose intervals are in these tables."""
+        w, shape, (first, end) = self.writer, load.results[0].shape, interval
         fill = w.element(load.operands[2], ("0",) * len(shape)) if load.operands[2:] else "0"
-        mask = f"{first.name}, {end.name}, {fill}"
-        w.line(f"struct span {tile.span} = tg_borrow({tile.arguments}, {mask});")
+        count = math.prod(shape) // run
+        w.line(f"borrow({rows}, {own}, {count}, {run}, {first.name}, {end.name}, {fill});")
+
+    def _borrow_rows(self, load: Op, is_stored: bool) -> None:
+        w, (result,), shape = self.writer, load.results, load.results[0].shape
+        rows, first, end = self._tables(load, len(shape) - 1, shape[-1])
+        own, span = w.array(shape, "f32").name, w.name("span")
+        w.kept[result] = Borrowed(rows.name, rows.strides[1:], own, shape, span)
+        if is_stored:
+            size = f"{math.prod(shape[:-1])}, {shape[-1]}"
+            w.line(f"struct span {span} = span_of({rows.name}, {size}, {end.name});")
+        self._borrowing(load, rows.name, own, shape[-1], first, end)
+
+    def _borrow_bands(self, load: Op, axis: int, run: int) -> None:
+        w, (result,), shape = self.writer, load.results, load.results[0].shape
+        runs, first, end = self._tables(load, axis, run)
+        count, own = shape[1 - axis], w.array(shape, "f32").name
+        w.kept[result] = Banded(runs.name, (2, 1) if axis else (1, 2), own, run)
+
+        def place(index: Index) -> str:
+            along, row = index[axis], index[1 - axis]
+            return f"{own}[({along} / {run} * {count} + {row}) * {run} + {along} % {run}]"
+
+        def by_elements() -> None:
+            self._gather(load, place)
+            w.line(f"tg_point({runs.name}, {own}, {math.prod(shape) // run}, {run});")
+
+        self._choose(
+            load,
+            (axis, run),
+            lambda *_: self._borrowing(load, runs.name, own, run, first, end),
+            by_elements,
+        )
 
     def store(self, op: Op) -> None:
         w, (pointers, value, *_) = self.writer, op.operands
@@ -137,7 +178,8 @@ class Memory:
         def by_runs(axis: int, run: int) -> None:
             size = min(run, _PIECE)
             row = w.array((size,), value.element)
-            with self._each_run(pointers, mask, axis, run) as (index, address, first, end):
+            self._expect(op)
+            with self._each_run(op, axis, run) as (index, address, first, end):
                 for x in borrowed:
                     beyond = f"{address} + {run * size_of(kind)}"
                     overlaps = f"{address} < {x.span}.high && {beyond} > {x.span}.low"
@@ -243,33 +285,40 @@ class Memory:
             return right, left, _MIRRORED[predicate]
         return None
 
-    @contextmanager
-    def _each_run(
-        self, pointers: Value, mask: Value | None, axis: int, run: int
-    ) -> Iterator[tuple[Index, str, str, str]]:
-        """Yields a run's first index, its address, and the interval that the mask lets through."""
-        w, shape = self.writer, pointers.shape
-        others = tuple(1 if a == axis else n for a, n in enumerate(shape))
-        if math.prod(others) < 8:
-            with w.loops(others, independent=False) as outer, w.loop(shape[axis], run) as start:
-                index = with_axis(outer, axis, start)
-                yield index, *self._extent(pointers, mask, index, axis, run)
-            return
-        # Many short runs: finding them is most of the work, and vectorises in a loop of its own.
-        tables = [w.array(others, element) for element in (pointers.element, "i32", "i32")]
-        with w.loop(shape[axis], run) as start:
-            with w.loops(others) as outer:
-                extent = self._extent(pointers, mask, with_axis(outer, axis, start), axis, run)
-                for table, value in zip(tables, extent, strict=True):
-                    w.line(f"{table.at(outer)} = {value};")
-            with w.loops(others, independent=False) as outer:
-                address, first, end = (table.at(outer) for table in tables)
-                yield with_axis(outer, axis, start), address, first, end
+    def _tables(self, access: Op, axis: int, run: int) -> list[Array]:
+        """Every run's address, first and end, by its number along the axis and then its index."""
+        w, shape = self.writer, access.operands[0].shape
+        others, bands = (
+            tuple(1 if a == axis else n for a, n in enumerate(shape)),
+            shape[axis] // run,
+        )
+        kinds = access.operands[0].element, "i32", "i32"
+        tables = [w.array((bands, *others), kind) for kind in kinds]
+        with w.loop(bands) as band, w.loops(others) as outer:
+            start = with_axis(outer, axis, "0" if bands == 1 else f"({band} * {run})")
+            for table, value in zip(tables, self._extent(access, start, axis, run), strict=True):
+                w.line(f"{table.at((band, *outer))} = {value};")
+        return tables
 
-    def _extent(
-        self, pointers: Value, mask: Value | None, index: Index, axis: int, run: int
-    ) -> tuple[str, str, str]:
-        w = self.writer
+    @contextmanager
+    def _each_run(self, access: Op, axis: int, run: int) -> Iterator[tuple[Index, str, str, str]]:
+        """Yields a run's first index, its address, and the interval that the mask lets through."""
+        w, shape = self.writer, access.operands[0].shape
+        others, bands = (
+            tuple(1 if a == axis else n for a, n in enumerate(shape)),
+            shape[axis] // run,
+        )
+        # With many runs, finding them is most of the work, and vectorises in a loop of its own.
+        tables = self._tables(access, axis, run) if math.prod(others) >= 8 else []
+        with w.loops(others, independent=False) as outer, w.loop(bands) as band:
+            index = with_axis(outer, axis, "0" if bands == 1 else f"({band} * {run})")
+            extent = [x.at((band, *outer)) for x in tables] or self._extent(
+                access, index, axis, run
+            )
+            yield index, extent[0], extent[1], extent[2]
+
+    def _extent(self, access: Op, index: Index, axis: int, run: int) -> tuple[str, str, str]:
+        w, pointers, mask = self.writer, access.operands[0], mask_of(access)
         limits = {"first": w.variable("int32_t", "0"), "end": w.variable("int32_t", str(run))}
         for term in _terms(mask):
             bound = self._bound(term, axis, run)

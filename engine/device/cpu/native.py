@@ -14,8 +14,8 @@ from .elementwise import LoweringError
 from .faults import program_name, quoted
 from .lower import Lowering
 
-_RUNTIME_FILES: tuple[str, ...] = ("stop.c", "pool.c", "turns.c", "dot.c", "exp.c", "rows.c")
-_RUNTIME_FILES += ("loose.c", "races.c", "check.c")
+_RUNTIME_FILES: tuple[str, ...] = ("stop.c", "pool.c", "turns.c", "ahead.c", "rows.c")
+_RUNTIME_FILES += ("dot.c", "exp.c", "loose.c", "races.c", "check.c")
 
 _lock = threading.RLock()
 _runtime: ctypes.CDLL | None = None

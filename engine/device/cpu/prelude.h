@@ -20,6 +20,15 @@ typedef int64_t pointer; /* arithmetic on real pointers does not always vectoris
 
 #define INLINE static inline __attribute__((always_inline))
 
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
 /* VECTOR is for a short body, which is worth unrolling. A long chain of operations waits on itself
  * unless several vectors go through it side by side. clang arranges that unasked, and GCC takes four
  * at a time if the loop also has an operation on bytes. */
@@ -39,23 +48,59 @@ typedef void programs(const int64_t *parameters, const int32_t *grid, int64_t fi
 
 int dprintf(int file, const char *format, ...);
 
-/* From pool.c, stop.c, turns.c and dot.c. */
+/* From pool.c, stop.c and turns.c. */
 int tg_stop(const char *kernel, const int32_t *grid, int64_t program, const char *source,
             const char *what);
 int tg_poll(void), tg_wait(const char *source, int changed, int may_end);
 void tg_take_turns(const char *name, programs *run, const int64_t *parameters, const int32_t *grid);
 void *tg_scratch(uint64_t bytes);
-void tg_transpose(float *out, const float *in, int rows, int columns);
-void tg_dot(float *c, const float *a, int a_row, int a_step, const float *b, int m, int n, int k);
 
-/* From rows.c and exp.c. */
+/* From ahead.c. */
+#define STREAMS 8
+struct ahead {
+  pointer at[STREAMS], end[STREAMS];
+  uint8_t pending; /* a bit for each stream */
+};
+void tg_expect(struct ahead *ahead, int stream, pointer low, pointer high, int bytes);
+
+/* From rows.c. */
 struct span {
   pointer low, high;
 };
-struct span tg_borrow(pointer *rows, float *own, int count, int n, const int32_t *first,
-                      const int32_t *end, float other);
+void tg_borrow(pointer *rows, float *own, int count, int n, const int32_t *first, const int32_t *end,
+               float other);
 struct span tg_own(pointer *rows, float *own, int count, int n);
-void tg_exp_in_place(float *tile, int count);
+void tg_point(pointer *rows, const float *first, int count, int stride);
+
+/* From dot.c and exp.c. An operand is cut into bands of `run` columns, and `runs` has the addresses
+ * of a band's rows, one band after the other. If it is `transposed`, swap rows and columns in that. */
+struct operand {
+  const pointer *runs;
+  int run, transposed;
+};
+typedef void product(struct ahead *ahead, float *c, const struct operand *a, const struct operand *b,
+                     float *spare, int m, int n, int k);
+product tg_dot;
+void tg_exp_in_place(struct ahead *ahead, float *tile, int count);
+
+/* A few rows are looked at here, which is quicker than a call. */
+INLINE void borrow(pointer *rows, float *own, int count, int n, const int32_t *first,
+                   const int32_t *end, float other) {
+  int32_t cut = count > 4;
+  for (int i = 0; count <= 4 && i < count; i++) cut |= end[i] - first[i] < n;
+  if (cut) tg_borrow(rows, own, count, n, first, end, other);
+}
+
+/* Where the rows lie that reach to their end, which are all that may be borrowed. */
+INLINE struct span span_of(const pointer *rows, int count, int n, const int32_t *end) {
+  pointer low = __INT64_MAX__, high = 0;
+  for (int i = 0; i < count; i++) {
+    pointer whole = -(pointer)(end[i] >= n), from = (rows[i] & whole) | (__INT64_MAX__ & ~whole);
+    low = from < low ? from : low;
+    high = (rows[i] & whole) > high ? rows[i] & whole : high;
+  }
+  return (struct span){low, high + 4 * n};
+}
 
 INLINE int32_t least(int32_t a, int32_t b) { return a < b ? a : b; }
 INLINE int32_t greatest(int32_t a, int32_t b) { return a > b ? a : b; }
@@ -187,8 +232,6 @@ RUNS(bf16, float)
 RUNS(f64, double)
 
 #ifdef __AVX512F__
-typedef float sixteen __attribute__((vector_size(64), aligned(4), may_alias));
-
 /* Of the 16 lanes from `at` on, those within [first, end). */
 INLINE uint16_t lanes(int32_t at, int32_t first, int32_t end) {
   return 0xffff << least(greatest(first - at, 0), 16) & ~(0xffff << least(greatest(end - at, 0), 16));
@@ -202,15 +245,16 @@ INLINE void load_f32(float *restrict out, pointer address, int n, int32_t first,
   }
   for (int32_t at = 0; at < n; at += 16) {
     uint16_t inside = lanes(at, first, end);
-    sixteen x = __builtin_ia32_loadups512_mask((float *)address + at, other - (sixteen){}, inside);
-    __builtin_memcpy(out + at, &x, 4 * least(n, 16));
+    vector x = __builtin_ia32_loadups512_mask((float *)address + at, other - (vector){}, inside);
+    if (n < 16) __builtin_memcpy(out, &x, 4 * n);
+    else *(vector *)(out + at) = x;
   }
 }
 
 INLINE void store_f32(pointer address, const float *restrict in, int n, int32_t first, int32_t end) {
   for (int32_t at = 0; at < end; at += 16) {
     uint16_t inside = lanes(at, first, end);
-    sixteen x = __builtin_ia32_loadups512_mask(in + at, (sixteen){}, inside);
+    vector x = __builtin_ia32_loadups512_mask(in + at, (vector){}, inside);
     __builtin_ia32_storeups512_mask((float *)address + at, x, inside);
   }
 }

@@ -98,6 +98,17 @@ class Borrowed(Array):
         return f"{self.name}, {self.own}, {math.prod(self.shape[:-1])}, {self.shape[-1]}"
 
 
+@dataclass(frozen=True, eq=False)
+class Banded(Array):
+    """A loaded tile that only dots read, as a table of its runs' addresses. See `struct operand`.
+
+    Its strides only tell the axis of the runs.
+    """
+
+    own: str
+    run: int
+
+
 @dataclass(frozen=True)
 class Shifted:
     """A loop-carried tile that is its first value plus one scalar, held in `amount`."""
@@ -137,6 +148,8 @@ class Writer:
         self._numbers = itertools.count()
         self._chains: dict[str, int] = {}  # the operations on floats that lead to each variable
         self._longest_chain = 0
+        self._last_copies: list[tuple[Value, Array]] = []
+        self._last_loop = range(0)  # their lines
 
     def line(self, text: str) -> None:
         self.lines.append("  " * len(self._scopes) + text)
@@ -216,6 +229,26 @@ class Writer:
         """The value in a new row-major array."""
         return self.fill(self.array(value.shape, value.element), value)
 
+    def copy_beside_last(self, value: Value) -> Array:
+        """`copy`, in the loop just written if it can be, where a division overlaps other work."""
+        copies, lines = self._last_copies, self._last_loop
+        moved = {array for array, is_moved in self.arrays_read(value) if is_moved}
+        if lines.stop != len(self.lines) or any(
+            x.shape != value.shape or array in moved for x, array in copies
+        ):
+            copies, lines = [], range(len(self.lines), 0)
+        del self.lines[lines.start :]
+        for x, _ in copies:
+            del self.kept[x]
+        new = self.array(value.shape, value.element)
+        with self.loops(value.shape) as index:
+            for x, array in (*copies, (value, new)):
+                self.line(f"{array.at(index)} = {self.element(x, index)};")
+        self.kept.update(copies)
+        self._last_copies = [*copies, (value, new)]
+        self._last_loop = range(lines.start, len(self.lines))
+        return new
+
     def define(self, op: Op) -> None:
         """Notes a pure op. Scalars and costly tiles are computed now, the rest when read."""
         computes = op.name not in INDEXING | _SOURCES
@@ -226,6 +259,8 @@ class Writer:
             self._scopes[-1].pop((result, ()), None)
             if not result.shape:
                 self.kept[result] = Array(self.element(result, ()), ())
+            elif elementwise.is_division(op) and not _is_hypercube(result.shape):
+                self.kept[result] = self.copy_beside_last(result)
             elif elementwise.is_costly(op) or (
                 # Each step of a sort would otherwise repeat all the steps before it.
                 computes and _is_hypercube(result.shape) and len(result.users) > 1
