@@ -48,7 +48,7 @@ def _mean_seconds(f: Callable[[], Any], calls: int, wait: Callable[[], None]) ->
 
 
 def _settle(f: Callable[[], Any], most_calls: int) -> None:
-    """Calls `f` until the caches are its own, and the last contestant's threads have gone to sleep."""
+    """Calls `f` until the caches are its own, and the last contestant's threads are asleep."""
     end = time.perf_counter() + _SPINNING_SECONDS
     for _ in range(most_calls):
         f()
