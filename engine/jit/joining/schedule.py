@@ -13,7 +13,7 @@ from .rules import LAUNCH_BYTES, Rules, alone, in_turn
 # These bound how far a launch moves from its place, and so from what the cache holds.
 _LOOKAHEAD = 16  # launches
 _REACH = 2  # groups
-_FEW_BYTES = 128 << 10  # a peak below this is not worth a launch to lower
+_FEW_BYTES = 1 << 20  # a peak below this is not worth a launch to lower
 
 
 class _Schedule:
