@@ -61,12 +61,12 @@ class profile:
         for launch in launches:
             times.setdefault((launch.kernel, launch.op), []).append(launch.seconds)
         total = sum(launch.seconds for launch in launches)
-        row = "{:<26}{:<24}{:>9}{:>11}{:>11}{:>8}".format
-        rows = [row("kernel", "op", "launches", "total ms", "mean µs", "share")]
+        row = "{:<26}{:>9}{:>11}{:>11}{:>8}  {}".format  # a joined launch has many ops
+        rows = [row("kernel", "launches", "total ms", "mean µs", "share", "op")]
         for (kernel, op), each in sorted(times.items(), key=lambda item: -sum(item[1])):
             spent, share = sum(each), f"{sum(each) / (total or 1):.1%}"
             mean = f"{spent / len(each) * 1e6:.1f}"
-            rows.append(row(kernel, op, len(each), f"{spent * 1e3:.3f}", mean, share))
+            rows.append(row(kernel, len(each), f"{spent * 1e3:.3f}", mean, share, op))
         devices = ", ".join(dict.fromkeys(launch.device for launch in launches)) or "no device"
         return "\n".join([*rows, f"{len(launches)} launches in {total * 1e3:.3f} ms on {devices}"])
 

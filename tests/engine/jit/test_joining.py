@@ -24,6 +24,7 @@ from tilegrad.jit import trace
 from tilegrad.kernels.dtypes import float32
 from tilegrad.kernels.layout import Layout
 from tilegrad.kernels.plan import Buffer, Launch
+from tilegrad.kernels.target import cdiv
 from tilegrad.testing import KernelFault, checked
 
 from ...devices import Planning, bodies, default_device, planning_for, static_step
@@ -144,7 +145,7 @@ TINY = (Dense, [3, 9, 2], "tanh", False), "sgd", 7
 def test_any_small_dense_network_takes_few_launches(network, optimizer, batch_size):
     launches = planned(network, optimizer, batch_size, opt_level=1)
     assert len(launches) <= 2 * len(network[1])
-    assert len(launches) < len(bodies(launches))
+    assert len(launches) <= max(cdiv(len(bodies(launches)), 2), 4)  # a lone wide layer takes four
 
 
 def test_drawn_networks_train_as_in_eager_code(pytestconfig):
@@ -196,6 +197,8 @@ def test_a_profile_and_a_fault_name_the_ops_inside():
         (launch,) = profile.launches
         assert launch.kernel == "joined"
         assert {"Linear+tanh", "CrossEntropy", "Update"} <= set(launch.op.split(", "))
+        heading, row, _ = str(profile).splitlines()
+        assert row[heading.index("op") :] == launch.op
         with pytest.raises(IndexError, match="cross_entropy"):
             step(x, labels + 5).item()
 
