@@ -38,6 +38,12 @@ class Graph:
     kept: frozenset[int]  # the slots that matter afterwards: results, state and fault flags
     exact: bool = True  # whether every bit must stay as eager ops give it
     eager_bytes: int = 0  # the least memory in which those ops would run one by one
+    frozen: bool = False  # whether its kernels are compiled for their very sizes and strides
+
+    @property
+    def joins(self) -> bool:
+        """A join is a kernel of its own, so it is for traces that pay for such compiles anyway."""
+        return self.frozen or not self.exact
 
     def with_nodes(self, nodes: list[Node]) -> Graph:
         return replace(self, nodes=nodes)

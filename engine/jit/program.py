@@ -15,7 +15,7 @@ from ...kernels.bodies import TICKETS
 from ...kernels.layout import VECTOR_BYTES
 from ...kernels.plan import Buffer, Choice, Launch, Plan
 from ...kernels.pointwise import Chain, Product, Reader, plan_chain
-from ..device.base import Device, KernelFault, Run, Storage, open_scopes
+from ..device.base import KernelFault, Run, Storage, open_scopes
 from ..dispatch import load_each, run_timed
 from ..observers import observers
 from .arena import Arena, Lifetimes, packed
@@ -41,8 +41,8 @@ class Interface(NamedTuple):
     faults: list[int]
 
 
-def lowered(graph: Graph, interface: Interface) -> tuple[list[Launch], dict[int, Buffer]]:
-    """Plans what fusion or tuning has changed. Returns the launches, and all that they allocate."""
+def lowered(graph: Graph, interface: Interface) -> tuple[list[Launch], Graph]:
+    """Plans what fusion or tuning has changed. The graph gains what the launches allocate."""
     launches, made = [], dict(graph.made)
     free = 1 + max((*made, *(x.slot for x in (*interface.windows, *interface.fixed))), default=0)
     for node in graph.nodes:
@@ -59,26 +59,22 @@ def lowered(graph: Graph, interface: Interface) -> tuple[list[Launch], dict[int,
             plan.launches.append(work)
         made.update((x.slot, x) for x in plan.allocations)
         free += len(plan.allocations)
-        launches += [replace(renamed(x, slots), op=node.name) for x in plan.launches]
-    return launches, made
+        launches += [
+            replace(x, op=node.name, frozen=graph.frozen)
+            for x in renamed(tuple(plan.launches), slots)
+        ]
+    return launches, replace(graph, made=made)
 
 
 class Program:
-    """Its plan's slots are the windows, the fixed ones, any tickets, the results and the rest.
+    """Its plan's slots are the windows, the fixed ones, any tickets, the results and the rest."""
 
-    If `frozen`, its kernels are compiled for their very sizes and strides. Then, and at
-    `opt_level=1`, its launches are joined, which also takes kernels of its own.
-    """
-
-    def __init__(
-        self, graph: Graph, interface: Interface, device: Device, arena: Arena, frozen: bool = False
-    ) -> None:
-        self.device, self.interface, self._arena = device, interface, arena
+    def __init__(self, graph: Graph, interface: Interface, arena: Arena) -> None:
+        self.device = device = arena.storage.device
+        self.interface, self._arena = interface, arena
         inputs = [*interface.windows, *interface.fixed]
-        launches, made = lowered(graph, interface)
-        launches = [replace(x, frozen=frozen) for x in launches]
-        graph = replace(graph, made=made)
-        if frozen or not graph.exact:
+        launches, graph = lowered(graph, interface)
+        if graph.joins:
             launches = joined(launches, graph, device)
         self._tickets: Storage | None = None
         if tickets := [x for launch in launches for x in launch.buffers if x.slot == TICKETS.slot]:
@@ -88,10 +84,7 @@ class Program:
         steps = [x.slots for y in launches for x in (y.grid[0] == 1 and y.members) or [y]]
         self._offsets, self.arena_bytes = packed(Lifetimes(steps, graph.temporaries()))
 
-        own = [
-            *interface.results,
-            *(made[slot] for slot in (*self._offsets, *interface.faults[:1])),
-        ]
+        own = interface.results + [graph.made[x] for x in (*self._offsets, *interface.faults[:1])]
         slots = {x.slot: i for i, x in enumerate([*inputs, *own])}
         assert len(slots) == len(inputs) + len(own), "two buffers have one slot"
         slots |= dict.fromkeys(interface.faults, len(slots) - 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from ..device.base import Device, Storage, open_scopes
@@ -15,10 +16,9 @@ from ..ops.copies import Cast
 from ..ops.launch import UserKernel
 from ..tensor import Tensor
 from .arena import Arena
-from .graph import Graph
 from .interrupts import held, uninterrupted
 from .passes import optimized
-from .program import Interface, Program, Window, lowered
+from .program import Program, Window, lowered
 from .segment import Segment, Structure, graph_of
 from .tuning.tuner import Tuner
 
@@ -56,43 +56,32 @@ class Programs:
         self._known: dict[Any, Program] = {}  # by structure, with the latest used last
         self._latest: tuple[Structure, Program] | None = None
 
-    def get(self, structure: Structure, device: Device) -> Program:
+    def get(self, structure: Structure, device: Device, tuner: Tuner | None = None) -> Program:
         if self._latest and self._latest[0] == structure:  # which costs less than hashing it
             return self._latest[1]
         key = tuple(map(tuple, structure))
-        program = self._known.pop(key, None) or self._build(structure, device)
+        program = self._known.pop(key, None) or self._build(structure, device, tuner)
         self._known[key], self._latest = program, (structure, program)
         return program
 
-    def _build(self, structure: Structure, device: Device) -> Program:
+    def _build(self, structure: Structure, device: Device, tuner: Tuner | None) -> Program:
+        """A tuner picks the tiles first, and then among the joins that those allow."""
         if device not in self.arenas:
             self.arenas[device] = Arena(device)
-        graph, interface = self._graph(structure, device)
-        return Program(graph, interface, device, self.arenas[device], self._frozen(device))
-
-    def _graph(self, structure: Structure, device: Device) -> tuple[Graph, Interface]:
+        # The CPU's build would be the same, so it would pay for more compiles with no gain.
+        frozen = self.freezes and device.target.is_gpu
         graph, interface = graph_of(structure, device)
-        return optimized(graph, self.opt_level), interface
+        graph = replace(optimized(graph, self.opt_level), frozen=frozen)
 
-    def _frozen(self, device: Device) -> bool:
-        """The CPU's build would be the same, so it would pay for more compiles with no gain."""
-        return self.freezes and device.target.is_gpu
+        def built() -> Program:
+            return Program(replace(graph, target=device.target), interface, self.arenas[device])
 
-    def tune(self, structure: Structure, device: Device) -> None:
-        """Tunes a new program's tiles, and then the joins that those tiles allow."""
-        if not self.tuner or (self._latest and self._latest[0] == structure):
-            return
-        key, frozen = tuple(map(tuple, structure)), self._frozen(device)
-        if key in self._known:
-            return
-        launches, _ = lowered(*self._graph(structure, device))
-        share = _SHARE_OF_TILES if frozen or self.opt_level else 1
-        self.tuner.tune(device, [c for x in launches for c in x.choices], frozen, share)
-        program = self.get(structure, device)
-        self.tuner.tune(device, program.plan.choices, frozen)
-        if program.is_outdated():
-            del self._known[key]
-            self._latest = None
+        if not tuner:
+            return built()
+        tiles = [choice for x in lowered(graph, interface)[0] for choice in x.choices]
+        tuner.tune(device, tiles, frozen, _SHARE_OF_TILES if graph.joins else 1)
+        tuner.tune(device, (program := built()).plan.choices, frozen)
+        return built() if program.is_outdated() else program
 
     def trim(self, just_used: int) -> None:
         """A call that is cut into many segments keeps them all, or it would compile every time."""
@@ -143,7 +132,7 @@ class Tracer:
                 closed = segment.close()
                 try:
                     if self.programs.tuner:
-                        self.programs.tune(closed[0], segment.device)
+                        self.programs.get(closed[0], segment.device, self.programs.tuner)
                 finally:  # Ctrl-C ends the search, and not the step
                     uninterrupted(self._run, segment.device, is_last, *closed)
             elif is_last:
