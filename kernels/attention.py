@@ -15,11 +15,11 @@ from triton.language.extra import libdevice
 from . import scalar
 from .dropout import keeps_weight
 from .dtypes import float32
-from .layout import Ints, merge_axes
-from .plan import Buffer, Choice, Multiple, Plan, hint_strides, vector_width, writes
+from .layout import Ints
+from .plan import Buffer, Choice, Multiple, Plan, buffers_in, hint_strides, vector_width, writes
 from .target import cdiv, fit
 from .tiles import at_least_one, block, offset, unravel
-from .tiling import dot_precision
+from .tiling import dot_precision, merge_batches
 
 LARGEST_HEAD = 128
 
@@ -265,11 +265,7 @@ _BACKWARD_BLOCKS = {
 
 def _candidates(default: Blocks, on_gpu: bool) -> list[Blocks]:
     own, other, warps, stages = default
-    found = [
-        default,
-        default._replace(other=2 * other),
-        default._replace(other=max(other // 2, 16)),
-    ]
+    found = [default._replace(other=x) for x in (other, 2 * other, max(other // 2, 16))]
     for rows in (2 * own, max(own // 2, 16)):
         found.append(Blocks(rows, other, max(1, warps * rows // own) if on_gpu else warps, stages))
     found.append(default._replace(stages=3 - stages) if on_gpu else Blocks(2 * own, 2 * other))
@@ -282,13 +278,13 @@ def _launch(
     given = {name: x for name, x in operands.items() if x}
     q, v = given["q"], given["v"]
     batch, queries, keys = q.shape[:-2], q.shape[-2], v.shape[-2]
-    batch_sizes, strides = merge_axes(batch, [x.strides for x in given.values()], range(len(batch)))
+    batch_sizes, strides = merge_batches(*given.values())
     args |= operands
-    for (name, x), outer in zip(given.items(), strides, strict=True):
+    for (name, x), steps in zip(given.items(), strides, strict=True):
         rows, columns = x.shape[-2:]
         width = vector_width(x.dtype, columns)
         # Triton 3.6 loses the constants of an inner tuple unless it comes last.
-        args[name] = x, rows, Multiple(columns, width), hint_strides(outer + x.strides[-2:], width)
+        args[name] = x, rows, Multiple(columns, width), hint_strides(steps, width)
 
     head = fit(max(q.shape[-1], v.shape[-1]), (32, 64, LARGEST_HEAD))
     precision, on_gpu = dot_precision(plan.target, q.dtype, tf32), plan.target.is_gpu
@@ -310,11 +306,7 @@ def _launch(
     kind = precision if precision.startswith("tf32") else q.dtype.name
     name = f"{kernel.__name__} {kind} {math.prod(batch)}x{queries}x{keys}x{head}"
     name += "".join(f", {x.lower()}" for x in ("CAUSAL", "mask", "dropout") if args[x])
-    outputs = (
-        (given["out"], args["statistics"])
-        if forward
-        else tuple(given[x] for x in ("dq", "dk", "dv"))
-    )
+    outputs = tuple(buffers_in(x for name, x in args.items() if name in kernel.writes))
     plan.choose(Choice(name, _candidates(default, on_gpu), fill, outputs, q.dtype))
 
 

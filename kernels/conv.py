@@ -6,7 +6,6 @@ The product has a row for each output pixel, a column for each filter, and a ter
 
 import itertools
 import math
-from functools import partial
 
 import triton
 import triton.language as tl
@@ -238,47 +237,36 @@ def _plan_convolve(
     kind = "convolve transposed" if walk[2][0] < 0 else "convolve"
     name = _name(kind, problem, x, (rows, columns), walk[1])
     x, w = problem.operand(plan, x, default), problem.operand(plan, w, default)
-    fill = partial(_launch_convolve, problem, x, w, out, walk, epilogue)
+    channel_width, filter_width = (vector_width(dtype, n) for n in (channels, filters))
+
+    def fill(plan: Plan, tiling: Tiling) -> None:
+        strip = _PIXELS, tiling.m, cdiv(filters, tiling.n)
+        strips = by_rows(*strip, out=out, operands=epilogue.operands) if groups == 1 else None
+        plan.launch(
+            convolve,
+            groups * tiling.tiles(pixels, filters),
+            joining=Joining(strips, cdiv(terms, tiling.k)),
+            x=x,
+            x_strides=hint_strides(x.strides, channel_width),
+            w=w,
+            w_strides=hint_strides(w.strides, filter_width if w.strides[1] == 1 else channel_width),
+            out=out,
+            out_strides=hint_strides(out.strides, filter_width),
+            operands=epilogue.operands,
+            strides=tuple(operand_strides(y.strides, filter_width) for y in epilogue.operands),
+            walk=(x.shape[2:4], *walk),
+            pixel_sizes=out.shape[1:4],
+            tap_sizes=_tap_sizes(rows, columns, channels, tiling.k),
+            pixels=pixels,
+            filters=Multiple(filters, filter_width),
+            terms=Multiple(terms, math.gcd(channels, 16)),
+            ONE_TAP=channels % tiling.k == 0 and terms > 0,
+            RESULT=TRITON_TYPES[dtype],
+            STEPS=constant_steps(epilogue.steps),
+            **problem.arguments(tiling, x, w),
+        )
+
     plan.choose(Choice(name, problem.candidates(default, splits=False), fill, (out,), dtype))
-
-
-def _launch_convolve(
-    problem: Problem,
-    x: Buffer,
-    w: Buffer,
-    out: Buffer,
-    walk: tuple[Pair, Pair, Pair],
-    epilogue: Epilogue,
-    plan: Plan,
-    tiling: Tiling,
-) -> None:
-    groups, filters, rows, columns, channels = w.shape
-    channel_width, filter_width = (vector_width(problem.dtype, n) for n in (channels, filters))
-    strip = _PIXELS, tiling.m, cdiv(filters, tiling.n)
-    strips = by_rows(*strip, out=out, operands=epilogue.operands) if groups == 1 else None
-    plan.launch(
-        convolve,
-        groups * tiling.tiles(problem.m, filters),
-        joining=Joining(strips, cdiv(problem.k, tiling.k)),
-        x=x,
-        x_strides=hint_strides(x.strides, channel_width),
-        w=w,
-        w_strides=hint_strides(w.strides, filter_width if w.strides[1] == 1 else channel_width),
-        out=out,
-        out_strides=hint_strides(out.strides, filter_width),
-        operands=epilogue.operands,
-        strides=tuple(operand_strides(y.strides, filter_width) for y in epilogue.operands),
-        walk=(x.shape[2:4], *walk),
-        pixel_sizes=out.shape[1:4],
-        tap_sizes=_tap_sizes(rows, columns, channels, tiling.k),
-        pixels=problem.m,
-        filters=Multiple(filters, filter_width),
-        terms=Multiple(problem.k, math.gcd(channels, 16)),
-        ONE_TAP=channels % tiling.k == 0 and problem.k > 0,
-        RESULT=TRITON_TYPES[problem.dtype],
-        STEPS=constant_steps(epilogue.steps),
-        **problem.arguments(tiling, x, w),
-    )
 
 
 def _walk(window: Window) -> tuple[Pair, Pair, Pair]:
@@ -359,7 +347,8 @@ def plan_conv_weight_gradient(
 
     The operands and the result are rounded to `dtype`, and that is stored as `stored`.
     """
-    shape = (dy.shape[1], x.shape[1] // groups, *window.size)
+    filters, channels = dy.shape[1] // groups, x.shape[1] // groups
+    shape = (dy.shape[1], channels, *window.size)
     x, dy = _images(plan, x, groups, dtype), _images(plan, dy, groups, dtype)
     dw = plan.empty(shape, stored, CHANNELS_LAST)
     out = _filters(dw, groups)
@@ -367,46 +356,42 @@ def plan_conv_weight_gradient(
         views = _by_group(x), _by_group(dy), _by_group(out, (2, 3))
         plan_depthwise_weight_gradient(plan, *views, _walk(window), dtype)
         return dw
-    filters, pixels, terms = dy.shape[4], math.prod(dy.shape[1:4]), math.prod(shape[1:])
+    pixels, terms = math.prod(dy.shape[1:4]), math.prod(shape[1:])
     problem = Problem(plan.target, dtype, tf32, terms, filters, pixels, groups)
     # The sum is long, so it is split-K that fills the chip, and not small tiles.
     large = problem._replace(batches=groups * pixels // 256).default()
     default = problem.tiling(min(large.m, 64), min(large.n, 128), large.k)
     default = problem.split(default, groups * default.tiles(terms, filters) // 2)
     name = _name("convolve for weights", problem, x, window.size, window.stride)
-    fill = partial(_launch_weight_gradient, problem, x, dy, out, window)
+    channel_width, filter_width = (vector_width(dtype, n) for n in (channels, filters))
+
+    def fill(plan: Plan, tiling: Tiling) -> None:
+        parts, split = (tiling.parts, *out.shape), tiling.parts > 1
+        target = plan.empty(parts, float32) if split else out.broadcast(parts)
+        chunk, tiles = tiling.chunk(pixels), groups * tiling.tiles(terms, filters)
+        plan.launch(
+            convolve_weight_gradient,
+            tiling.parts * tiles,
+            joining=Joining(by_rows(_PIXELS, chunk, tiles, dy=dy), chunk // tiling.k),
+            x=x,
+            x_strides=hint_strides(x.strides, channel_width),
+            dy=dy,
+            dy_strides=hint_strides(dy.strides, filter_width),
+            out=target,
+            out_strides=hint_strides(target.strides, channel_width),
+            walk=(x.shape[2:4], *_walk(window)),
+            pixel_sizes=tuple(max(n, 1) for n in dy.shape[1:4]),
+            tap_sizes=_tap_sizes(*window.size, channels, tiling.m),
+            groups=groups,
+            pixels=pixels,
+            filters=Multiple(filters, filter_width),
+            terms=Multiple(terms, math.gcd(channels, tiling.m)),
+            chunk=Multiple(chunk, tiling.k),
+            RESULT=TRITON_TYPES[float32 if split else dtype],
+            **problem.arguments(tiling, x, dy),
+        )
+        if split:
+            plan_sum_parts(plan, target, out, dtype)
+
     plan.choose(Choice(name, problem.candidates(default, splits=True), fill, (out,), dtype))
     return dw
-
-
-def _launch_weight_gradient(
-    problem: Problem, x: Buffer, dy: Buffer, out: Buffer, window: Window, plan: Plan, tiling: Tiling
-) -> None:
-    groups, filters, *_, channels = out.shape
-    shape, split = (tiling.parts, *out.shape), tiling.parts > 1
-    target = plan.empty(shape, float32) if split else out.broadcast(shape)
-    channel_width, filter_width = (vector_width(problem.dtype, n) for n in (channels, filters))
-    chunk, tiles = tiling.chunk(problem.k), groups * tiling.tiles(problem.m, filters)
-    plan.launch(
-        convolve_weight_gradient,
-        tiling.parts * tiles,
-        joining=Joining(by_rows(_PIXELS, chunk, tiles, dy=dy), chunk // tiling.k),
-        x=x,
-        x_strides=hint_strides(x.strides, channel_width),
-        dy=dy,
-        dy_strides=hint_strides(dy.strides, filter_width),
-        out=target,
-        out_strides=hint_strides(target.strides, channel_width),
-        walk=(x.shape[2:4], *_walk(window)),
-        pixel_sizes=tuple(max(n, 1) for n in dy.shape[1:4]),
-        tap_sizes=_tap_sizes(*window.size, channels, tiling.m),
-        groups=groups,
-        pixels=problem.k,
-        filters=Multiple(filters, filter_width),
-        terms=Multiple(problem.m, math.gcd(channels, tiling.m)),
-        chunk=Multiple(chunk, tiling.k),
-        RESULT=TRITON_TYPES[float32 if split else problem.dtype],
-        **problem.arguments(tiling, x, dy),
-    )
-    if split:
-        plan_sum_parts(plan, target, out, problem.dtype)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .dtypes import TRITON_TYPES, DType, float32
 from .joining import Joining, Variant, by_rows
-from .layout import Ints, merge_axes
+from .layout import Ints
 from .plan import Buffer, Choice, Multiple, Plan, hint_strides, vector_width, writes
 from .pointwise import (
     NO_EPILOGUE,
@@ -21,7 +21,7 @@ from .pointwise import (
 from .split_k import plan_add_parts
 from .target import cdiv
 from .tiles import at_least_one, block, grouped_tile, offset, repeat, unravel
-from .tiling import BAND, Problem, Tiling
+from .tiling import BAND, Problem, Tiling, merge_batches
 
 
 @triton.jit
@@ -152,17 +152,13 @@ def _plan_tiled(
         target, inline = plan.empty((parts, *shape), float32), NO_EPILOGUE
         target_sums = row_sums and plan.empty((parts, m), float32)
 
-    every = [a.strides, b.strides, target.strides[1:]]
-    every += [x.broadcast(shape).strides for x in inline.operands]
-    batch_sizes, merged = merge_axes(shape[:-2], every, range(len(shape) - 2))
-    a_strides, b_strides, out_strides, *strides = (
-        (*outer, *full[-2:]) for outer, full in zip(merged, every, strict=True)
-    )
+    operands = [x.broadcast(shape) for x in inline.operands]
+    batch_sizes, (a_strides, b_strides, out_strides, *strides) = merge_batches(a, b, out, *operands)
     m_width = vector_width(problem.dtype, m) if a_strides[-2] == 1 else 1
     n_width, k_width = vector_width(problem.dtype, n), vector_width(problem.dtype, k)
     whole_rows = parts == problem.batches == 1 and not row_sums
     turns = tiling.chunk(k) // tiling.k
-    joining = _joining(problem, tiling, a, b, out, inline) if whole_rows else Joining(turns=turns)
+    joining = _joining(problem, tiling, a, b, out, operands) if whole_rows else Joining(turns=turns)
     plan.launch(
         matmul,
         parts * problem.tiles(tiling, bool(row_sums)),
@@ -192,10 +188,8 @@ def _plan_tiled(
 
 
 def _joining(
-    problem: Problem, tiling: Tiling, a: Buffer, b: Buffer, out: Buffer, epilogue: Epilogue
+    problem: Problem, tiling: Tiling, a: Buffer, b: Buffer, out: Buffer, operands: list[Buffer]
 ) -> Joining:
-    operands = [x.broadcast(out.shape) for x in epilogue.operands]
-
     def cut(tiling: Tiling, band: int) -> Joining:
         across = cdiv(problem.n, tiling.n)
         band = band if across > 1 else 1

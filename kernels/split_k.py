@@ -8,13 +8,12 @@ import triton.language as tl
 
 from .dtypes import TRITON_TYPES
 from .joining import Joining
-from .layout import merge_axes
 from .plan import Buffer, Multiple, Plan, vector_width, writes
 from .pointwise import Epilogue, constant_steps, operand_strides, run_chain
 from .reduce import add_compensated
 from .target import cdiv
 from .tiles import block, grouped_tile, repeat, unravel
-from .tiling import BAND, Problem, Tiling
+from .tiling import BAND, Problem, Tiling, merge_batches
 
 _LARGEST_SLICE = 2048  # of a tile, for one program
 
@@ -82,9 +81,8 @@ def plan_add_parts(
 ) -> None:
     """Each pair is a product's and its row sums'. All are row-major, with the parts first."""
     out, row_sums = outputs
-    every = [out.strides, *(x.broadcast(out.shape).strides for x in epilogue.operands)]
-    batch_sizes, merged = merge_axes(out.shape[:-2], every, range(out.ndim - 2))
-    _, *strides = ((*outer, *full[-2:]) for outer, full in zip(merged, every, strict=True))
+    operands = [x.broadcast(out.shape) for x in epilogue.operands]
+    batch_sizes, (_, *strides) = merge_batches(out, *operands)
     width, tiles = vector_width(problem.dtype, problem.n), problem.tiles(tiling, bool(row_sums))
     slices = cdiv(tiling.m * tiling.n, _LARGEST_SLICE)
     plan.launch(

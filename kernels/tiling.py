@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from .dtypes import TRITON_TYPES, DType, float32
+from .layout import Ints, merge_axes
 from .plan import Buffer, Plan
 from .pointwise import plan_copy
 from .target import Target, cdiv, fit
@@ -43,6 +44,13 @@ def dot_precision(target: Target, dtype: DType, tf32: bool) -> str:
     # Three TF32 products beat float32 arithmetic only on the chips with fast TF32 tensor cores.
     exact = "tf32x3" if target.arch in (80, 90, 100) else "ieee"
     return "ieee" if dtype != float32 else "tf32" if tf32 else exact
+
+
+def merge_batches(*operands: Buffer) -> tuple[Ints, list[Ints]]:
+    """`merge_axes` of the axes before the matrices, whose own two strides follow the merged."""
+    batch, every = operands[0].shape[:-2], [x.strides for x in operands]
+    sizes, merged = merge_axes(batch, every, range(len(batch)))
+    return sizes, [outer + whole[-2:] for outer, whole in zip(merged, every, strict=True)]
 
 
 class Problem(NamedTuple):

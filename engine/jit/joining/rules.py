@@ -30,6 +30,10 @@ def in_turn(launches: Sequence[Launch]) -> Run:
     return Run(1, tuple(launches), tuple(x.grid[0] for x in launches))
 
 
+def _work(launch: Launch) -> int:
+    return max(bytes_moved(launch), launch.grid[0] * launch.joining.turns * _TURN_BYTES)
+
+
 def _accesses(launch: Launch) -> Iterator[tuple[Buffer, bool, int]]:
     """Each buffer, whether it is written, and the extent that its rows share out."""
     assert launch.joining.rows
@@ -56,7 +60,7 @@ class Rules:
         self._target, self._exact = target, exact
         self._originals: dict[Launch, Launch] = {}
         self._strips = cache(self._in_strips)
-        self._work, self._meet = cache(self._work_of), cache(_meet_by_rows)
+        self._work, self._meet = cache(_work), cache(_meet_by_rows)
 
     def originals(self, launches: Sequence[Launch]) -> list[Launch]:
         return [self._originals.get(x, x) for x in launches]
@@ -67,9 +71,6 @@ class Rules:
         strips = launch.varied(launch.joining.strips)
         self._originals[strips] = launch
         return strips
-
-    def _work_of(self, launch: Launch) -> int:
-        return max(bytes_moved(launch), launch.grid[0] * launch.joining.turns * _TURN_BYTES)
 
     def _delay(self, branch: Branch) -> float:
         """What its launches lose by running on fewer programs than their own."""
@@ -100,9 +101,8 @@ class Rules:
         head, tail = branches[0]
         found = []
         # A tail's groups hold only for its own first stage.
-        if not (in_tail or (tail and (tail.programs > 1 or branches[1:]))) and not any(
-            x.tail for x in branches[1:]
-        ):
+        tails = [x.tail.programs for x in branches if x.tail]
+        if not in_tail and (not tails or (tails == [1] and len(branches) == 1)):
             launches = [*(x for branch in branches for x in branch.head.launches), launch]
             found += [Branch(run, tail) for run in self._heads(launches)]
         if len(branches) == 1 and head.programs > 1:

@@ -14,9 +14,7 @@ def _fuse(graph: Graph, maker: Node, user: Node, view: Buffer) -> Node | None:
     chain: Chain = user.work
     out, whole = chain.out, graph.made.get(chain.out.slot)
     # The product's own order in memory must be that of the chain's result.
-    if not (
-        whole and fills(out, whole) and fills(view, product.out) and out.slot not in user.reads
-    ):
+    if not (fills(out, whole) and fills(view, product.out)) or out.slot in maker.reads | user.reads:
         return None
     operands = carried(chain.operands, out, product.out)
     if operands is None or (view.shape, view.strides) != (out.shape, out.strides):
@@ -24,7 +22,7 @@ def _fuse(graph: Graph, maker: Node, user: Node, view: Buffer) -> Node | None:
     raw = replace(product.out, slot=-1)
     so_far = Chain(product.epilogue.steps, (raw, *product.epilogue.operands), product.out)
     both = joined(so_far, replace(chain, operands=operands))
-    if both is None or out.slot in maker.reads:
+    if both is None:
         return None
     fused = Product(product.plan, Epilogue(both.steps, both.operands[1:]), out)
     inputs = tuple(x for x in (*maker.inputs, *user.inputs) if x and x.slot != view.slot)

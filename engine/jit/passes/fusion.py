@@ -12,8 +12,8 @@ from ..graph import Graph, Node
 _MOST_STEPS, _MOST_OPERANDS = 32, 16
 
 
-def fills(view: Buffer, whole: Buffer) -> bool:
-    return view.offset == 0 and view.size == whole.size and view.layout.is_dense
+def fills(view: Buffer, whole: Buffer | None) -> bool:
+    return bool(whole and view.offset == 0 and view.size == whole.size and view.layout.is_dense)
 
 
 def carried(operands: tuple[Buffer, ...], old: Buffer, new: Buffer) -> tuple[Buffer, ...] | None:
@@ -81,7 +81,7 @@ def fuse_pairs(
             if not (maker and isinstance(maker.work, kind) and len(views) == 1):
                 continue
             out = maker.work.out  # type: ignore[attr-defined]
-            whole = out.slot == slot and slot in graph.made and fills(out, graph.made[slot])
+            whole = out.slot == slot and fills(out, graph.made.get(slot))
             if whole and may_move(maker, start, end) and (both := fuse(maker, user, views.pop())):
                 nodes[start], nodes[end], moved[start], user = None, both, end, both
                 if not isinstance(both.work, Chain):

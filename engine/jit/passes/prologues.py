@@ -1,8 +1,5 @@
 """Lets a pooling compute the chain before it as it loads, so that its input is never stored."""
 
-from dataclasses import replace
-
-from ....kernels.plan import Buffer
 from ....kernels.pointwise import Chain, Reader
 from ..graph import Graph, Node, bytes_of
 from .expand import launches_node, plan_from
@@ -12,11 +9,6 @@ from .fusion import fills
 def _is_cheap(chain: Chain) -> bool:
     """Whether computing it again reads little more than its result would be."""
     return 8 * sum(map(bytes_of, chain.operands)) <= 9 * bytes_of(chain.out)
-
-
-def _is(view: Buffer, chain: Chain, graph: Graph) -> bool:
-    whole = graph.made.get(view.slot)
-    return view == chain.out and whole is not None and fills(view, whole)
 
 
 def fuse_prologues(graph: Graph) -> Graph:
@@ -30,12 +22,12 @@ def fuse_prologues(graph: Graph) -> Graph:
         others = [nodes[i].work for i in readers[source.slot] if i != end]
         if (
             isinstance(maker.work, Chain)
-            and _is(source, maker.work, graph)
+            and source == maker.work.out
+            and fills(source, graph.made.get(source.slot))
             and source.slot not in graph.kept
             and (not others or (_is_cheap(maker.work) and [*map(type, others)] == [Chain]))
             and not any(start <= i < end for slot in maker.reads for i in writers[slot])
         ):
             node.work.plan(plan := plan_from(graph.target, 0), maker.work)
-            fused = launches_node(f"{maker.name}+{node.name}", plan.launches[0], plan.launches)
-            nodes[end] = fused
-    return replace(graph, nodes=nodes)
+            nodes[end] = launches_node(f"{maker.name}+{node.name}", plan.launches[0], plan.launches)
+    return graph.with_nodes(nodes)

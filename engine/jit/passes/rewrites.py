@@ -39,13 +39,9 @@ def rewrite(graph: Graph) -> Graph:
     overwritten = {slot for node in graph.nodes if node.work.writes for slot in node.writes}
 
     def operands(y: Buffer, function: Any) -> tuple[Any, ...]:
-        node = makers.get(y)
-        made = node and node.work.function is function and y.dtype in FLOATS
-        return (
-            node.inputs
-            if node and made and overwritten.isdisjoint(node.reads | node.writes)
-            else ()
-        )
+        if not ((node := makers.get(y)) and node.work.function is function and y.dtype in FLOATS):
+            return ()
+        return node.inputs if overwritten.isdisjoint(node.reads | node.writes) else ()
 
     def rewritten(node: Node) -> Node:
         if not (found := node.outputs and _simpler(node.outputs[0], operands)):
