@@ -55,7 +55,8 @@ def _costs(name: str, size: int) -> Row:
         gc.collect()
         tilegrad.reset_max_memory_stats()
         held = tilegrad.get_allocated_memory()
-        step(), step()
+        for _ in range(2):  # each loss is dropped at once, as PyTorch's is
+            step()
         with tilegrad.profile() as profile:
             step()
         row[f"{who} bytes"] = tilegrad.get_max_allocated_memory() - held
