@@ -12,7 +12,7 @@ from ..engine.conversion import as_dtype
 from ..engine.tensor import Parameter, Tensor
 from ..optim.optimizer import set_found_inf
 from .functions import activation
-from .methods import MOVES, with_dtypes
+from .methods import cuda, with_dtypes
 from .tools import Function, add_methods, add_names, with_keywords
 
 _CONVERT = "build the model in PyTorch, and write tilegrad.from_torch(model, (x,))"
@@ -121,8 +121,9 @@ def _install_modules() -> None:
     nn.Module.to = with_dtypes(nn.Module.to)  # type: ignore[method-assign]
     methods: dict[str, Function] = {
         "add_module": setattr,
-        **MOVES,
         "bfloat16": lambda module: module.astype("bfloat16"),
+        "cpu": lambda module: module.to("cpu"),
+        "cuda": cuda,
         "float": lambda module: module.astype("float32"),
         "half": lambda module: module.astype("float16"),
         "register_parameter": setattr,

@@ -65,10 +65,6 @@ _REFUSALS = {
     "retain_grad": TRACKING,
 }
 
-MOVES: dict[str, Function] = {  # of a tensor or a module
-    "cpu": lambda x: x.to("cpu"),
-    "cuda": lambda x, device=0: x.to(f"gpu{device}" if isinstance(device, int) else device),
-}
 _LOAD_METHOD, _LOAD_ATTR = dis.opmap.get("LOAD_METHOD"), dis.opmap["LOAD_ATTR"]
 
 
@@ -124,6 +120,11 @@ def _set_requires_grad(p: Parameter, requires_grad: bool = True) -> Parameter:
     return p
 
 
+def cuda(x: Any, device: Any = 0) -> Any:
+    """Moves a tensor or a module to a GPU, by its number or its name."""
+    return x.to(f"gpu{device}" if isinstance(device, int) else device)
+
+
 def _new(make: Function) -> Function:
     return lambda x, *size, dtype=None: make(sizes(size), dtype or x.dtype, x.device)
 
@@ -140,7 +141,8 @@ def install() -> None:
         **{name: TABLE[name] for name in _FROM_ATEN.split()},
         **{name: functools.partial(Tensor.astype, dtype=dtype) for name, dtype in _DTYPES.items()},
         **SHARED,
-        **MOVES,
+        "cpu": lambda x: x.to("cpu"),
+        "cuda": cuda,
         "dim": lambda x: x.ndim,
         "element_size": lambda x: x.dtype.itemsize,
         "expand": lambda x, *size: TABLE["expand"](x, sizes(size)),
