@@ -110,16 +110,16 @@ class Memory:
                 fill = w.element(other, index) if other else "0"
                 w.line(f"load_{kind}(&{out.at(index)}, {address}, {run}, {first}, {end}, {fill});")
 
-        self._choose(op, runs, by_runs, lambda: self._gather(op, out.at, volatile))
+        self._choose(op, runs, by_runs, lambda: self._gather(op, out, volatile))
 
-    def _gather(self, load: Op, place: Callable[[Index], str], volatile: str = "") -> None:
+    def _gather(self, load: Op, out: Array, volatile: str = "") -> None:
         w, (pointers, *masking), kind = self.writer, load.operands, stored_type(load)
         with w.loops(pointers.shape) as index:
             value = f"from_{kind}(*({volatile}bits_{kind} *){w.element(pointers, index)})"
             if masking:
                 fill = w.element(masking[1], index) if masking[1:] else "0"
                 value = f"{w.element(masking[0], index)} ? {value} : {fill}"
-            w.line(f"{place(index)} = {value};")
+            w.line(f"{out.at(index)} = {value};")
 
     def _expect(self, access: Op) -> None:
         """Tells the prefetcher of ahead.c where a tile begins and ends."""
@@ -131,43 +131,37 @@ class Memory:
                 last = w.element(pointers, tuple(str(n - 1) for n in pointers.shape))
                 w.line(f"tg_expect({stream}, {low}, {last} + {size}, {count * size});")
 
-    def _borrowing(self, load: Op, rows: str, own: str, run: int, *interval: Array) -> None:
-        """Calls `borrow` for the runs whose intervals are in these tables."""
-        w, shape, (first, end) = self.writer, load.results[0].shape, interval
+    def _borrow(self, load: Op, out: Borrowed | Banded, run: int, first: Array, end: Array) -> None:
+        """Copies only the runs that the mask cuts."""
+        w, shape = self.writer, load.results[0].shape
         fill = w.element(load.operands[2], ("0",) * len(shape)) if load.operands[2:] else "0"
-        count = math.prod(shape) // run
-        w.line(f"borrow({rows}, {own}, {count}, {run}, {first.name}, {end.name}, {fill});")
+        runs = f"{out.name}, {out.own}, {math.prod(shape) // run}, {run}"
+        w.line(f"borrow({runs}, {first.name}, {end.name}, {fill});")
 
     def _borrow_rows(self, load: Op, is_stored: bool) -> None:
         w, (result,), shape = self.writer, load.results, load.results[0].shape
         rows, first, end = self._tables(load, len(shape) - 1, shape[-1])
         own, span = w.array(shape, "f32").name, w.name("span")
-        w.kept[result] = Borrowed(rows.name, rows.strides[1:], own, shape, span)
+        out = w.kept[result] = Borrowed(rows.name, rows.strides[1:], own, shape, span)
         if is_stored:
             size = f"{math.prod(shape[:-1])}, {shape[-1]}"
             w.line(f"struct span {span} = span_of({rows.name}, {size}, {end.name});")
-        self._borrowing(load, rows.name, own, shape[-1], first, end)
+        self._borrow(load, out, shape[-1], first, end)
 
     def _borrow_bands(self, load: Op, axis: int, run: int) -> None:
         w, (result,), shape = self.writer, load.results, load.results[0].shape
         runs, first, end = self._tables(load, axis, run)
-        count, own = shape[1 - axis], w.array(shape, "f32").name
-        w.kept[result] = Banded(runs.name, (2, 1) if axis else (1, 2), own, run)
+        own, strides = w.array(shape, "f32").name, (2, 1) if axis else (1, 2)
+        out = w.kept[result] = Banded(runs.name, strides, own, run, shape[1 - axis])
 
-        def place(index: Index) -> str:
-            along, row = index[axis], index[1 - axis]
-            return f"{own}[({along} / {run} * {count} + {row}) * {run} + {along} % {run}]"
+        def by_runs(axis: int, run: int) -> None:
+            self._borrow(load, out, run, first, end)
 
         def by_elements() -> None:
-            self._gather(load, place)
             w.line(f"tg_point({runs.name}, {own}, {math.prod(shape) // run}, {run});")
+            self._gather(load, out)
 
-        self._choose(
-            load,
-            (axis, run),
-            lambda *_: self._borrowing(load, runs.name, own, run, first, end),
-            by_elements,
-        )
+        self._choose(load, (axis, run), by_runs, by_elements)
 
     def store(self, op: Op) -> None:
         w, (pointers, value, *_) = self.writer, op.operands
@@ -288,10 +282,7 @@ class Memory:
     def _tables(self, access: Op, axis: int, run: int) -> list[Array]:
         """Every run's address, first and end, by its number along the axis and then its index."""
         w, shape = self.writer, access.operands[0].shape
-        others, bands = (
-            tuple(1 if a == axis else n for a, n in enumerate(shape)),
-            shape[axis] // run,
-        )
+        others, bands = (*shape[:axis], 1, *shape[axis + 1 :]), shape[axis] // run
         kinds = access.operands[0].element, "i32", "i32"
         tables = [w.array((bands, *others), kind) for kind in kinds]
         with w.loop(bands) as band, w.loops(others) as outer:
@@ -304,18 +295,14 @@ class Memory:
     def _each_run(self, access: Op, axis: int, run: int) -> Iterator[tuple[Index, str, str, str]]:
         """Yields a run's first index, its address, and the interval that the mask lets through."""
         w, shape = self.writer, access.operands[0].shape
-        others, bands = (
-            tuple(1 if a == axis else n for a, n in enumerate(shape)),
-            shape[axis] // run,
-        )
+        others, bands = (*shape[:axis], 1, *shape[axis + 1 :]), shape[axis] // run
         # With many runs, finding them is most of the work, and vectorises in a loop of its own.
         tables = self._tables(access, axis, run) if math.prod(others) >= 8 else []
         with w.loops(others, independent=False) as outer, w.loop(bands) as band:
             index = with_axis(outer, axis, "0" if bands == 1 else f"({band} * {run})")
-            extent = [x.at((band, *outer)) for x in tables] or self._extent(
-                access, index, axis, run
-            )
-            yield index, extent[0], extent[1], extent[2]
+            found = [x.at((band, *outer)) for x in tables]
+            address, first, end = found or self._extent(access, index, axis, run)
+            yield index, address, first, end
 
     def _extent(self, access: Op, index: Index, axis: int, run: int) -> tuple[str, str, str]:
         w, pointers, mask = self.writer, access.operands[0], mask_of(access)

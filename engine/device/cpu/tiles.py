@@ -100,13 +100,19 @@ class Borrowed(Array):
 
 @dataclass(frozen=True, eq=False)
 class Banded(Array):
-    """A loaded tile that only dots read, as a table of its runs' addresses. See `struct operand`.
+    """A loaded matrix that is a table of its runs' addresses. See `struct operand`.
 
-    Its strides only tell the axis of the runs.
+    Its strides only tell the axis of the runs. A run is in memory, or in `own`.
     """
 
     own: str
     run: int
+    count: int  # of the runs in a band
+
+    def at(self, index: Index) -> str:
+        row, along = index if self.strides[-1] == 1 else index[::-1]
+        start = f"{self.name}[{along} / {self.run} * {self.count} + {row}]"
+        return f"((float *){start} /* {self.own} */)[{along} % {self.run}]"
 
 
 @dataclass(frozen=True)

@@ -92,3 +92,21 @@ def quotients(x, out):
 def test_a_division_that_reads_the_one_before_it_at_other_places():
     x = 2 ** small_integers(16, 16)
     assert_array_equal(launch(quotients, 1, Tensor(x), Out((16, 16)))[0].numpy(), x.T)
+
+
+@triton.jit
+def count_in_memory(x, identity, end):
+    place = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    tl.store(x + place, 0.0)
+    reached = 0.0
+    while reached < end:
+        tl.debug_barrier()
+        y = tl.dot(tl.load(x + place), tl.load(identity + place), input_precision="ieee") + 1
+        tl.store(x + place, y)
+        reached = tl.max(y)
+
+
+def test_a_loop_whose_factor_keeps_changing_is_no_deadlock():
+    turns = 250_000  # more than MOST_IDLE_TURNS of turns.c
+    (x,) = launch(count_in_memory, 1, Out((16, 16)), Tensor(np.eye(16, dtype="float32")), turns)
+    assert_array_equal(x.numpy(), np.full((16, 16), turns))
