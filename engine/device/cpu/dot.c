@@ -75,14 +75,15 @@ static const float *packed(const struct operand *b, float *spare, long k, long n
 }
 
 /* Keeps rows x width vectors of c in registers for the whole of k. Unrolled, GCC spills them. */
-INLINE void block(struct ahead *ahead, float *c, const pointer *a, const int transposed, long i,
-                  const float *b, long n, long k, const int rows, const int width) {
+INLINE void block(float *c, const pointer *a, const int transposed, long i, const float *b, long n,
+                  long k, const int rows, const int width) {
   vector sums[8][4];
   const float *left[8];
-  prefetch(ahead, least(rows * width * k / 16, 16));
+  prefetch(least(rows * width * k / 16, 16));
   c += i * n;
   for (int r = 0; r < rows; r++) {
     if (!transposed) left[r] = (const float *)a[i + r];
+    /* A row's next k elements are those of the next turn. */
     for (long p = 0; !transposed && width > 1 && p < k; p += LINE / 4) PREFETCH(left[r] + k + p);
     for (int v = 0; v < width; v++) sums[r][v] = ((vector *)(c + r * n))[v];
   }
@@ -98,25 +99,25 @@ INLINE void block(struct ahead *ahead, float *c, const pointer *a, const int tra
     for (int v = 0; v < width; v++) ((vector *)(c + r * n))[v] = sums[r][v];
 }
 
-INLINE void blocks(struct ahead *ahead, float *c, const pointer *a, const int transposed,
-                   const float *b, long m, long n, long k, const int width) {
+INLINE void blocks(float *c, const pointer *a, const int transposed, const float *b, long m, long n,
+                   long k, const int width) {
   for (long j = 0; j < n; j += width * LANES) {
     long i = 0; /* a power of two is some sixes, and then fours */
     if (width * 8 <= WIDTH * 6) /* it takes eight sums to keep two multipliers busy */
-      for (; m - i >= 8; i += 8) block(ahead, c + j, a, transposed, i, b + j, n, k, 8, width);
+      for (; m - i >= 8; i += 8) block(c + j, a, transposed, i, b + j, n, k, 8, width);
     else
-      for (; m - i > 8; i += 6) block(ahead, c + j, a, transposed, i, b + j, n, k, 6, width);
-    for (; i < m; i += 4) block(ahead, c + j, a, transposed, i, b + j, n, k, 4, width);
+      for (; m - i > 8; i += 6) block(c + j, a, transposed, i, b + j, n, k, 6, width);
+    for (; i < m; i += 4) block(c + j, a, transposed, i, b + j, n, k, 4, width);
   }
 }
 
 /* For one band of a. */
-INLINE void multiply(struct ahead *ahead, float *c, const pointer *a, const int transposed,
-                     const float *b, long m, long n, long k) {
-  if (n >= WIDTH * LANES) blocks(ahead, c, a, transposed, b, m, n, k, WIDTH);
-  else if (n >= 2 * LANES) blocks(ahead, c, a, transposed, b, m, n, k, 2);
-  else if (k == 16) blocks(ahead, c, a, transposed, b, m, LANES, 16, 1); /* loads at known offsets */
-  else blocks(ahead, c, a, transposed, b, m, LANES, k, 1);
+INLINE void multiply(float *c, const pointer *a, const int transposed, const float *b, long m, long n,
+                     long k) {
+  if (n >= WIDTH * LANES) blocks(c, a, transposed, b, m, n, k, WIDTH);
+  else if (n >= 2 * LANES) blocks(c, a, transposed, b, m, n, k, 2);
+  else if (k == 16) blocks(c, a, transposed, b, m, LANES, 16, 1); /* loads at known offsets */
+  else blocks(c, a, transposed, b, m, LANES, k, 1);
 }
 
 static int are_zeros(const pointer *rows, int count) {
@@ -133,8 +134,8 @@ static int are_finite(const float *x, int count) {
 }
 
 /* c += a b, where c is row-major. `spare` has room for b. */
-void tg_dot(struct ahead *ahead, float *c, const struct operand *a, const struct operand *b,
-            float *spare, int m, int n, int k) {
+void tg_dot(float *c, const struct operand *a, const struct operand *b, float *spare, int m, int n,
+            int k) {
   const float *right = packed(b, spare, k, n);
   const pointer *runs = a->runs;
   long run = a->run;
@@ -147,8 +148,8 @@ void tg_dot(struct ahead *ahead, float *c, const struct operand *a, const struct
   } else if (a->transposed) {
     for (long i = 0; i < m; i += run, runs += k)
       if (!(are_zeros(runs, k) && are_finite(right, k * n))) /* as a last tile's padding is */
-        multiply(ahead, c + i * n, runs, 1, right, run, n, k);
+        multiply(c + i * n, runs, 1, right, run, n, k);
   } else {
-    for (long p = 0; p < k; p += run, runs += m) multiply(ahead, c, runs, 0, right + p * n, m, n, run);
+    for (long p = 0; p < k; p += run, runs += m) multiply(c, runs, 0, right + p * n, m, n, run);
   }
 }

@@ -42,7 +42,7 @@ def dot(w: Writer, op: Op, routine: str) -> None:
     w.kept[result] = out
     with w.loops(tuple(batch), independent=False) as index:
         operands = f"{_operand(w, left, a, index)}, {_operand(w, right, b, index)}, {spare.name}"
-        w.line(f"{routine}(&t->ahead, &{out.at((*index, '0', '0'))}, {operands}, {m}, {n}, {k});")
+        w.line(f"{routine}(&{out.at((*index, '0', '0'))}, {operands}, {m}, {n}, {k});")
     if result.element != "f32":
         with w.loops(result.shape) as index:
             w.line(f"{out.at(index)} = {narrow(result.element, out.at(index))};")

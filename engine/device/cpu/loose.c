@@ -13,8 +13,8 @@ static float tf32x3(float x) {
   return x != x ? x : __builtin_isinf(large) ? large : large + tf32(x - large);
 }
 
-static void lossy_dot(float lose(float), struct ahead *ahead, float *c, const struct operand *a,
-                      const struct operand *b, float *spare, int m, int n, int k) {
+static void lossy_dot(float lose(float), float *c, const struct operand *a, const struct operand *b,
+                      float *spare, int m, int n, int k) {
   pointer *rows = obtained(malloc(sizeof(pointer) * (m + k) + sizeof(float) * m * k));
   float *left = (float *)(rows + m + k);
   const float *right = packed(b, spare, k, n);
@@ -22,14 +22,14 @@ static void lossy_dot(float lose(float), struct ahead *ahead, float *c, const st
     for (int j = 0; j < k; j++) left[i * k + j] = lose(element(a, m, k, i, j));
   for (int i = 0; i < k * n; i++) spare[i] = lose(right[i]);
   tg_point(rows, left, m, k), tg_point(rows + m, spare, k, n);
-  tg_dot(ahead, c, &(struct operand){rows, k}, &(struct operand){rows + m, n}, 0, m, n, k);
+  tg_dot(c, &(struct operand){rows, k}, &(struct operand){rows + m, n}, 0, m, n, k);
   free(rows);
 }
 
-#define LOSSY_DOT(lose)                                                                             \
-  void tg_dot_##lose(struct ahead *ahead, float *c, const struct operand *a, const struct operand *b, \
-                     float *spare, int m, int n, int k) {                                           \
-    lossy_dot(lose, ahead, c, a, b, spare, m, n, k);                                                \
+#define LOSSY_DOT(lose)                                                                        \
+  void tg_dot_##lose(float *c, const struct operand *a, const struct operand *b, float *spare, \
+                     int m, int n, int k) {                                                    \
+    lossy_dot(lose, c, a, b, spare, m, n, k);                                                  \
   }
 LOSSY_DOT(tf32)
 LOSSY_DOT(tf32x3)

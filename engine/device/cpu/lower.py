@@ -18,7 +18,6 @@ from .ttir import Block, Op, Value, parse
 
 _FUNCTION = """\
 struct tiles {{
-  struct ahead ahead;
   _Alignas(64) char bytes[64]; /* see INTERLEAVED */
   {fields}
 }};
@@ -198,7 +197,7 @@ class Lowering:
         if not _is_exp(op):
             return w.define(op)
         tile = w.kept[result] = w.copy_beside_last(op.operands[0])
-        w.line(f"tg_exp_in_place(&t->ahead, {tile.name}, {count});")
+        w.line(f"tg_exp_in_place({tile.name}, {count});")
 
     def bind(self, scalar: Value, expression: str) -> None:
         self.w.kept[scalar] = Array(self.w.variable(c_type(scalar.element), expression), ())

@@ -87,7 +87,7 @@ class Memory:
     def __init__(self, writer: Writer, runs: Runs) -> None:
         self.writer, self.runs = writer, runs
         self.prefetches = False  # whether the kernel calls a routine that does
-        self._streams = itertools.count()
+        self._accesses = itertools.count()
 
     def load(self, op: Op) -> None:
         w, pointers, (result,) = self.writer, op.operands[0], op.results
@@ -125,11 +125,11 @@ class Memory:
         """Tells the prefetcher of ahead.c where a tile begins and ends."""
         w, pointers, size = self.writer, access.operands[0], size_of(stored_type(access))
         if self.prefetches and (count := math.prod(pointers.shape)) >= _LEAST_PREFETCHED:
-            stream = f"&t->ahead, {next(self._streams)} % STREAMS"
+            number = next(self._accesses)
             with w.scope(""):
                 low = w.element(pointers, ("0",) * len(pointers.shape))
                 last = w.element(pointers, tuple(str(n - 1) for n in pointers.shape))
-                w.line(f"tg_expect({stream}, {low}, {last} + {size}, {count * size});")
+                w.line(f"tg_expect({number}, {low}, {last} + {size}, {count * size});")
 
     def _borrow(self, load: Op, out: Borrowed | Banded, run: int, first: Array, end: Array) -> None:
         """Copies only the runs that the mask cuts."""

@@ -56,12 +56,7 @@ void tg_take_turns(const char *name, programs *run, const int64_t *parameters, c
 void *tg_scratch(uint64_t bytes);
 
 /* From ahead.c. */
-#define STREAMS 8
-struct ahead {
-  pointer at[STREAMS], end[STREAMS];
-  uint8_t pending; /* a bit for each stream */
-};
-void tg_expect(struct ahead *ahead, int stream, pointer low, pointer high, int bytes);
+void tg_expect(int access, pointer low, pointer high, int bytes);
 
 /* From rows.c. */
 struct span {
@@ -78,10 +73,10 @@ struct operand {
   const pointer *runs;
   int run, transposed;
 };
-typedef void product(struct ahead *ahead, float *c, const struct operand *a, const struct operand *b,
-                     float *spare, int m, int n, int k);
+typedef void product(float *c, const struct operand *a, const struct operand *b, float *spare, int m,
+                     int n, int k);
 product tg_dot;
-void tg_exp_in_place(struct ahead *ahead, float *tile, int count);
+void tg_exp_in_place(float *tile, int count);
 
 /* A few rows are looked at here, which is quicker than a call. */
 INLINE void borrow(pointer *rows, float *own, int count, int n, const int32_t *first,
