@@ -117,7 +117,7 @@ static void reset(void) {
   pthread_mutex_init(&pool.owner, NULL);
   pthread_mutex_init(&pool.bed, NULL);
   pthread_cond_init(&pool.alarm, NULL);
-  pool.started = pool.sleepers = pool.unfinished = 0;
+  pool.started = 0, pool.sleepers = 0, pool.unfinished = 0;
   for (int i = 0; i < MOST_RANGES; i++) pool.left[i].shares = 0;
 }
 
@@ -140,7 +140,8 @@ int tg_launch(kernel *run, const int64_t *parameters, const int32_t *grid) {
   pool.run = run, pool.parameters = parameters, pool.grid = grid, pool.programs = programs;
   pool.stop = &own_stop, own_stop.looping = 0;
   pool.share = 1 + programs / (SHARES_PER_THREAD * pool.threads);
-  int64_t shares = pool.unfinished = (programs + pool.share - 1) / pool.share;
+  int64_t shares = (programs + pool.share - 1) / pool.share;
+  pool.unfinished = shares;
   for (int i = 0; i < pool.ranges; i++)
     pool.left[i].shares = shares * (i + 1) / pool.ranges << 32 | shares * i / pool.ranges;
   pool.launches++;
