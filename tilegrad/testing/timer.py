@@ -48,7 +48,10 @@ def _mean_seconds(f: Callable[[], Any], calls: int, wait: Callable[[], None]) ->
 
 
 def _settle(f: Callable[[], Any], most_calls: int) -> None:
-    """Calls `f` until the caches are its own, and the last contestant's threads are asleep."""
+    """Calls `f` until the caches are its own, and the last contestant's threads are asleep.
+
+    It takes no longer than a sample, so samples of a few milliseconds may still meet those threads.
+    """
     end = time.perf_counter() + _SPINNING_SECONDS
     for _ in range(most_calls):
         f()
