@@ -20,7 +20,7 @@ from .pointwise import Step, plan_copy, plan_pointwise
 from .reduce import plan_sum_parts
 from .rescaling import any_of, scale_for, scaled_by, unscaled
 from .target import TILE, cdiv, fit
-from .tiles import block, offset, unravel
+from .tiles import at, block, unravel
 
 _MOST_PARTIALS = 16_384  # parts × channels, since in a trace one program merges them all
 _ROW_UNIT = 64  # the height of a convolution's tile
@@ -38,8 +38,8 @@ def chunk_of_rows(program: tl.tensor, sizes: tl.tuple, CHANNELS: tl.constexpr) -
 
 @triton.jit
 def load_rows(source: tl.tuple, row: tl.tensor, c: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    x, strides, sizes = source
-    return tl.load(x + offset(unravel(row, sizes) + (c,), strides), inside, other=0).to(tl.float32)
+    x, row_sizes = source
+    return tl.load(at(x, unravel(row, row_sizes) + (c,)), inside, other=0).to(tl.float32)
 
 
 @triton.jit
@@ -81,18 +81,19 @@ def batch_moments(
     program: tl.tensor,
     x: tl.tuple,
     partial: tl.tensor,
+    row_sizes: tl.tuple,
     sizes: tl.tuple,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
     """The mean and the deviation of a chunk of rows, which fit where the variance does not."""
     part, c, first, end = chunk_of_rows(program, sizes, CHANNELS)
-    channels = sizes[1]
-    mean, deviation = chunk_moments(x, (c, first, end), channels, None, ROWS)
+    source, channels = (x, row_sizes), sizes[1]
+    mean, deviation = chunk_moments(source, (c, first, end), channels, None, ROWS)
     if x[0].dtype.element_ty != tl.float16:  # whose squares all fit
         scale = scale_for(deviation, False)
         if any_of(scale != 1):
-            mean, deviation = chunk_moments(x, (c, first, end), channels, scale, ROWS)
+            mean, deviation = chunk_moments(source, (c, first, end), channels, scale, ROWS)
             mean, deviation = unscaled(mean, scale), unscaled(deviation, scale)
     partial += part * 2 * channels + c
     tl.store(partial, mean, c < channels)
@@ -213,6 +214,7 @@ def batch_gradient_sums(
     mean: tl.tensor,
     rstd: tl.tensor,
     partial: tl.tensor,
+    row_sizes: tl.tuple,
     sizes: tl.tuple,
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -227,8 +229,8 @@ def batch_gradient_sums(
     for start in range(first, end, ROWS):
         row = start + tl.arange(0, ROWS)[:, None]
         inside = (row < end) & (c < channels)
-        gradient = load_rows(dy, row, c, inside)
-        distance = load_rows(x, row, c, inside) - center
+        gradient = load_rows((dy, row_sizes), row, c, inside)
+        distance = load_rows((x, row_sizes), row, c, inside) - center
         weight_lanes += gradient * scale * distance
         bias_lanes += gradient
     partial += part * 2 * channels + c
@@ -270,9 +272,10 @@ def _plan_chunks(
     partial = plan.empty((cdiv(rows, chunk), 2, channels), float32)
     width = vector_width(x.dtype, channels if channels_fast else row_sizes[-1])
     row_width, channel_width = (1, width) if channels_fast else (width, 1)
-    hinted = (*row_sizes[:-1], Multiple(row_sizes[-1], row_width))
+    # The operands share these, so that a row's coordinates are divided out only once.
+    args["row_sizes"] = (*row_sizes[:-1], Multiple(row_sizes[-1], row_width))
     for (name, y), down in zip(walked.items(), strides, strict=True):
-        args[name] = y, hint_strides((*down, y.strides[1]), width), hinted
+        args[name] = y, hint_strides((*down, y.strides[1]), width)
     sizes = Multiple(rows, row_width), Multiple(channels, channel_width), Multiple(chunk, height)
     args |= {"partial": partial, "sizes": sizes, "ROWS": height, "CHANNELS": block_channels}
     joining = Joining(by_rows(row_axes, chunk, across, **walked), chunk // height)
@@ -337,14 +340,23 @@ def plan_local_moments(plan: Plan, x: Buffer, count: Buffer, eps: Buffer) -> Buf
     return out
 
 
-def plan_merged_batch_norm(plan: Plan, x: Buffer, moments: Buffer, *rest: Buffer) -> Any:
+def plan_merged_batch_norm(
+    plan: Plan,
+    x: Buffer,
+    moments: Buffer,
+    weight: Buffer,
+    bias: Buffer,
+    eps: Buffer,
+    rate: Buffer,
+    *running: Buffer,
+) -> tuple[Buffer, ...]:
     """Normalises by all the ranks' local moments, as a row-major (ranks, 3, channels).
 
     The rest is as in `plan_batch_norm`, but a fourth result is 1 / the count of all.
     """
-    (weight, bias, eps, rate), (ranks, _, channels) = rest[:4], moments.shape
+    ranks, _, channels = moments.shape
     mean, rstd, share = merged = tuple(plan.empty((channels,), float32) for _ in range(3))
-    operands = moments, merged, *_running(rest[4:]), rate, eps
+    operands = moments, merged, *_running(running), rate, eps
     plan.launch(merge_ranks, cdiv(channels, 128), *operands, ranks, channels, BLOCK=128)
     return plan_normalize(plan, x, mean, rstd, weight, bias), mean, rstd, share
 

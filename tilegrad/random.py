@@ -1,17 +1,26 @@
 """Random numbers from the global stream, which also initialises layers and seeds samplers."""
 
-from .engine.exports import publish as _publish
-from .engine.ops.random import RNG as RNG
-from .engine.ops.random import global_rng as _stream
+from .engine.ops.random import RNG, global_rng
 
-seed = _stream.seed
-normal = _stream.normal
-uniform = _stream.uniform
-randint = _stream.randint
-multinomial = _stream.multinomial
-permutation = _stream.permutation
-shuffle = _stream.shuffle
-get_state = _stream.get_state
-set_state = _stream.set_state
+__all__ = [
+    "RNG",
+    "get_state",
+    "multinomial",
+    "normal",
+    "permutation",
+    "randint",
+    "seed",
+    "set_state",
+    "shuffle",
+    "uniform",
+]
 
-_publish(globals())
+seed = global_rng.seed
+normal = global_rng.normal
+uniform = global_rng.uniform
+randint = global_rng.randint
+multinomial = global_rng.multinomial
+permutation = global_rng.permutation
+shuffle = global_rng.shuffle
+get_state = global_rng.get_state
+set_state = global_rng.set_state
