@@ -284,7 +284,8 @@ class Plan:
         """
         if not programs:
             return
-        args = dict(zip(kernel.arg_names[1:], leading, strict=False), **args)
+        by_position = dict(zip(kernel.arg_names[1 : 1 + len(leading)], leading, strict=True))
+        args = dict(**by_position, **args)  # which raises if a name comes twice
         largest = max(_magnitude(leaf) for leaf in leaves(tuple(args.values())))
         # A multiply-add contracted across two fused ops would round differently from eager code.
         options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
