@@ -45,6 +45,7 @@ class Op:
 
     A subclass that annotates fields is a dataclass of them. Equal ops share plans, so the fields of
     one that has been applied must not change. An op with none equals only itself, which is quicker.
+    So does one with `eq=False`, which suits those that are never planned and hold a call's state.
     """
 
     # If there is nothing to check: a planner, which takes the inputs and then the fields by name.
@@ -56,9 +57,9 @@ class Op:
     outputs: ClassVar[tuple[str, ...]] = ("out",)
     _saved_places: ClassVar[list[int]] = []
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, eq: bool = True) -> None:
         if any("ClassVar" not in str(kind) for kind in inspect.get_annotations(cls).values()):
-            dataclass(cls, unsafe_hash=True)
+            dataclass(cls, eq=eq, unsafe_hash=eq)
         inputs = list(inspect.signature(cls.planner or cls.plan).parameters)
         inputs = inputs[inputs.index("plan") + 1 :]
         places = {name: i for i, name in enumerate(inputs)}

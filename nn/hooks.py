@@ -37,7 +37,7 @@ def call_with_hooks(module: Any, hooks: Hooks, args: Any, kwargs: dict[str, Any]
     return with_leaves(outputs, end.pass_through(leaves(outputs))) if end else outputs
 
 
-class _Boundary(Op):
+class _Boundary(Op, eq=False):
     """An identity on all the values that enter or leave a call, where their gradients meet."""
 
     count: int = field(init=False)
@@ -56,7 +56,7 @@ class _Boundary(Op):
         return [known.get(i) for i in range(self.count)]
 
 
-class _End(_Boundary):
+class _End(_Boundary, eq=False):
     grads: Gradients = ()
 
     def backward(self, call: Call, *grads: Tensor | None) -> Gradients:
@@ -64,7 +64,7 @@ class _End(_Boundary):
         return grads
 
 
-class _Start(_Boundary):
+class _Start(_Boundary, eq=False):
     module: Any
     handles: tuple[Handle, ...]
     end: _End

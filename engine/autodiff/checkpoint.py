@@ -58,7 +58,7 @@ def _as_output(y: Any) -> Any:
     return y.detach() if isinstance(y, Tensor) else y
 
 
-class _Recompute(Op):
+class _Recompute(Op, eq=False):
     f: Callable[..., Any]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     reads: list[_Read]

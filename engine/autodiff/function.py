@@ -154,7 +154,7 @@ class _Trail(Tape):
     def _add(self, node: Any) -> None: ...
 
 
-class _FunctionCall(Op):
+class _FunctionCall(Op, eq=False):
     function: Function
     state: Function
     arguments: int

@@ -55,7 +55,7 @@ _LOCAL_MOMENTS, _FORWARD, _TRACKING = LocalMoments(), SyncBatchNorm(), TrackingS
 _LOCAL_SUMS, _BACKWARD = LocalGradientSums(), SyncBatchNormBackward()
 
 
-class _Normalised(External):
+class _Normalised(External, eq=False):
     """What a tape holds of one call. Its inputs are x, and the weight and bias that there are."""
 
     x: Tensor

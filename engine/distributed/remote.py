@@ -28,7 +28,7 @@ from .server import whole_number
 _new_number = itertools.count().__next__
 
 
-class _Message(External):
+class _Message(External, eq=False):
     """One end of a message. Each replay of a static trace gives it a new number."""
 
     op: str
