@@ -7,7 +7,8 @@ import math
 import pytest
 
 from tilegrad.cli import main
-from tilegrad.cli.train.language import read_text
+from tilegrad.cli.train.language import Language, read_text
+from tilegrad.cli.train.settings import Settings
 
 from .test_train import default_device_is_restored, refused, status  # noqa: F401
 
@@ -34,6 +35,14 @@ def test_gpt_learns_a_text_and_prints_a_sample(tmp_path, capsys):
 def test_a_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (path := tmp_path / "book.txt").write_text(TEXT, encoding, newline=newline)
     assert read_text(path) == TEXT.encode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_text_that_is_not_utf8_is_named(tmp_path, encoding):
+    (path := tmp_path / "book.txt").write_text("Hallo,\n" + TEXT, encoding)
+    notes = Language(Settings("gpt", str(path), 1, 4, 0.1, 0, None)).summary[1:]
+    expected = ["line 2 is not UTF-8: its bytes are learnt as they are"]
+    assert notes == ([] if encoding == "utf-8" else expected)
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ def read_text(path: Path) -> bytes:
     """A file's text in UTF-8 with plain line ends. An unknown encoding is left as it is."""
     try:
         data = read_fitting(path, 8)
+        # The standard library's one reader of byte order marks. Its guesses without one are JSON's.
         if (encoding := json.detect_encoding(data)) in _MARKED:
             data = data.decode(encoding).encode()
     except OSError as error:
@@ -65,6 +66,11 @@ class Language:
         self.fingerprint = hashlib.sha256(data).hexdigest()
         cut = len(data) - len(data) // 10
         self.summary = [f"{cut:,} training and {len(data) - cut:,} test bytes of text"]
+        try:
+            data.decode()
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            self.summary.append(f"line {line:,} is not UTF-8: its bytes are learnt as they are")
         parts = np.split(np.frombuffer(data, np.uint8), [cut])
         train, test = (_windows(part, CONTEXT) for part in parts)
         self.batch_size = size = min(settings.batch_size, len(train[0]))
