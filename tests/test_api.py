@@ -30,6 +30,13 @@ def test_every_public_name_is_described(name):
     assert [key for key, x in names.items() if callable(x) and not x.__doc__] == []
 
 
+@pytest.mark.parametrize("name", MODULES)
+def test_no_other_librarys_name_is_public(name):
+    """Most lists of names are made from a module's imports, so a stray one would join them."""
+    for key, x in public_names(MODULES[name]).items():
+        assert not callable(x) or x.__module__.startswith("tilegrad"), key
+
+
 @pytest.mark.full
 def test_the_reference_has_every_public_name(tmp_path):
     done = run_python(ROOT / "docs/reference.py", tmp_path)
