@@ -12,7 +12,6 @@ from .module import Module
 
 class _BatchNorm(Module):
     _shapes: ClassVar[dict[int, str]]  # what the input may look like, by its number of dimensions
-    _norm_function: Any = staticmethod(batch_norm)
 
     def __init__(
         self,
@@ -53,7 +52,10 @@ class _BatchNorm(Module):
         training = (self.training and not self.freeze) or self.running_mean is None
         tracked = self.track_running_stats or not training
         running = (self.running_mean, self.running_var) if tracked else (None, None)
-        return self._norm_function(x, *running, weight, bias, training, self.momentum, self.eps)
+        return self._normalize(x, *running, weight, bias, training, self.momentum, self.eps)
+
+    def _normalize(self, *arguments: Any) -> Tensor:
+        return batch_norm(*arguments)
 
     def _settings(self) -> str:
         return f"{self.num_features}, eps={self.eps}, momentum={self.momentum}"

@@ -37,19 +37,26 @@ def run_cell(cell: Cell, x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, *b
 
 
 def run_layers(
-    cell: Cell, x: Tensor, first: State, weights: list[Sequence[Any]], *settings: Any
+    cell: Cell,
+    x: Tensor,
+    first: State,
+    weights: list[Sequence[Any]],
+    layers: int,
+    drop_prob: float,
+    training: bool,
+    bidirectional: bool,
+    batch_first: bool,
 ) -> State:
     """The output, and then the parts of the last state.
 
     `weights` has w_ih, w_hh, b_ih, b_hh and any projection, for each layer in each direction. All
     of a layer's inputs are projected at once, in one large product.
     """
-    layers, rate, training, bidirectional, batch_first = settings
     walks, time = (1, -1) if bidirectional else (1,), int(batch_first)
     starts = zip(zip(*map(unstack, first), strict=True), weights, strict=True)
     lasts = []
     for layer in range(layers):
-        x, runs = dropout(x, rate if layer else 0.0, training), []
+        x, runs = dropout(x, drop_prob if layer else 0.0, training), []
         for walk in walks:
             state, (w_ih, w_hh, b_ih, b_hh, *projection) = next(starts)
             outputs = []
@@ -75,7 +82,8 @@ class _Recurrent(Module):
 
     def _add_weights(self, suffix: str, inputs: int) -> None:
         rows, bound = self._gates * self.hidden_size, self.hidden_size**-0.5
-        shapes = (rows, inputs), (rows, self.hidden_size), *[(rows,)] * (2 if self.bias else 0)
+        shapes: list[Ints] = [(rows, inputs), (rows, self.hidden_size)]
+        shapes += [(rows,), (rows,)] if self.bias else []
         for name, shape in zip(_WEIGHTS, shapes, strict=False):
             setattr(self, name + suffix, Parameter(global_rng.uniform(-bound, bound, shape)))
 
@@ -170,8 +178,9 @@ class _Layers(_Recurrent):
             self._weights_of(f"_l{layer}{way}") for layer in layers for way in self._directions
         ]
         first = self._first_state(hx, (len(weights), x.shape[1 - time], self.hidden_size), x)
-        settings = self.num_layers, self.dropout, self.training, self.bidirectional, time
-        out, *last = run_layers(CELLS[self._cell_name], x, first, weights, *settings)
+        cell = CELLS[self._cell_name]
+        settings = self.num_layers, self.dropout, self.training, self.bidirectional
+        out, *last = run_layers(cell, x, first, weights, *settings, self.batch_first)
         return out, tuple(last) if len(last) > 1 else last[0]
 
 

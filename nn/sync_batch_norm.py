@@ -33,5 +33,5 @@ class SyncBatchNorm(_BatchNorm):
         )
         self.group = group
 
-    def _norm_function(self, x: Tensor, *settings: Any) -> Tensor:
-        return sync_batch_norm(x, *settings, group=self.group)  # type: ignore[misc]
+    def _normalize(self, *arguments: Any) -> Tensor:
+        return sync_batch_norm(*arguments, group=self.group)  # type: ignore[misc]

@@ -55,8 +55,8 @@ class LRScheduler:
 
     def state_dict(self) -> dict[str, Any]:
         """The settings and the position. The optimizer and any functions are left out."""
-        names = [name for name in vars(self) if name not in ("optimizer", "lr_lambda")]
-        return copy.deepcopy({name: x for name in names if not callable(x := vars(self)[name])})
+        own = {name: x for name, x in vars(self).items() if name not in ("optimizer", "lr_lambda")}
+        return copy.deepcopy({name: x for name, x in own.items() if not callable(x)})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restores what `state_dict` gave, and sets the optimizer's rates to match."""

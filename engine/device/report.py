@@ -53,5 +53,7 @@ def report(binary: Binary) -> KernelReport:
     widths = [int(count or 1) * int(bits) for count, bits in _LOAD.findall(ptx)]
     widths += [8 * int(size, 0) for size in _ASYNC_COPY.findall(ptx)]
     occupancy = _occupancy(binary.arch, binary.metadata["num_warps"], registers, shared)
-    takes, widest = (registers, stack, shared, occupancy), max(widths, default=0)
-    return KernelReport(binary.name, *takes, bool(instructions), instructions, widest)
+    widest = max(widths, default=0)
+    return KernelReport(
+        binary.name, registers, stack, shared, occupancy, bool(instructions), instructions, widest
+    )

@@ -105,8 +105,7 @@ def check_axes(op: str, what: str, x: Any, axes: str) -> None:
 
 
 def check_images(op: str, x: Any) -> None:
-    if x.ndim != 4:
-        raise ValueError(f"{op}: the input must have the shape (N, C, H, W), got {x.shape}")
+    check_axes(op, "the input", x, "N, C, H, W")
 
 
 def check_shape(op: str, what: str, x: Any, shape: Ints) -> None:

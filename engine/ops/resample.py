@@ -41,8 +41,9 @@ def _sizes_and_scales(sides: Ints, size: Any, scale_factor: Any) -> list[tuple[i
     """For each side: its old and its new size, and the input pixels that an output pixel spans."""
     if (size is None) == (scale_factor is None):
         raise ValueError("interpolate: needs either size or scale_factor")
-    given: Any = None if size is None else as_ints("interpolate", "size", size)
-    given = np.ravel(scale_factor).tolist() if given is None else given
+    given = (
+        np.ravel(scale_factor).tolist() if size is None else as_ints("interpolate", "size", size)
+    )
     if not all(isinstance(x, int | float) and math.isfinite(x) for x in given):
         raise ValueError(f"interpolate: scale_factor must be finite numbers, got {scale_factor!r}")
     given = given * len(sides) if len(given) == 1 else given

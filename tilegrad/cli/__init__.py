@@ -31,9 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module, summary in _COMMANDS.items():
         name = module.__name__.rpartition(".")[2]
-        module.add_arguments(
-            command := commands.add_parser(name, help=summary, description=summary)
-        )
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
         command.set_defaults(run=module.run)
     commands.add_parser("bench", help="time kernels and training steps beside PyTorch's")
     argv = sys.argv[1:] if argv is None else list(argv)

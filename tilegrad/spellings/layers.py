@@ -96,7 +96,8 @@ def _clear_grads(parameters: list[Parameter], set_to_none: bool) -> None:
 
 
 def _zero_grad(optimizer: optim.Optimizer, set_to_none: bool = True) -> None:
-    _clear_grads(parameters := optimizer._parameters(), set_to_none)
+    parameters = optimizer._parameters()
+    _clear_grads(parameters, set_to_none)
     set_found_inf(parameters, None)
 
 
@@ -109,7 +110,7 @@ def _set_requires_grad(module: nn.Module, requires_grad: bool = True) -> nn.Modu
 def _top_advice(name: str) -> str | None:
     if name in vars(F):
         return f"write F.{name}, after import tilegrad.functional as F"
-    return f"write tilegrad.random.{name}" if name in vars(random) else None
+    return f"write tilegrad.random.{name}" if name in random.__all__ else None
 
 
 def _install_modules() -> None:

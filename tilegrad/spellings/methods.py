@@ -3,6 +3,7 @@
 import dis
 import functools
 import sys
+from numbers import Integral
 from typing import Any
 
 from .. import functional as F
@@ -122,7 +123,7 @@ def _set_requires_grad(p: Parameter, requires_grad: bool = True) -> Parameter:
 
 def cuda(x: Any, device: Any = 0) -> Any:
     """Moves a tensor or a module to a GPU, by its number or its name."""
-    return x.to(f"gpu{device}" if isinstance(device, int) else device)
+    return x.to(f"gpu{device}" if isinstance(device, Integral) else device)
 
 
 def _new(make: Function) -> Function:
