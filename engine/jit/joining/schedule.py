@@ -14,6 +14,7 @@ from .rules import LAUNCH_BYTES, Rules, alone, in_turn
 _LOOKAHEAD = 16  # launches
 _REACH = 2  # groups
 _FEW_BYTES = 1 << 20  # a peak below this is not worth a launch to lower
+_SLACK = 1.005  # nor is so small a share of a peak
 
 
 class _Schedule:
@@ -27,7 +28,7 @@ class _Schedule:
         self._numbers = {x: number for number, x in enumerate(launches)}
         # A launch's group, plus a fraction for its turn if one program runs them all.
         self._times = np.arange(len(launches), 2.0 * len(launches))
-        self._lives, self._most_bytes = lives, max(lives.peak(), allowed, _FEW_BYTES)
+        self._lives, self._most_bytes = lives, max(_SLACK * max(lives.peak(), allowed), _FEW_BYTES)
 
     def is_placed(self, number: int) -> bool:
         return bool(self._times[number] < len(self.groups))
