@@ -1,5 +1,6 @@
 """Input past a limit is refused soon and by name, and large files take one more copy at most."""
 
+import gc
 import gzip
 import hashlib
 import json
@@ -32,9 +33,16 @@ HUGE = 1 << 40
 def capped(work, spare=300 * MB):
     """What `work` returns or raises, in a child with little further memory and 20 seconds."""
 
+    def used():
+        return 1024 * int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
     def child():
-        used = re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-        resource.setrlimit(resource.RLIMIT_DATA, (int(used) * 1024 + spare,) * 2)
+        # What earlier tests have freed, or left to the collector, would come on top of `spare`.
+        gc.freeze()
+        before, ballast = used(), []
+        while used() <= before:
+            ballast.append(np.empty(8 * MB, np.uint8))
+        resource.setrlimit(resource.RLIMIT_DATA, (used() + spare,) * 2)
         try:
             outcome = work()
         except Exception as error:
