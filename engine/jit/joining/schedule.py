@@ -59,6 +59,7 @@ class _Schedule:
         )
 
     def _put(self, position: int, group: list[Branch], is_new: bool = False) -> bool:
+        """Replaces the group at `position`, or goes before it if new, unless memory forbids."""
         times = self._times + (is_new & (self._times >= position))
         members = [self._numbers[x] for y in group for x in self.rules.originals(y.launches)]
         times[members] = position
@@ -67,7 +68,11 @@ class _Schedule:
             times[members] += np.array(members) / len(times)
         if self._lives.peak(times) > self._most_bytes:
             return False
-        self._times, self.groups[position : position + (not is_new)] = times, [group]
+        self._times = times
+        if is_new:
+            self.groups.insert(position, group)
+        else:
+            self.groups[position] = group
         return True
 
 
@@ -79,7 +84,7 @@ def grouped(
 ) -> list[list[Branch]]:
     """Each group is to be one launch.
 
-    Temporaries, whose `sizes` are by slot, never pass the bytes `allowed` for the sake of a join.
+    Temporaries, with `sizes` by slot, may take about the bytes `allowed`, or their peak unjoined.
     The critical path goes first, so that what can wait, such as a weight gradient, rides along.
     """
     lives = Lifetimes([x.slots for x in launches], sizes or {})

@@ -18,7 +18,7 @@ from tilegrad.engine.device.compiler import Specialization
 from tilegrad.engine.device.report import KernelReport
 from tilegrad.engine.jit.dependencies import dependencies
 from tilegrad.engine.jit.graph import bytes_moved
-from tilegrad.engine.jit.joining import rules
+from tilegrad.engine.jit.joining import rules, schedule
 from tilegrad.engine.jit.joining.schedule import grouped
 from tilegrad.jit import trace
 from tilegrad.kernels.dtypes import float32
@@ -243,6 +243,49 @@ def test_a_second_stage_takes_tickets_only_from_its_own_first_stage():
 
     assert groups_of_tickets(first, second) == second.joining.groups > 1
     assert groups_of_tickets(other, second) <= 1
+
+
+@settings(max_examples=20)
+@given(st.lists(st.tuples(*[st.integers(0, 99)] * 3), max_size=30), st.sampled_from([2, 64, 2048]))
+def test_a_schedule_with_no_memory_to_spare_keeps_its_order_and_its_peak(recipe, rows):
+    ops = (
+        lambda a, b: F.softmax(a, 1) + b,
+        lambda a, b: a * b.sum(0),
+        lambda a, b: a @ (b.T @ a),
+        lambda a, b: F.concat([a[1:], b[:1]]),
+    )
+
+    def f(*values):
+        for op, *operands in recipe:
+            values += (ops[op % len(ops)](*(values[i % len(values)] for i in operands)),)
+        return sum(x.sum() for x in values[-3:])
+
+    with default_device(Planning("sm_90")) as device:
+        trace(f)(F.zeros((rows, 32)))
+    plan = device.launches[-1][0]
+    launches, sizes = plan.launches, {x.slot: x.layout.nbytes for x in plan.allocations}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(schedule, "_FEW_BYTES", 0)
+        patch.setattr(schedule, "_SLACK", 1)
+        groups = grouped(launches, rules.Rules(device.target, exact=True), sizes)
+
+    places, steps = {}, []
+    for number, group in enumerate(groups):
+        for side, branch in enumerate(group):
+            places |= {x: (number, side, turn) for turn, x in enumerate(branch.launches)}
+        slots = [x.slots for branch in group for x in branch.launches]
+        steps += slots if sum(x.head.programs for x in group) == 1 else [set().union(*slots)]
+    assert len(places) == len(launches) == sum(len(x.launches) for y in groups for x in y)
+    for launch, waits in zip(launches, dependencies(launches), strict=True):
+        number, side, turn = places[launch]
+        for earlier in (places[launches[i]] for i in waits):
+            assert earlier[0] < number or (number, side, 0) <= earlier < (number, side, turn)
+
+    def peak(steps):
+        alive = (set().union(*steps[: i + 1]) & set().union(*steps[i:]) for i in range(len(steps)))
+        return max(sum(sizes.get(slot, 0) for slot in slots) for slots in alive)
+
+    assert peak(steps) <= peak([x.slots for x in launches])
 
 
 def test_a_full_chip_is_left_alone():
