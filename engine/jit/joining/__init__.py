@@ -12,7 +12,7 @@ from ...device.base import Device
 from ...device.compiler import in_parallel
 from ...device.report import fits
 from ..graph import Graph
-from .rules import Rules
+from .rules import Rules, in_turn
 from .schedule import grouped
 
 
@@ -54,6 +54,8 @@ def joined(launches: Sequence[Launch], graph: Graph, device: Device) -> list[Lau
         if len(plan.launches) > 1 or fits(device, plan.launches[0]):
             return plan.launches
         halves = apart[: len(apart) // 2], apart[len(apart) // 2 :]
+        if plan.launches[0].grid[0] == 1:  # side by side, its bodies could not share memory
+            return [x for half in halves for x in planned([Branch(in_turn(half))])]
         return [x for half in halves for group in grouped(half, rules) for x in planned(group)]
 
     pieces = [x for launch in launches for x in _pieces(launch)]

@@ -227,7 +227,8 @@ def test_a_join_that_spills_is_cut_up(monkeypatch):
     cut = planned(*TINY, opt_level=1)
     assert len(whole) == 1
     assert max(len(x.members) for x in cut) in (3, 4)
-    assert sorted(x.name for x in bodies(cut)) == sorted(x.name for x in bodies(whole))
+    assert [x.op for x in bodies(cut)] == [x.op for x in bodies(whole)]
+    assert all(x.grid[0] == 1 for x in cut if x.members), "each must still reuse memory"
 
 
 def test_a_second_stage_takes_tickets_only_from_its_own_first_stage():
