@@ -8,6 +8,12 @@ from . import scalar
 
 PEAK_DENSITY = tl.constexpr(0.3989422804014327)  # of the normal distribution: 1 / sqrt(2 pi)
 
+# A minimax fit of the normal tail over exp(-x² / 2), as a ratio of polynomials. Its relative error
+# is 2e-8 up to TAIL_END, beyond which the tail is 0 in float32.
+TAIL_ABOVE = tl.constexpr((0.004121991, 0.04068718, 0.18341817, 0.4385778, 0.5))
+TAIL_BELOW = tl.constexpr((0.010332185, 0.10199388, 0.4699468, 1.2033211, 1.6750405, 1.0))
+TAIL_END = tl.constexpr(15.0)
+
 # GELU's tanh form is x sigmoid(LINEAR x + CUBIC x³).
 LINEAR = tl.constexpr(1.5957691216057308)
 CUBIC = tl.constexpr(0.044715 * 1.5957691216057308)
@@ -27,12 +33,24 @@ def held(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def bell(x: tl.tensor) -> tl.tensor:
+    return libdevice.exp(-0.5 * x * x)
+
+
+@triton.jit
+def polynomial(x: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
+    """By Horner's rule, from the highest power down."""
+    total = COEFFICIENTS[0]
+    for i in tl.static_range(1, len(COEFFICIENTS)):
+        total = tl.fma(total, x, COEFFICIENTS[i])
+    return total
+
+
+@triton.jit
 def normal_cdf(x: tl.tensor) -> tl.tensor:
-    """By a Chebyshev fit of erfc, good to 1.2e-7. (1 + erf) / 2 would cancel the lower tail."""
-    t = scalar.div(1.0, 1.0 + 0.3535533905932738 * tl.abs(x))
-    fit = 0.27886807 + t * (-1.13520398 + t * (1.48851587 + t * (-0.82215223 + t * 0.17087277)))
-    fit = 1.00002368 + t * (0.37409196 + t * (0.09678418 + t * (-0.18628806 + t * fit)))
-    tail = 0.5 * t * libdevice.exp(t * fit - 1.26551223 - 0.5 * x * x)
+    """(1 + erf) / 2 would cancel the lower tail. The gradient shares this one exponential."""
+    distance = tl.where(tl.abs(x) < TAIL_END, tl.abs(x), TAIL_END)
+    tail = scalar.div(polynomial(distance, TAIL_ABOVE), polynomial(distance, TAIL_BELOW)) * bell(x)
     return tl.where(x < 0, tail, 1.0 - tail)
 
 
@@ -43,7 +61,7 @@ def gelu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gelu_backward(x: tl.tensor, dy: tl.tensor) -> tl.tensor:
-    return dy * (normal_cdf(x) + held(x) * PEAK_DENSITY * libdevice.exp(-0.5 * x * x))
+    return dy * (normal_cdf(x) + held(x) * PEAK_DENSITY * bell(x))
 
 
 @triton.jit

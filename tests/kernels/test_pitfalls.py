@@ -1,5 +1,7 @@
 """Faults that users of similar software report, and that drawn inputs would seldom meet."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -83,3 +85,11 @@ def test_the_last_row_past_two_to_the_31_elements(name):
     assert x.size > 2**31
     last = F.copy(PAST_INT32[name](x)[-1]).numpy()
     np.testing.assert_allclose(last, PAST_INT32[name](row).numpy()[0], rtol=2**-10)
+
+
+def test_gelu_keeps_its_relative_precision_far_into_the_lower_tail():
+    x = np.linspace(-12, 8, 4001, dtype=np.float32)
+    exact = np.array([v * math.erfc(-v / math.sqrt(2)) / 2 for v in x.tolist()])
+    # Rounding x² / 2 costs the exponential that many half ulps.
+    allowed = 2**-24 * (8 + x * x / 2) * np.abs(exact)
+    assert (np.abs(F.gelu(Tensor(x)).numpy() - exact) <= allowed).all()
