@@ -149,7 +149,7 @@ def is_division(op: Op) -> bool:
 def is_costly(op: Op) -> bool:
     """Whether a tile should be computed once and kept, not again wherever it is read."""
     if op.name.startswith("math."):
-        return not op.name.startswith("math.abs")
+        return not op.name.startswith(("math.abs", "math.fma"))
     return is_division(op) or op.name.endswith(("remf", "extern_elementwise"))
 
 
