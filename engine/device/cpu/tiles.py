@@ -28,6 +28,7 @@ _FREE = REARRANGING | {"tt.reshape", "arith.constant"}  # they need no variable 
 _LONG_CHAIN = 16  # operations on floats, each of which needs the one before
 _VARIABLE = re.compile(r"\bv\d+")
 _LONG_BODY = 16  # lines
+_DEEPEST = 100  # ops in a lazy tile, each on the one before, since reading an element recurses
 
 
 class _Bits(str):
@@ -152,6 +153,7 @@ class Writer:
         self.kept: dict[Value, Array | Shifted] = {}
         self._scopes: list[dict[tuple[Value, Index], str]] = [{}]
         self._numbers = itertools.count()
+        self._depths: dict[Value, int] = {}  # of the lazy tiles
         self._chains: dict[str, int] = {}  # the operations on floats that lead to each variable
         self._longest_chain = 0
         self._last_copies: list[tuple[Value, Array]] = []
@@ -260,17 +262,20 @@ class Writer:
         computes = op.name not in INDEXING | _SOURCES
         if computes:
             elementwise.check_supported(op)
+        lazy = (x for x in op.operands if x not in self.kept)
+        depth = 1 + max((self._depths.get(x, 0) for x in lazy), default=0)
         for result in op.results:
+            self._depths[result] = depth
             self.kept.pop(result, None)  # a reduction's region is written many times
             self._scopes[-1].pop((result, ()), None)
             if not result.shape:
                 self.kept[result] = Array(self.element(result, ()), ())
             elif elementwise.is_division(op) and not _is_hypercube(result.shape):
                 self.kept[result] = self.copy_beside_last(result)
-            elif elementwise.is_costly(op) or (
+            elif elementwise.is_costly(op) or (computes and depth > _DEEPEST):
+                self.kept[result] = self.copy(result)
+            elif computes and _is_hypercube(result.shape) and len(result.users) > 1:
                 # Each step of a sort would otherwise repeat all the steps before it.
-                computes and _is_hypercube(result.shape) and len(result.users) > 1
-            ):
                 self.kept[result] = self.copy(result)
 
     def element(self, value: Value, index: Index) -> str:

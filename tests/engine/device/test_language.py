@@ -303,6 +303,22 @@ def test_scalar_annotations():
 
 
 @triton.jit
+def geometric_sum(x, TERMS: tl.constexpr, FUSED: tl.constexpr):
+    place = x + tl.arange(0, 16)
+    ratio, total = tl.load(place), tl.zeros((16,), tl.float32)
+    for _ in tl.static_range(TERMS):
+        total = tl.fma(total, ratio, 1.0) if FUSED else total * ratio + 1.0
+    tl.store(place, total)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_unrolled_chain_may_be_longer_than_pythons_stack(fused):
+    x = torch.tensor([1.0, -1.0, 0.0, 0.5] * 4)
+    geometric_sum[(1,)](x, 501, fused)
+    assert x.tolist() == [501, 1, 1, 2] * 4
+
+
+@triton.jit
 def beyond(x, WHAT: tl.constexpr):
     v = tl.load(x + tl.arange(0, 4))
     if WHAT == "inline assembly":
