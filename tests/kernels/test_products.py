@@ -102,6 +102,7 @@ def attention_cases():
                 for causal in (False, True):
                     usual = (chip, dtype, causal) == ("sm_90", "float16", False)
                     usual |= (chip, dtype, head, causal) == ("sm_90", "float32", 64, True)
+                    usual |= (chip, dtype, head, causal) == ("sm_80", "float16", 128, False)
                     marks = () if usual else pytest.mark.full
                     yield pytest.param(chip, dtype, head, causal, marks=marks)
 
